@@ -1,0 +1,1 @@
+"""Model families, backends and the compute process."""

@@ -1,0 +1,1 @@
+"""The backends: `mlx` for GPUs, `native` for CPUs."""

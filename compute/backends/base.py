@@ -1,0 +1,209 @@
+"""The operations that model families are written against.
+
+An `Array` is the backend's own: NumPy's or MLX's. Families may also add and multiply arrays,
+scale them by Python floats, slice and reshape them, and read `.shape`. Operands may be
+non-contiguous slices. T counts rows (tokens) and S counts cached positions. Activations are in
+the backend's dtype; parameters made by `vector` are float32 and never promote a result.
+
+A result may depend on its operands' values and shapes, and on nothing else: not on threads,
+addresses, or how tiles and experts were grouped as they arrived.
+
+Weights arrive in *waves*, lists of what has landed in the ring, in no fixed order. Asking for the
+next wave (or finding that there is none) hands the last one's slots back, so a backend must have
+finished reading them by then. Offsets in a slot need not be aligned beyond their element size.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.readers.tensors import Floats, Form
+
+Array = Any
+Matrix = Any
+"""A whole matrix in the backend's memory, still in its encoding."""
+Ids = NDArray[np.intp]
+
+
+class Tile(NamedTuple):
+    """Consecutive rows of a matrix, lying in a slot."""
+
+    slot: int
+    offsets: tuple[int, ...]  # of each plane, from the start of the slot
+    first_row: int
+    rows: int
+
+
+class Expert(NamedTuple):
+    """One expert lying in a slot, and the work routed to it."""
+
+    slab: int  # names these weights for as long as the backend lives
+    slot: int
+    gate: tuple[int, ...]  # offsets of each plane, from the start of the slot
+    up: tuple[int, ...]
+    down: tuple[int, ...]
+    picks: Ids  # ascending values of row * K + k, for each row whose k-th choice this is
+
+
+class Situ(NamedTuple):
+    """a·tanh(g/a) · σ(g) · b·tanh(u/b). Where a `Situ` is None, the function is g·σ(g) · u."""
+
+    a: float
+    b: float
+
+
+class ExpertForm(NamedTuple):
+    """An expert computes down · glu(gate·x, up·x)."""
+
+    gate: Form
+    up: Form
+    down: Form
+    situ: Situ | None
+
+
+class Backend(ABC):
+    name: str
+    dtype: str  # of activations: "float32" or "bfloat16"
+    device: str  # for reports: "avx2", "metal" and so on
+    wave: int  # how many slabs are worth waiting for before a wave starts
+
+    # Moving data
+
+    @abstractmethod
+    def vector(self, values: Floats) -> Array:
+        """A small float32 parameter or state, of any shape."""
+
+    @abstractmethod
+    def activations(self, values: Floats) -> Array:
+        """Host values in the activations' dtype."""
+
+    @abstractmethod
+    def to_host(self, *arrays: Array) -> list[Floats]:
+        """Float32 values, in one evaluation. They may share memory with the arrays."""
+
+    def start(self, *arrays: Array) -> None:  # noqa: B027
+        """Begin computing these, if the backend is lazy, without waiting for them."""
+
+    @abstractmethod
+    def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array: ...
+
+    @abstractmethod
+    def take(self, x: Array, rows: Ids) -> Array:
+        """A copy of those rows."""
+
+    @abstractmethod
+    def append(self, buffer: Array | None, used: int, rows: Array) -> Array:
+        """Write `rows` after the first `used` rows of `buffer`, in place or into a larger one."""
+
+    # Matrices
+
+    @abstractmethod
+    def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> Matrix:
+        """Copy a matrix out of the ring."""
+
+    @abstractmethod
+    def lookup(self, matrix: Matrix, rows: Ids) -> Array:
+        """Those rows of the matrix, decoded: [len(rows), cols]."""
+
+    @abstractmethod
+    def linear(self, x: Array, matrix: Matrix, precise: bool = False) -> Array:
+        """[T, cols] -> [T, rows]. With `precise`, the product and the result are float32."""
+
+    def linear_streamed(
+        self, x: Array, form: Form, waves: Iterable[Sequence[Tile]], precise: bool = False
+    ) -> Array:
+        """The same bits as `linear`, for a matrix that is not kept."""
+        return self.linear(x, self.gather(form, waves), precise)
+
+    @abstractmethod
+    def head_linear(
+        self, x: Array, matrix: Matrix, first: int, count: int, transpose: bool
+    ) -> Array:
+        """Apply to each head h its own W_h = matrix.reshape(H, -1, cols)[h, first:first + count].
+
+        W_h·x takes [T, H, cols] to [T, H, count]; with `transpose`, W_hᵀ·x goes the other way.
+        The matrix has a float encoding.
+        """
+
+    # Experts
+
+    @abstractmethod
+    def experts(
+        self, x: Array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> Array:
+        """Run each expert once, on its rows of x: [T, Z] -> [T, K, Z].
+
+        Picks that no expert claims are zero.
+        """
+
+    @abstractmethod
+    def combine(self, outputs: Array, weights: Floats) -> Array:
+        """Σ_k weights[t, k] · outputs[t, k] in float32, in a fixed order: [T, K, Z] -> [T, Z]."""
+
+    # Element-wise steps, all computed in float32
+
+    @abstractmethod
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        """weight · x / sqrt(mean(x²) + eps), over the last axis."""
+
+    @abstractmethod
+    def glu(self, gate: Array, up: Array, situ: Situ | None) -> Array: ...
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Array, gate: Array) -> Array:
+        """x · σ(gate), of equal shapes."""
+
+    @abstractmethod
+    def gated_norm(self, x: Array, weight: Array, eps: float, gate: Array) -> Array:
+        """rms_norm(x) · σ(gate), rounded once."""
+
+    @abstractmethod
+    def mix(self, values: Sequence[Array], weight: Array, eps: float) -> Array:
+        """Σ_i softmax(s)_i · v_i over [T, D] values, with s_i = Σ rms_norm(v_i, weight, eps)."""
+
+    # Attention, on the rows of one sequence
+
+    @abstractmethod
+    def rope(self, x: Array, position: int, theta: float) -> Array:
+        """Rotate [T, H, d], pairing channel i with i + d/2. Row 0 stands at `position`."""
+
+    @abstractmethod
+    def attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
+        """Causal attention of the last T of S positions, in memory that is linear in S.
+
+        q [T, H, d], k [S, G, d], v [S, G, e] -> [T, H, e]. Head h uses group h // (H / G).
+        """
+
+    @abstractmethod
+    def short_conv(self, y: Array, history: Array | None, taps: Array) -> tuple[Array, Array]:
+        """SiLU of a causal convolution of each channel, and the new history.
+
+        y [T, P]; history [W - 1, P], the rows before y (None for zeros); taps [W, P], with the
+        current row's tap last.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        f: Array,
+        beta: Array,
+        rate: Array,
+        bias: Array,
+        lower_bound: float,
+        state: Array | None,
+    ) -> tuple[Array, Array]:
+        """Kimi Delta Attention's recurrence: the outputs [T, H, d] and the new state.
+
+        q, k, v, f [T, H, d]; beta [T, H]; rate [H]; bias [H, d]. The state is float32
+        [H, value, key] (None for zeros) and may be overwritten. For each row and head:
+
+            q ← q / sqrt(Σq² + 1e-6) / sqrt(d);  k ← k / sqrt(Σk² + 1e-6)
+            S ← S · diag(exp(lower_bound · σ(rate · (f + bias))))
+            S ← S + σ(beta) · (v − S·k) · kᵀ;  o = S·q
+        """

@@ -1,0 +1,1 @@
+"""Run the full Kimi K3 by streaming its experts from SSDs."""

@@ -1,0 +1,1 @@
+"""The router process: which slot holds what, and which drive reads it when."""

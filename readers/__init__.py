@@ -1,0 +1,1 @@
+"""Checkpoint formats, placement, the ring and the reader process."""

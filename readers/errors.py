@@ -1,0 +1,17 @@
+"""The errors that users see. Each message is one line, with the cause and the remedy."""
+
+
+class DeltafinError(Exception):
+    """Something that the user can act on; the command line prints it without a traceback."""
+
+
+class InputError(DeltafinError, ValueError):
+    """A prompt, setting or request cannot be used. The engine, if running, is unharmed."""
+
+
+class ModelError(DeltafinError):
+    """A checkpoint is missing, damaged or unsupported."""
+
+
+class EngineError(DeltafinError):
+    """A process or drive of a running engine failed, and the engine has stopped."""

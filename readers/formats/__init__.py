@@ -1,0 +1,1 @@
+"""The ways in which a drive can hold a model."""
