@@ -1,0 +1,104 @@
+"""A Hugging Face checkpoint, whole or some of its shards, read in place."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.formats.headers import Header, read_header
+from deltafin_pipe.readers.layout import Layout, Range
+from deltafin_pipe.readers.placement import Holdings
+from deltafin_pipe.readers.textfiles import read_json_object
+
+INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_NUMBERED = re.compile(r"model-(\d{1,6})-of-(\d{1,6})\.safetensors")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+_SMALL_INDEX = 16_000_000
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """The shards that are there. Whatever else Finder or a downloader left is passed over."""
+    return [folder / name for name in _shard_names(folder) if (folder / name).exists()]
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """The shards that a whole checkpoint would have.
+
+    K3's index is 60 MB and says nothing that the file names do not, so a large one is skipped.
+    """
+    index = folder / INDEX
+    series = {
+        (len(match[1]), match[2])
+        for path in folder.glob("model-*")
+        if (match := _NUMBERED.fullmatch(path.name))
+    }
+    if index.exists() and (len(series) != 1 or index.stat().st_size < _SMALL_INDEX):
+        names = sorted(set(_weight_map(index).values()))
+        # Converters often copy the index of the checkpoint that they started from.
+        if any((folder / name).exists() for name in names):
+            return names
+    if (folder / _SINGLE).exists() or not series:
+        return [_SINGLE]
+    if len(series) > 1:
+        raise ModelError(f"{folder} mixes the shards of two checkpoints: remove one set")
+    width, total = series.pop()
+    return [f"model-{n:0{width}}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weights = read_json_object(index).get("weight_map")
+    if not isinstance(weights, dict) or not all(isinstance(n, str) for n in weights.values()):
+        raise ModelError(f"{index} has no valid weight_map: download it again")
+    for name in set(weights.values()):
+        if Path(name).name != name or name in ("", "..") or "\0" in name:
+            raise ModelError(f"{index} names {name!r}, outside its folder: download it again")
+    return weights
+
+
+def scan(folder: Path, layout: Layout, holdings: Holdings) -> None:
+    for path in shard_files(folder):
+        header = read_header(path)
+        file = holdings.add_file(path)
+        for index, size, offset in locate(header, layout, str(path)):
+            holdings.add(index, 0, size, file, offset)
+
+
+def locate(header: Header, layout: Layout, origin: str) -> Iterator[tuple[int, int, int]]:
+    """The number, size and file offset of each range that a shard holds."""
+    layers = sorted(map(int, set(_LAYER.findall(" ".join(header.tensors)))))
+    for index, span in chain(layout.trunk_ranges(), *map(layout.layer_ranges, layers)):
+        if span.tensors[0].name in header.tensors:
+            yield index, span.size, _offset(header, span, origin)
+
+
+def _offset(header: Header, span: Range, origin: str) -> int:
+    start = end = header.tensors[span.tensors[0].name].data_offsets[0]
+    for name, dtype, shape in span.tensors:
+        entry = header.tensors.get(name)
+        if entry and (entry.dtype != dtype or entry.shape != shape):
+            raise ModelError(
+                f"{origin} has {name} as {entry.dtype} {list(entry.shape)}, but config.json "
+                f"implies {dtype} {list(shape)}: use the config that came with these weights"
+            )
+        if not entry or entry.data_offsets[0] != end:
+            raise ModelError(
+                f"{origin} does not keep {name} beside the rest of its expert, as the published "
+                "checkpoint does: download the published one"
+            )
+        end = entry.data_offsets[1]
+    return header.data_start + start + span.offset
+
+
+def missing_file(folder: Path, span: Range) -> str | None:
+    """The absent shard that should hold a range, if that can be told."""
+    absent = [name for name in _shard_names(folder) if not (folder / name).exists()]
+    if absent and (folder / INDEX).exists():
+        return _weight_map(folder / INDEX).get(span.tensors[0].name)
+    return absent[0] if absent else None
+
+
+def dtypes(folder: Path) -> dict[str, str]:
+    headers = map(read_header, shard_files(folder))
+    return {name: entry.dtype for header in headers for name, entry in header.tensors.items()}

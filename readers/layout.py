@@ -1,0 +1,173 @@
+"""A model's weights as slabs and byte ranges. It follows from the config alone.
+
+A *range* is bytes that lie together in a checkpoint: one trunk tensor, or one run of an expert's
+tensors. Drives hold ranges. A *slab* is what fills one slot of the ring: an expert, a tile of
+consecutive rows of a trunk matrix, or one row of the embedding table. It is a list of *windows*
+onto ranges.
+
+Ranges and slabs are numbered, experts first. The numbers are never stored.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from deltafin_pipe.readers.tensors import Form, Tensor
+from deltafin_pipe.readers.units import PAGE, page_ceil
+
+
+class Weight(NamedTuple):
+    """One trunk parameter. Vectors stay in memory, matrices may stream, a table is read by row."""
+
+    name: str
+    role: Literal["vector", "matrix", "table"]
+    form: Form
+    tensors: tuple[Tensor, ...]  # one for each plane
+    layer: int | None  # None outside the layers
+    sensitive: bool = False  # stays exact in the int8 trunk
+
+
+class Run(NamedTuple):
+    """Adjacent tensors of an expert, with `{layer}` and `{expert}` in their names.
+
+    A `stacked` run is one tensor that has all of a layer's experts along its first axis.
+    """
+
+    tensors: tuple[Tensor, ...]
+    stacked: bool = False
+
+    @property
+    def size(self) -> int:
+        total = sum(tensor.nbytes for tensor in self.tensors)
+        return total // self.tensors[0].shape[0] if self.stacked else total
+
+
+class ExpertLayout(NamedTuple):
+    layers: tuple[int, ...]  # those that have experts
+    per_layer: int
+    runs: tuple[Run, ...]
+    planes: Mapping[str, tuple[tuple[int, int], ...]]  # gate, up, down -> (run, offset) a plane
+
+
+class Range(NamedTuple):
+    """`size` bytes from `offset` in the first of some adjacent tensors."""
+
+    tensors: tuple[Tensor, ...]
+    offset: int
+    size: int
+    layer: int | None
+
+
+class Window(NamedTuple):
+    """Bytes [start, stop) of a range. In a slot they lie at `slot_offset` plus their phase."""
+
+    range: int
+    start: int
+    stop: int
+    slot_offset: int
+
+
+def _windows(parts: Sequence[tuple[int, int, int]]) -> tuple[Window, ...]:
+    offsets = accumulate((_room(stop - start) for _, start, stop in parts), initial=0)
+    return tuple(Window(*part, offset) for part, offset in zip(parts, offsets, strict=False))
+
+
+def _room(size: int) -> int:
+    """Slot space for a window: a direct read covers whole pages, from any phase."""
+    return page_ceil(size) + PAGE
+
+
+class Layout:
+    def __init__(self, trunk: Sequence[Weight], experts: ExpertLayout) -> None:
+        """`trunk` lists the matrices in the order in which a forward pass uses them."""
+        self.trunk = {weight.name: weight for weight in trunk}
+        self.experts = experts
+        self.expert_slabs = len(experts.layers) * experts.per_layer
+        self._run_sizes = [run.size for run in experts.runs]
+        self.expert_bytes = sum(self._run_sizes)
+        self._layer_index = {layer: index for index, layer in enumerate(experts.layers)}
+
+        # A tied head shares its tensors, and so its ranges, with the embedding table.
+        layers = {tensor: weight.layer for weight in trunk for tensor in weight.tensors}
+        self._trunk_ranges = [Range((t,), 0, t.nbytes, layer) for t, layer in layers.items()]
+        self.expert_ranges = self.expert_slabs * len(experts.runs)
+        self._range_ids = {t.name: self.expert_ranges + i for i, t in enumerate(layers)}
+        self.ranges = self.expert_ranges + len(layers)
+        self.trunk_bytes = sum(tensor.nbytes for tensor in layers)
+
+        widest_row = max(sum(map(_room, weight.form.row_bytes)) for weight in trunk)
+        self.slot_bytes = max(sum(map(_room, self._run_sizes)), widest_row)
+        self._weights = list(trunk)
+        self._tile_rows = [self._rows_per_tile(weight) for weight in trunk]
+        counts = (-(-w.form.rows // rows) for w, rows in zip(trunk, self._tile_rows, strict=True))
+        self._first_slabs = list(accumulate(counts, initial=self.expert_slabs))
+        self._weight_index = {weight.name: index for index, weight in enumerate(trunk)}
+
+    def _rows_per_tile(self, weight: Weight) -> int:
+        if weight.role == "table":
+            return 1
+        row_bytes = weight.form.row_bytes
+        rows = max(1, (self.slot_bytes - (2 * len(row_bytes) - 1) * PAGE) // sum(row_bytes))
+        return rows - rows % 16 or rows
+
+    # Slabs
+
+    def first_expert(self, layer: int) -> int:
+        """The slab of that layer's expert 0; the others follow it."""
+        return self._layer_index[layer] * self.experts.per_layer
+
+    def tiles(self, name: str) -> range:
+        """The slabs of a trunk weight, in the order of its rows."""
+        index = self._weight_index[name]
+        return range(self._first_slabs[index], self._first_slabs[index + 1])
+
+    def tile(self, slab: int) -> tuple[Weight, int, int]:
+        """The weight, first row and number of rows of a trunk slab."""
+        index = bisect_right(self._first_slabs, slab) - 1
+        weight, rows = self._weights[index], self._tile_rows[index]
+        first = (slab - self._first_slabs[index]) * rows
+        return weight, first, min(rows, weight.form.rows - first)
+
+    def windows(self, slab: int) -> tuple[Window, ...]:
+        if slab < self.expert_slabs:
+            first = slab * len(self._run_sizes)
+            return _windows([(first + i, 0, size) for i, size in enumerate(self._run_sizes)])
+        weight, first, rows = self.tile(slab)
+        return _windows(
+            [
+                (self._range_ids[tensor.name], first * row, (first + rows) * row)
+                for tensor, row in zip(weight.tensors, weight.form.row_bytes, strict=True)
+            ]
+        )
+
+    # Ranges
+
+    def range_of(self, tensor: Tensor) -> int:
+        """The range of a trunk tensor."""
+        return self._range_ids[tensor.name]
+
+    def describe(self, index: int) -> Range:
+        if index >= self.expert_ranges:
+            return self._trunk_ranges[index - self.expert_ranges]
+        slab, run_index = divmod(index, len(self._run_sizes))
+        position, expert = divmod(slab, self.experts.per_layer)
+        layer, run = self.experts.layers[position], self.experts.runs[run_index]
+        size = self._run_sizes[run_index]
+        tensors = tuple(
+            [Tensor(n.format(layer=layer, expert=expert), d, s) for n, d, s in run.tensors]
+        )
+        return Range(tensors, expert * size if run.stacked else 0, size, layer)
+
+    def trunk_ranges(self) -> Iterator[tuple[int, Range]]:
+        return enumerate(self._trunk_ranges, self.expert_ranges)
+
+    def layer_ranges(self, layer: int) -> Iterator[tuple[int, Range]]:
+        """The ranges of that layer's experts, if it has any."""
+        if layer in self._layer_index:
+            first = self.first_expert(layer) * len(self._run_sizes)
+            for index in range(first, first + self.experts.per_layer * len(self._run_sizes)):
+                yield index, self.describe(index)
+
+    def range_sizes(self) -> list[int]:
+        return self._run_sizes * self.expert_slabs + [r.size for r in self._trunk_ranges]

@@ -1,0 +1,151 @@
+"""Which drive holds which bytes of which range, and where."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.layout import Layout, Weight
+from deltafin_pipe.readers.tensors import Bytes
+from deltafin_pipe.readers.units import PAGE
+
+
+class Extent(NamedTuple):
+    """Bytes [start, stop) of a range lie at `offset` in one of a drive's files."""
+
+    drive: int
+    start: int
+    stop: int
+    file: int
+    offset: int
+
+    @property
+    def phase(self) -> int:
+        """Where in a page the range's byte 0 would lie. Only equal phases can share a read."""
+        return (self.offset - self.start) % PAGE
+
+
+class Holdings:
+    """What one drive holds. The formats fill it in.
+
+    An extent that is less than a whole range must begin and end on a page of its file, except at
+    the ends of the range, because direct reads write whole pages into a slot.
+    """
+
+    def __init__(self) -> None:
+        self.files: list[str] = []
+        self.rows: list[tuple[int, int, int, int, int]] = []
+
+    def add_file(self, path: str | os.PathLike[str]) -> int:
+        self.files.append(os.fspath(path))
+        return len(self.files) - 1
+
+    def add(self, index: int, start: int, stop: int, file: int, offset: int) -> None:
+        self.rows.append((index, start, stop, file, offset))
+
+
+class Placement:
+    """All drives' holdings, packed: K3 has 85,000 ranges, and each may be on every drive."""
+
+    def __init__(self, layout: Layout, drives: Sequence[Holdings]) -> None:
+        self.layout = layout
+        self.files = [holdings.files for holdings in drives]
+        tables = [
+            np.insert(np.array(holdings.rows, np.int64).reshape(-1, 5), 1, drive, axis=1)
+            for drive, holdings in enumerate(drives)
+        ]
+        table = np.concatenate(tables)
+        table = table[np.lexsort((table[:, 1], table[:, 2], table[:, 0]))]
+        self._ranges: NDArray[np.int64] = table[:, 0]
+        self._extents: NDArray[np.int64] = table[:, 1:]
+        self._first = np.searchsorted(self._ranges, np.arange(layout.ranges + 1))
+
+    def extents(self, index: int) -> list[Extent]:
+        """Those of one range, by their start."""
+        rows = self._extents[self._first[index] : self._first[index + 1]].tolist()
+        return [Extent(*row) for row in rows]
+
+    def bytes_by_drive(self) -> list[int]:
+        sizes = self._extents[:, 2] - self._extents[:, 1]
+        return [int(sizes[self._extents[:, 0] == drive].sum()) for drive in range(len(self.files))]
+
+    def missing(self) -> list[int]:
+        """The ranges that the drives together do not hold in full."""
+        sizes = np.array(self.layout.range_sizes())
+        whole = np.zeros(len(sizes), bool)
+        full = (self._extents[:, 1] == 0) & (self._extents[:, 2] == sizes[self._ranges])
+        whole[self._ranges[full]] = True
+        return [
+            index
+            for index in np.flatnonzero(~whole).tolist()
+            if not covering_phases(self.extents(index), 0, int(sizes[index]))
+        ]
+
+    def read(self, index: int, start: int, stop: int) -> bytes:
+        """A plain, blocking read from whichever holders answer; for work outside the ring."""
+        data = bytearray()
+        problem = f"no drive holds {self.layout.describe(index).tensors[0].name}"
+        for extent in self.extents(index):
+            position = start + len(data)
+            if extent.start <= position < min(extent.stop, stop):
+                try:
+                    data += self._read(extent, position, min(extent.stop, stop))
+                except ModelError as error:
+                    problem = str(error)
+        if len(data) != stop - start:
+            raise ModelError(problem)
+        return bytes(data)
+
+    def planes(self, weight: Weight, first: int = 0, rows: int | None = None) -> list[Bytes]:
+        """Rows of a trunk weight, by `read`."""
+        last = weight.form.rows if rows is None else first + rows
+        return [
+            np.frombuffer(self.read(self.layout.range_of(t), first * row, last * row), np.uint8)
+            for t, row in zip(weight.tensors, weight.form.row_bytes, strict=True)
+        ]
+
+    def _read(self, extent: Extent, start: int, stop: int) -> bytes:
+        path = self.files[extent.drive][extent.file]
+        try:
+            with open(path, "rb") as file:
+                file.seek(extent.offset + start - extent.start)
+                data = file.read(stop - start)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}; check the drive") from None
+        if len(data) != stop - start:
+            raise ModelError(f"{path} is cut short: copy or download it again")
+        return data
+
+    def check_agreement(self) -> None:
+        """Sample what drives share: a base model and its fine-tune have identical headers."""
+        held = [np.unique(self._ranges[self._extents[:, 0] == d]) for d in range(len(self.files))]
+        for one, other in combinations(range(len(self.files)), 2):
+            common = np.intersect1d(held[one], held[other], assume_unique=True).tolist()
+            for index in common[:: len(common) // 4 + 1]:
+                self._compare(index, one, other)
+
+    def _compare(self, index: int, one: int, other: int) -> None:
+        for a, b in combinations(self.extents(index), 2):
+            start = max(a.start, b.start)
+            stop = min(a.stop, b.stop, start + 4096)
+            if {a.drive, b.drive} == {one, other} and start < stop:
+                if self._read(a, start, stop) != self._read(b, start, stop):
+                    raise ModelError(
+                        f"{self.files[a.drive][a.file]} and {self.files[b.drive][b.file]} hold "
+                        "different weights: give only drives with the same model and revision"
+                    )
+                return
+
+
+def covering_phases(extents: Iterable[Extent], start: int, stop: int) -> list[int]:
+    """The phases in which `extents`, sorted by their start, cover all of [start, stop)."""
+    reached: dict[int, int] = {}
+    for extent in extents:
+        phase = extent.phase
+        if extent.start <= reached.get(phase, start) < extent.stop:
+            reached[phase] = extent.stop
+    return [phase for phase, end in reached.items() if end >= stop]
