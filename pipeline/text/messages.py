@@ -1,0 +1,222 @@
+"""OpenAI-shaped messages and options, checked once for every chat format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from deltafin_pipe.readers.errors import InputError
+
+Tools = Sequence[Mapping[str, Any]]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """What shapes a chat prompt besides its messages. Tools and formats are as in OpenAI's API."""
+
+    thinking: bool = True
+    thinking_effort: str | None = "max"
+    tools: Tools | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+
+
+class ToolCall(NamedTuple):
+    """A call that the model made. `arguments` is a JSON object."""
+
+    name: str
+    arguments: str
+
+
+class PastCall(NamedTuple):
+    """A call in a conversation's history."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] | None  # None if the client's string is not JSON.
+    spelling: str  # The client's string; empty if it gave an object or nothing.
+
+
+@dataclass(frozen=True)
+class Message:
+    field: str  # Where it stands in the request, for errors.
+    role: str
+    parts: tuple[str, ...]
+    name: str = ""
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    call_id: str = ""
+    tools: Tools = ()
+
+
+def checked_text(value: object, field: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{field} must be a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{field} is not valid Unicode (character {error.start}): send it as UTF-8"
+        ) from None
+    return value
+
+
+def compact_json(value: object) -> str:
+    """JSON as the chat formats write it. Raises ValueError for what strict JSON cannot hold."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text.encode()  # A lone surrogate fails here, and not in whoever prints it.
+    return text
+
+
+def read_messages(messages: object) -> list[Message]:
+    items = _list(messages, "messages")
+    if not items:
+        raise InputError("messages is empty: give at least one message")
+    return [_message(item, f"messages[{n}]") for n, item in enumerate(items)]
+
+
+def check_options(options: ChatOptions) -> None:
+    """Checks the options' shape. Whether a model can honour them is up to its format."""
+    for flag in ("thinking", "add_generation_prompt"):
+        if not isinstance(getattr(options, flag), bool):
+            raise InputError(f"{flag} must be true or false")
+    if options.thinking_effort is not None:
+        checked_text(options.thinking_effort, "thinking_effort")
+    _check_tools(options.tools, "tools")
+    choice = options.tool_choice
+    if isinstance(choice, Mapping):
+        name = _function_name(choice, "tool_choice")
+        if all(tool["function"]["name"] != name for tool in options.tools or ()):
+            raise InputError(f"tool_choice names {name!r}, which is not in tools: add it there")
+    elif choice not in (None, "auto", "none", "required"):
+        raise InputError("tool_choice must be 'auto', 'none', 'required' or a function")
+    if options.response_format is not None:
+        _check_response_format(_object(options.response_format, "response_format"))
+
+
+def _check_response_format(wanted: Mapping[str, Any]) -> None:
+    if wanted.get("type") not in ("text", "json_object", "json_schema"):
+        raise InputError("response_format.type must be 'text', 'json_object' or 'json_schema'")
+    if wanted["type"] == "json_schema":
+        field = "response_format.json_schema"
+        schema = _object(wanted.get("json_schema"), field).get("schema")
+        _check_json(_object(schema, f"{field}.schema"), f"{field}.schema")
+
+
+def _message(item: object, field: str) -> Message:
+    message = _object(item, field)
+    role = message.get("role")
+    if role not in _ROLES:
+        raise InputError(f"{field}.role must be one of {', '.join(_ROLES)}")
+    role = "system" if role == "developer" else str(role)
+    if message.get("function_call"):
+        raise InputError(f"{field}.function_call is not supported: use tool_calls")
+    for key, owner in (("tool_calls", "assistant"), ("tools", "system")):
+        if message.get(key) and role != owner:
+            raise InputError(f"{field}.{key} is allowed only with the role {owner}")
+    _check_tools(message.get("tools"), f"{field}.tools")
+    if "content" not in message and role != "assistant" and not message.get("tools"):
+        raise InputError(f"{field}.content is missing: give a string or a list of text parts")
+    calls = _list(message.get("tool_calls") or (), f"{field}.tool_calls")
+    is_result = role == "tool"
+    return Message(
+        field=field,
+        role=role,
+        parts=_parts(message.get("content"), f"{field}.content"),
+        name=_first_text(message, field, *(("tool", "name") if is_result else ("name",))),
+        reasoning=_first_text(message, field, "reasoning_content", "reasoning"),
+        calls=tuple(_call(call, f"{field}.tool_calls[{n}]") for n, call in enumerate(calls)),
+        call_id=_first_text(message, field, "tool_call_id", "id") if is_result else "",
+        tools=message.get("tools") or (),
+    )
+
+
+def _parts(content: object, field: str) -> tuple[str, ...]:
+    if content is None:
+        return ()
+    if isinstance(content, str):
+        return (checked_text(content, field),)
+    if not isinstance(content, list | tuple):
+        raise InputError(f"{field} must be a string, a list of text parts or null")
+    texts = []
+    for n, item in enumerate(content):
+        part = _object(item, f"{field}[{n}]")
+        kind = part.get("type", "text")
+        if kind not in ("text", "refusal"):
+            raise InputError(f"{field}[{n}].type must be 'text': only text is supported")
+        texts.append(checked_text(part.get(kind), f"{field}[{n}].{kind}"))
+    return tuple(texts)
+
+
+def _call(item: object, field: str) -> PastCall:
+    call = _object(item, field)
+    name, call_id = _function_name(call, field), _first_text(call, field, "id")
+    field += ".function.arguments"
+    arguments, spelling = call["function"].get("arguments"), ""
+    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
+        arguments = {}
+    elif isinstance(arguments, str):
+        spelling = checked_text(arguments, field)
+        try:
+            arguments = json.loads(spelling)
+        except (ValueError, RecursionError):
+            return PastCall(call_id, name, None, spelling)
+    arguments = dict(_object(arguments, field))
+    _check_json(arguments, field)
+    return PastCall(call_id, name, arguments, spelling)
+
+
+def _check_tools(tools: object, field: str) -> None:
+    if tools is not None:
+        for n, tool in enumerate(_list(tools, field)):
+            _function_name(_object(tool, f"{field}[{n}]"), f"{field}[{n}]")
+        _check_json(tools, field)
+
+
+def _function_name(holder: Mapping[str, Any], field: str) -> str:
+    if holder.get("type", "function") != "function":
+        raise InputError(f"{field}.type must be 'function'")
+    function = _object(holder.get("function"), f"{field}.function")
+    if not (name := checked_text(function.get("name"), f"{field}.function.name")):
+        raise InputError(f"{field}.function.name is empty: name the function")
+    return name
+
+
+def _check_json(value: object, field: str, depth: int = 0) -> None:
+    """Bounds the depth too, so that no later walk over the value can overflow the stack."""
+    if depth > 100:
+        raise InputError(f"{field} is nested more than 100 levels deep: flatten it")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            checked_text(key, f"each key in {field}")
+            _check_json(item, field, depth + 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _check_json(item, field, depth + 1)
+    else:
+        try:
+            compact_json(value)
+        except (TypeError, ValueError):
+            raise InputError(f"{field} holds a value that is not valid JSON: remove it") from None
+
+
+def _first_text(holder: Mapping[str, Any], field: str, *keys: str) -> str:
+    for key in keys:
+        if holder.get(key) not in (None, ""):
+            return checked_text(holder[key], f"{field}.{key}")
+    return ""
+
+
+def _object(value: object, field: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{field} must be an object")
+    return value
+
+
+def _list(value: object, field: str) -> Sequence[object]:
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        raise InputError(f"{field} must be a list")
+    return value
