@@ -10,3 +10,11 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the maintainers' reference data is not on this machine")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """Keeps tuning files, usage records and caches away from the user's own."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("DELTAFIN_PIPE_HOME", str(home))
+    return home

@@ -1,0 +1,3 @@
+from deltafin_pipe.cli.main import main
+
+main()

@@ -1,0 +1,37 @@
+"""Progress bars with the time left, on standard error and only on a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from deltafin_pipe.readers.logs import log
+
+Report = Callable[[float, float], None]
+"""Takes how much is done, and the total."""
+
+
+@contextmanager
+def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Report]:
+    if not sys.stderr.isatty() or log.settings.json:
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    amount: list[progress.ProgressColumn] = [progress.TaskProgressColumn()]
+    if in_bytes:
+        amount = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    with progress.Progress(
+        label,
+        progress.BarColumn(),
+        *amount,
+        progress.TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=600,  # one layer of a long prefill can take a minute
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

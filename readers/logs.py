@@ -1,0 +1,60 @@
+"""Logging, the same in every process: to standard error, as plain lines or as JSON."""
+
+import sys
+from collections.abc import MutableMapping
+from typing import Any, Literal, NamedTuple
+
+Level = Literal["debug", "info", "warning", "error"]
+_LEVELS = ("debug", "info", "warning", "error")
+
+
+class LogSettings(NamedTuple):
+    level: Level = "warning"
+    json: bool = False
+
+
+class _Log:
+    """Hands events to structlog, which a quiet process never pays to import.
+
+    It leaves structlog's global configuration to the program that embeds us.
+    """
+
+    def __init__(self) -> None:
+        self.settings = LogSettings()
+        self.process = "main"
+
+    def debug(self, event: str, **fields: Any) -> None:
+        self._emit("debug", event, fields)
+
+    def info(self, event: str, **fields: Any) -> None:
+        self._emit("info", event, fields)
+
+    def warning(self, event: str, **fields: Any) -> None:
+        self._emit("warning", event, fields)
+
+    def error(self, event: str, **fields: Any) -> None:
+        self._emit("error", event, fields)
+
+    def _emit(self, level: str, event: str, fields: dict[str, Any]) -> None:
+        if _LEVELS.index(level) < _LEVELS.index(self.settings.level):
+            return
+        import structlog
+
+        steps: list[Any] = [structlog.processors.add_log_level]
+        if self.settings.json:
+            stamp = structlog.processors.TimeStamper(fmt="iso")
+            steps += [stamp, structlog.processors.JSONRenderer(default=str)]
+        else:
+            steps.append(_plain)
+        logger = structlog.wrap_logger(structlog.WriteLogger(sys.stderr), steps)
+        getattr(logger.bind(process=self.process, **fields), level)(event)
+
+
+def _plain(_logger: object, _method: str, event: MutableMapping[str, Any]) -> str:
+    line = f"{event.pop('level')}: {event.pop('event')}"
+    if log.settings.level in ("warning", "error"):
+        return line
+    return " ".join([line, *(f"{key}={value}" for key, value in event.items())])
+
+
+log = _Log()
