@@ -82,6 +82,8 @@ class K3ReplyParser(ReplyParser):
             self._marker, self._tag = spelling, ""
 
     def end(self) -> None:
+        if self._marker == OPEN and self._open_call is not None:
+            self._marker = None  # An argument that had barely begun.
         self._end_tag()
         self._end_call(closed=False)
 

@@ -96,7 +96,7 @@ def _first_call(text: str) -> tuple[ToolCall, str] | None:
             arguments = json.loads(arguments)
         if not (name and isinstance(name, str) and isinstance(arguments, dict)):
             return None
-        compact_json(name)
+        name.encode()  # JSON can spell a lone surrogate, which could not be printed.
         call = ToolCall(name, compact_json(arguments))
     except (ValueError, RecursionError):
         return None

@@ -47,7 +47,8 @@ Call these inside <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>
 {% endif %}
 {% for m in messages %}
 <|im_start|>{{ 'user' if m.role == 'tool' else m.role }}
-{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}
+{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}
+{%- endif %}
 {{ '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else m.content }}
 {%- for call in m.tool_calls or [] %}
 {% set f = call.function %}

@@ -1,0 +1,16 @@
+import pytest
+
+from deltafin_pipe.text import load_codec
+from support.vocabularies import write_k3_tokenizer, write_template_tokenizer
+
+
+@pytest.fixture(scope="session")
+def codecs(tmp_path_factory):
+    """A small codec of each style."""
+    root = tmp_path_factory.mktemp("codecs")
+    write_k3_tokenizer(root / "k3")
+    made = {"k3": load_codec(root / "k3", {"model_type": "kimi_k3"})}
+    for style in ("granite", "qwen"):
+        write_template_tokenizer(root / style, style)
+        made[style] = load_codec(root / style, {})
+    return made

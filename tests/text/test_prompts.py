@@ -1,0 +1,184 @@
+import random
+import re
+
+import pytest
+
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.text import ChatOptions
+from support.conversations import CONVERSATIONS, WEATHER, call
+from support.vocabularies import CONTROLS, FIRST_CONTROL
+
+HELLO = CONVERSATIONS["greeting"]
+every_style = pytest.mark.parametrize("style", CONTROLS)
+
+
+def spelled(codec, ids):
+    return b"".join(map(codec.token_bytes, ids)).decode()
+
+
+def rendered(codec, messages, **options):
+    return spelled(codec, codec.encode_chat(messages, ChatOptions(**options)))
+
+
+def everywhere(codec, text):
+    """A prompt with the text in every field that a client fills."""
+    messages = [
+        {"role": "system", "content": text},
+        {"role": "user", "name": text, "content": [{"type": "text", "text": c} for c in text]},
+        {"role": "assistant", "content": text, "reasoning_content": text},
+        {"role": "assistant", "tool_calls": [call(text, {text: text, "n": [text]}, text)]},
+        {"role": "tool", "tool_call_id": text, "content": text},
+    ]
+    tools = [{"type": "function", "function": {"name": text, "parameters": {text: text}}}]
+    return codec.encode_chat(messages, ChatOptions(tools=tools))
+
+
+@every_style
+def test_spellings_of_control_tokens_stay_text(codecs, style):
+    codec, rng = codecs[style], random.Random(1)
+    clean = everywhere(codec, "¤")
+    pieces = [*CONTROLS[style], *(s[:4] for s in CONTROLS[style]), "|>", "z", "7", " ", "é"]
+    for _ in range(60):
+        text = "".join(rng.choices(pieces, k=5))
+        raw = codec.encode(text)
+        assert max(raw) < FIRST_CONTROL and spelled(codec, raw) == text
+        ids = everywhere(codec, text)
+        assert [n for n in ids if n >= FIRST_CONTROL] == [n for n in clean if n >= FIRST_CONTROL]
+        assert spelled(codec, ids) == spelled(codec, clean).replace("¤", text)
+
+
+@every_style
+def test_equivalent_requests(codecs, style):
+    plain = [{"role": "system", "content": "Be brief"}, {"role": "assistant", "content": ""}]
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": " brief"}]
+    fancy = [
+        {"role": "developer", "content": parts, "name": None, "unknown": 1},
+        {"role": "assistant", "content": None, "tool_calls": [], "refusal": None},
+    ]
+    idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}}
+    assert rendered(codecs[style], fancy, **idle) == rendered(codecs[style], plain)
+
+
+def test_k3_writes_calls_and_sorts_their_results(codecs):
+    text = rendered(codecs["k3"], CONVERSATIONS["calls"], thinking=False)
+    assert (
+        '<|open|>call tool="weather" index="2"<|sep|><|open|>argument key="city" type="string"'
+        "<|sep|>Rome<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|>"
+    ) in text
+    results = re.findall(r'role="tool" tool="weather" index="(\d)"<\|sep\|>(\w+)', text)
+    assert results == [("1", "snow"), ("2", "sun")]
+    assert text.endswith('<|open|>message role="assistant"<|sep|><|open|>response<|sep|>')
+
+
+def test_k3_names_results_whose_ids_do_not_match(codecs):
+    history = [{"role": "assistant", "tool_calls": [call("f", ""), call("g", "{oops", "b")]}]
+    results = [{"role": "tool", "content": "", "name": "h"}, {"role": "tool", "content": ""}]
+    text = rendered(codecs["k3"], history + results)
+    assert re.findall(r'role="tool" tool="(\w)"', text) == ["h", "g"]
+    assert '<|open|>json type="object"<|sep|>{oops<|close|>json' in text
+    with pytest.raises(InputError, match=r"messages\[3\].tool_call_id"):
+        rendered(codecs["k3"], history + results + results[1:])
+
+
+def test_k3_options(codecs):
+    other = {"type": "function", "function": {"name": "other"}}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"b": 1, "a": "é"}}}
+    options = {"tools": [WEATHER, other], "tool_choice": other, "response_format": schema}
+    text = rendered(codecs["k3"], HELLO, thinking_effort="low", **options)
+    kinds = ["tool-declare", "thinking-effort", "tool-choice", "response-format"]
+    assert re.findall(r'type="([\w-]+)"', text) == kinds
+    assert '[{"function":{"name":"other"},"type":"function"}]' in text
+    assert "effort=low" in text and "choice=required" in text and '{"a":"é","b":1}' in text
+    assert text.endswith("<|open|>think<|sep|>")
+
+
+def test_k3_cuts_a_long_run_after_25000_characters(codecs):
+    encode = codecs["k3"].encode
+    assert len(encode("the")) == 1
+    assert encode("1" * 24_997 + "the")[-1:] == encode("the")
+    assert encode("1" * 24_999 + "the")[-3:] == [*b"the"]
+
+
+def test_granite_history_keeps_its_calls(codecs):
+    assert (
+        '<|end_of_role|><|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}, '
+        '{"name": "weather", "arguments": {"city": "Rome"}}]<|end_of_text|>'
+    ) in rendered(codecs["granite"], CONVERSATIONS["calls"])
+
+
+def test_qwen_thinking_sent_back_inside_content(codecs):
+    inline = [{"role": "assistant", "content": "<think>\nHmm.\n</think>\n\nYes."}]
+    apart = [{"role": "assistant", "content": "Yes.", "reasoning": "Hmm."}]
+    encode = codecs["qwen"].encode_chat
+    assert encode(inline, ChatOptions()) == encode(apart, ChatOptions())
+
+
+def test_options_that_change_nothing_for_a_template(codecs):
+    idle = {"tools": [WEATHER], "tool_choice": "none", "thinking_effort": "low"}
+    assert rendered(codecs["granite"], HELLO, **idle) == rendered(codecs["granite"], HELLO)
+
+
+def nested(depth):
+    value = {}
+    for _ in range(depth):
+        value = {"a": value}
+    return value
+
+
+def calling(*calls):
+    return [{"role": "assistant", "tool_calls": list(calls)}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ("Hello", "messages must"),
+        ([], "messages is empty"),
+        (["Hello"], "messages[0] must"),
+        ([{"role": ["user"], "content": ""}], "messages[0].role"),
+        ([*HELLO, {"role": "user"}], "messages[1].content"),
+        ([{"role": "user", "content": 5}], "messages[0].content"),
+        ([{"role": "user", "content": "\ud83d"}], "messages[0].content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "content[0].type"),
+        ([{"role": "user", "content": [{"type": "text"}]}], "content[0].text"),
+        ([{"role": "user", "content": "", "name": 1}], "messages[0].name"),
+        ([{"role": "user", "content": "", "tool_calls": [call("f", "")]}], "[0].tool_calls"),
+        ([{"role": "assistant", "function_call": {"name": "f"}}], "function_call"),
+        (calling({}), "tool_calls[0].function"),
+        (calling(call("", "")), "function.name"),
+        (calling(call("f", "[1]")), "function.arguments"),
+        (calling(call("f", '{"a": "\\ud83d"}')), "function.arguments"),
+        (calling(call("f", nested(5000))), "function.arguments is nested"),
+    ],
+)
+def test_a_malformed_message_is_named(codecs, messages, field):
+    for codec in codecs.values():
+        with pytest.raises(InputError, match=re.escape(field)):
+            codec.encode_chat(messages, ChatOptions())
+
+
+@pytest.mark.parametrize(
+    ("styles", "name", "value"),
+    [
+        ("k3 granite qwen", "thinking", "no"),
+        ("k3 granite qwen", "tools", [{"type": "web_search"}]),
+        ("k3 granite qwen", "tools", WEATHER),
+        ("k3 granite qwen", "tool_choice", "always"),
+        ("k3 granite qwen", "tool_choice", "required"),
+        ("k3 granite qwen", "tool_choice", WEATHER),
+        ("k3 granite qwen", "response_format", {"type": "json_schema"}),
+        ("k3 granite qwen", "response_format", {"type": "yaml"}),
+        ("granite qwen", "response_format", {"type": "json_object"}),
+        ("k3 qwen", "thinking_effort", "medium"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_named(codecs, styles, name, value):
+    for style in styles.split():
+        with pytest.raises(InputError, match=name):
+            codecs[style].encode_chat(HELLO, ChatOptions(**{name: value}))
+
+
+@every_style
+def test_a_prompt_that_is_not_unicode(codecs, style):
+    with pytest.raises(InputError, match="prompt is not valid Unicode"):
+        codecs[style].encode("caf\udce9")

@@ -1,0 +1,206 @@
+import json
+import random
+import re
+
+import pytest
+
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.text import ChatOptions, Delta, ToolCall
+from support.conversations import CONVERSATIONS, WEATHER, call
+from support.vocabularies import (
+    CONTROLS,
+    END_OF_MESSAGE,
+    END_OF_TEXT,
+    FIRST_CONTROL,
+    VOCABULARY_SIZE,
+    control_id,
+)
+
+CHAT = ChatOptions(tools=[WEATHER])
+every_style = pytest.mark.parametrize("style", CONTROLS)
+
+THOUGHT, ANSWER = "Hmm, 東京…\n\nyes", "Sure 🙂\nwait"
+CALLS = (ToolCall("weather", '{"city": "Zürich", "days": [1, 2]}'), ToolCall("now", "{}"))
+FIRST, SECOND = (f'{{"name": "{c.name}", "arguments": {c.arguments}}}' for c in CALLS)
+REPLIES = {
+    "k3": f"{THOUGHT}<|close|>think<|sep|><|open|>response<|sep|>{ANSWER}<|close|>response<|sep|>"
+    '<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|>'
+    '<|open|>argument key="city" type="string"<|sep|>Zürich<|close|>argument<|sep|>'
+    '<|open|>argument key="days" type="array"<|sep|>[1,2]<|close|>argument<|sep|>'
+    '<|close|>call<|sep|><|open|>call tool="now" index="2"<|sep|><|close|>call<|sep|>'
+    "<|close|>tools<|sep|><|close|>message<|sep|><|end_of_msg|>",
+    "granite": f"{ANSWER}<|tool_call|>[{FIRST}, {SECOND}]<|end_of_text|>",
+    "qwen": f"<think>\n{THOUGHT}\n</think>\n\n{ANSWER}\n<tool_call>\n{FIRST}\n</tool_call>\n"
+    f"<tool_call>\n{SECOND}\n</tool_call><|im_end|>",
+}
+
+
+def tokens(style, text, encode=str.encode):
+    """Control tokens where they are spelled, and by default one byte a token."""
+    pieces = re.split(f"({'|'.join(map(re.escape, CONTROLS[style]))})", text)
+    return [
+        token
+        for n, piece in enumerate(pieces)
+        for token in ([control_id(style, piece)] if n % 2 else encode(piece))
+    ]
+
+
+def read(codec, ids, chat=None, stop=()):
+    stream = codec.reply(codec.encode_chat(CONVERSATIONS["greeting"], chat or CHAT), chat, stop)
+    texts, thoughts, calls = zip(*map(stream.push, ids), stream.finish(), strict=True)
+    return Delta("".join(texts), "".join(thoughts), sum(calls, ())), stream
+
+
+@every_style
+def test_streamed_pieces_join_to_the_whole_text(codecs, style):
+    codec, rng = codecs[style], random.Random(2)
+    letters = ["a", "b", "ab", " the", "\n", "é", "東", "🙂"]
+    for _ in range(400):
+        ids = codec.encode("".join(rng.choices(letters, k=12)))
+        ids.insert(rng.randrange(len(ids)), rng.randrange(FIRST_CONTROL))
+        ids = ids[: rng.randint(1, len(ids))]
+        stop = ["".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(rng.randrange(4))]
+        whole = b"".join(map(codec.token_bytes, ids)).decode(errors="replace")
+        expected = whole
+        for end in range(len(whole) + 1):
+            if met := [len(s) for s in stop if whole[:end].endswith(s)]:
+                expected = whole[: end - max(met)]
+                break
+        reply, stream = read(codec, ids, stop=stop)
+        assert (reply, stream.stopped) == (Delta(expected), expected != whole), (ids, stop)
+
+
+def test_text_is_held_no_longer_than_needed(codecs):
+    stream = codecs["k3"].reply([], None, ["aab"])
+    pieces = [stream.push(byte).text for byte in "xaaéaaabz".encode()]
+    assert pieces == ["x", "", "", "", "aaé", "", "", "a", "", ""]
+    assert stream.stopped and stream.finish() == Delta()
+
+
+def test_an_empty_stop_string_is_refused(codecs):
+    with pytest.raises(InputError, match="stop"):
+        codecs["k3"].reply([], None, ["a", ""])
+
+
+@every_style
+def test_plain_output_omits_special_tokens(codecs, style):
+    ids = [*b"a", END_OF_TEXT, FIRST_CONTROL, 9999, *b"b", END_OF_MESSAGE]
+    assert read(codecs[style], ids)[0] == Delta("ab")
+
+
+@every_style
+def test_thinking_answer_and_calls_come_apart(codecs, style):
+    codec = codecs[style]
+    for encode in (str.encode, codec.encode):
+        reply, stream = read(codec, tokens(style, REPLIES[style], encode), CHAT)
+        assert reply == (ANSWER, "" if style == "granite" else THOUGHT, CALLS)
+        assert stream.broken_calls == 0
+
+
+@every_style
+def test_a_reply_cut_off_anywhere_leaks_no_markup_and_loses_no_call(codecs, style):
+    ids = tokens(style, REPLIES[style])
+    for end in range(1, len(ids)):
+        reply, stream = read(codecs[style], ids[:end], CHAT)
+        assert THOUGHT.startswith(reply.reasoning.rstrip("\ufffd\n"))
+        answer, _, broken = reply.text.partition("[" if "[{" in reply.text else "{")
+        assert ANSWER.startswith(answer.rstrip("\ufffd\n["))
+        assert not re.search(r"[<>=|]", broken)
+        assert reply.tool_calls == CALLS[: len(reply.tool_calls)]
+        if b"rich" in bytes(n for n in ids[:end] if n < 256) and not reply.tool_calls:
+            assert "weather" in broken and "Zürich" in broken and stream.broken_calls == 1
+
+
+@every_style
+def test_stop_strings_apply_to_the_answer_alone(codecs, style):
+    ids = tokens(style, REPLIES[style])
+    assert (
+        read(codecs[style], ids, CHAT, ["東", "city", "wait!"])[0]
+        == read(codecs[style], ids, CHAT)[0]
+    )
+    reply, stream = read(codecs[style], ids, CHAT, ["🙂\nw"])
+    assert (reply.text, reply.tool_calls, stream.stopped) == ("Sure ", (), True)
+
+
+@pytest.mark.parametrize("style", ["k3", "qwen"])
+def test_markup_spelled_in_ordinary_tokens_is_text(codecs, style):
+    text = " ".join(CONTROLS[style])
+    chat = ChatOptions(thinking=False, tools=[WEATHER])
+    assert read(codecs[style], codecs[style].encode(text), chat)[0] == Delta(text)
+
+
+def test_granite_may_spell_its_marker_when_it_has_tools(codecs):
+    text = f"<tool_call>[{FIRST}]"
+    assert read(codecs["granite"], text.encode(), CHAT)[0] == Delta(tool_calls=CALLS[:1])
+    assert read(codecs["granite"], text.encode(), ChatOptions())[0] == Delta(text)
+    assert read(codecs["granite"], b"a <tool", CHAT)[0] == Delta("a <tool")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "weather(Oslo)",
+        '{"arguments": {}}',
+        '{"name": "f", "arguments": [1]}',
+        '{"name": "f", "parameters": {"a": 1}}',
+        '{"name": "f", "arguments": {"a": NaN}}',
+        '{"name": "f", "arguments": {"a": "\\ud83d"}}',
+        pytest.param("[" * 5000, id="deep"),
+    ],
+)
+def test_a_malformed_template_call_comes_out_as_text(codecs, body):
+    ids = tokens("qwen", f"<tool_call>{body}</tool_call><tool_call>{FIRST}</tool_call>")
+    reply, stream = read(codecs["qwen"], ids, CHAT)
+    assert (reply, stream.broken_calls) == (Delta(body, "", CALLS[:1]), 1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '<|open|>argument key="n" type="number"<|sep|>oops<|close|>argument<|sep|>',
+        '<|open|>argument key="n" type="number"<|sep|>1, "oops": 2<|close|>argument<|sep|>',
+        '<|open|>json type="object"<|sep|>{oops<|close|>json<|sep|>',
+        "oops",
+    ],
+)
+def test_a_malformed_k3_call_comes_out_as_text(codecs, body):
+    ids = tokens("k3", f'<|open|>call tool="f"<|sep|>{body}<|close|>call<|sep|>')
+    reply, stream = read(codecs["k3"], ids, CHAT)
+    assert "oops" in reply.text and '"f"' in reply.text and "<" not in reply.text
+    assert (reply.tool_calls, stream.broken_calls) == ((), 1)
+
+
+def test_a_stray_k3_marker_does_not_swallow_the_answer(codecs):
+    ids = tokens("k3", "Use <|open|>this, then that.")
+    assert read(codecs["k3"], ids, ChatOptions(thinking=False))[0] == Delta("Use this, then that.")
+
+
+def test_k3_reads_back_what_it_writes(codecs):
+    codec, rng = codecs["k3"], random.Random(3)
+    options = ChatOptions(thinking_effort=None, add_generation_prompt=False)
+
+    def text():
+        pieces = ['"', "&", "&quot;", "<|sep|>", " ", "\n", "\\", "🙂", "=", "think"]
+        return "x" + "".join(rng.choices(pieces, k=4))
+
+    for _ in range(100):
+        values = [text(), "", "7", 7, -1.5, True, None, [text()], {text(): {}}]
+        name, arguments = text(), {text(): value for value in rng.sample(values, 4)}
+        turn = {"role": "assistant", "content": text(), "reasoning_content": text()}
+        ids = codec.encode_chat([turn | {"tool_calls": [call(name, arguments)]}], options)
+        made = ToolCall(name, json.dumps(arguments, ensure_ascii=False))
+        assert read(codec, ids, options)[0] == (turn["content"], turn["reasoning_content"], (made,))
+
+
+@every_style
+def test_garbled_replies_give_valid_calls_and_no_markers(codecs, style):
+    rng, good = random.Random(4), tokens(style, REPLIES[style])
+    for _ in range(300):
+        ids = list(good)
+        for _ in range(3):
+            at = rng.randrange(len(ids))
+            stray = rng.randrange(rng.choice([0, FIRST_CONTROL]), VOCABULARY_SIZE)
+            ids[at : at + rng.randrange(8)] = [stray]
+        reply, _ = read(codecs[style], ids, CHAT)
+        assert not any(marker in reply.text + reply.reasoning for marker in CONTROLS[style])
+        assert all(isinstance(json.loads(made.arguments), dict) for made in reply.tool_calls)
