@@ -1,0 +1,1 @@
+"""Checkpoints with Kimi K3's shapes and seeded random weights."""

@@ -1,0 +1,107 @@
+"""Writing large files of tensors: in bounded memory, by several threads, past the page cache."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deltafin_pipe.readers.tensors import Bytes, Floats, Tensor
+
+Report = Callable[[float, float], None]
+Job = Callable[[], int]
+"""Does a part of the work, and says how many bytes that was."""
+
+_MAX_THREADS = 16
+_WORTH_DROPPING = 1 << 20
+
+
+def from_floats(values: Floats, dtype: str) -> Bytes:
+    """Finite values as flat bytes, rounded to the nearest."""
+    if dtype == "BF16":
+        bits = values.reshape(-1).view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype(np.float16 if dtype == "F16" else np.float32).reshape(-1).view(np.uint8)
+
+
+def encode_header(
+    tensors: Sequence[Tensor], metadata: Mapping[str, str] | None = None, align: int = 8
+) -> bytes:
+    """All that precedes the data in a safetensors file with these tensors, in this order."""
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for tensor in tensors:
+        begin, end = end, end + tensor.nbytes
+        entries[tensor.name] = {
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "data_offsets": (begin, end),
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % align)
+    return len(text).to_bytes(8, "little") + text
+
+
+def free_bytes(folder: Path) -> int:
+    """On the disk where `folder` is, or would be."""
+    folder = folder.absolute()
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+
+
+def create(path: Path, header: bytes, size: int) -> None:
+    """A file of that size, with a hole after its header."""
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(size)
+
+
+@contextmanager
+def uncached_writer(path: Path) -> Iterator[Callable[[int, Bytes], None]]:
+    """Gives `write(offset, data)` for an existing file. Memory keeps none of what was written."""
+    written = 0
+
+    def write(offset: int, data: Bytes) -> None:
+        nonlocal written
+        view = memoryview(data)  # type: ignore[arg-type,unused-ignore]
+        while view:
+            count = os.pwrite(fd, view, offset)
+            view, offset, written = view[count:], offset + count, written + count
+
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_NOCACHE, 1)
+        yield write
+        if sys.platform == "linux" and written >= _WORTH_DROPPING:
+            os.fdatasync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    except OSError as error:
+        raise OSError(error.errno or errno.EIO, error.strerror, error.filename or path) from None
+    finally:
+        os.close(fd)
+
+
+def run_jobs(jobs: Iterable[Job], advance: Callable[[int], None]) -> None:
+    """`advance` is called in this thread. A failure or an interrupt stops the jobs not begun."""
+    # Some more threads than cores, because each also waits for the disk.
+    threads = min(_MAX_THREADS, 2 * (os.cpu_count() or 1))
+    pending: deque[Future[int]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > 4 * threads:
+                advance(pending.popleft().result())
+        for future in pending:
+            advance(future.result())
+    finally:
+        pool.shutdown(cancel_futures=True)
