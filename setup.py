@@ -1,12 +1,33 @@
 """Maps the three source folders onto the one package, and builds the native kernels."""
 
-from setuptools import find_packages, setup
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
 
 FOLDERS = {
     "deltafin_pipe": "pipeline",
     "deltafin_pipe.readers": "readers",
     "deltafin_pipe.compute": "compute",
 }
+
+KERNELS = Extension(
+    "deltafin_pipe.compute.kernels._native",
+    sources=sorted(glob("compute/kernels/src/**/*.c", recursive=True)),
+    depends=sorted(glob("compute/kernels/src/**/*.h", recursive=True)),
+    # Instruction sets are enabled function by function, so one build runs on any CPU. Without
+    # contraction, only the source decides where a multiply and an add round once.
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O2",
+        "-g0",
+        "-ffp-contract=off",
+        "-fvisibility=hidden",
+        "-pthread",
+    ],
+    extra_link_args=["-pthread"],
+    libraries=["m"],
+    optional=True,  # without a compiler, the mlx backend still works
+)
 
 setup(
     package_dir=FOLDERS,
@@ -15,5 +36,7 @@ setup(
         for package, folder in FOLDERS.items()
         for name in [package, *(f"{package}.{sub}" for sub in find_packages(folder))]
     ],
-    package_data={"deltafin_pipe": ["py.typed"]},
+    package_data={"deltafin_pipe": ["py.typed"], "deltafin_pipe.compute.kernels": ["*.pyi"]},
+    include_package_data=False,
+    ext_modules=[KERNELS],
 )

@@ -1,0 +1,77 @@
+"""The compiled kernels. Each writes into its last argument, and checks every size first.
+
+Arrays are dense float32, but for attention's keys and values, which need only a dense last axis.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.readers.tensors import Bytes, Floats
+
+_Form: TypeAlias = tuple[int, int, int, int, int]  # see `pack_form`
+_Situ: TypeAlias = tuple[float, float]  # zeros for SiLU
+_Offsets: TypeAlias = tuple[int, ...]
+_Tile: TypeAlias = tuple[memoryview, _Offsets, int, int]  # slot, planes, first row, rows
+_Expert: TypeAlias = tuple[memoryview, _Offsets, _Offsets, _Offsets, NDArray[np.intp]]
+
+def instruction_sets() -> list[str]: ...
+
+class Kernels:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def linear(self, x: Floats, form: _Form, planes: Sequence[Bytes], out: Floats, /) -> None: ...
+    def linear_tiles(
+        self, x: Floats, form: _Form, tiles: Sequence[_Tile], out: Floats, /
+    ) -> None: ...
+    def head_linear(
+        self,
+        x: Floats,
+        form: _Form,
+        planes: Sequence[Bytes],
+        first: int,
+        count: int,
+        transpose: bool,
+        out: Floats,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        x: Floats,
+        top_k: int,
+        gate: _Form,
+        up: _Form,
+        down: _Form,
+        situ: _Situ,
+        experts: Sequence[_Expert],
+        out: Floats,
+        /,
+    ) -> None: ...
+    def combine(self, outputs: Floats, weights: Floats, out: Floats, /) -> None: ...
+    def norm(
+        self, x: Floats, weight: Floats, eps: float, gate: Floats | None, out: Floats, /
+    ) -> None: ...
+    def glu(
+        self, gate: Floats, up: Floats, situ: _Situ, sigmoid_only: bool, out: Floats, /
+    ) -> None: ...
+    def mix(self, values: Sequence[Floats], weight: Floats, eps: float, out: Floats, /) -> None: ...
+    def rope(self, x: Floats, turns: Floats, out: Floats, /) -> None: ...
+    def conv(self, y: Floats, history: Floats, taps: Floats, out: Floats, /) -> None: ...
+    def attention(self, q: Floats, k: Floats, v: Floats, scale: float, out: Floats, /) -> None: ...
+    def delta(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        f: Floats,
+        beta: Floats,
+        rate: Floats,
+        bias: Floats,
+        lower_bound: float,
+        state: Floats,
+        out: Floats,
+        /,
+    ) -> None: ...
+    def scan(self, buffer: Bytes | memoryview, /) -> int:
+        """Read every byte on all threads, and sum the 32-bit words, modulo 2³²."""

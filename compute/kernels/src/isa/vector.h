@@ -1,0 +1,109 @@
+/* Vector types, and what the compiler's vector extensions can say for any instruction set.
+ *
+ * Each file in this folder defines the macros below, includes this header, defines the functions
+ * declared at its end, and then includes ops/all.h, which is written in terms of them.
+ *
+ *   ISA, ISA_NAME   the table of kernels to define, and its name
+ *   TARGET          the function attribute that enables the instructions
+ *   LANES           floats in a vector
+ *   TILE            rows of activations that fit in registers beside four rows of weights
+ *   PANEL_ROWS      a panel of decoded weights should stay in the L2 cache,
+ *   PANEL_COLS      and TILE rows of this many activations in the L1
+ */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the kernels read little-endian weights in place"
+#endif
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define FUNCTION static __attribute__((noinline)) TARGET
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define SHUFFLE4(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#define SHUFFLE4(a, b, ...) __builtin_shuffle(a, b, (i4){__VA_ARGS__})
+#endif
+
+/* Weights are decoded a block of columns at a time. */
+#define BLOCK 32
+#define BLOCK_VECTORS (BLOCK / LANES)
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef float f4 __attribute__((vector_size(16)));
+typedef int32_t i4 __attribute__((vector_size(16)));
+typedef float vf_unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef float f4_unaligned __attribute__((vector_size(16), aligned(1), may_alias));
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+static inline size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vf load(const void *p) { return *(const vf_unaligned *)p; }
+INLINE void store(float *p, vf x) { *(vf_unaligned *)p = x; }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+/* As load and store, where only `left` floats remain. Missing lanes read as zero. */
+INLINE vf load_part(const float *p, size_t left) {
+    if (__builtin_expect(left >= LANES, 1)) return load(p);
+    float lanes[LANES] = {0};
+    for (size_t i = 0; i < LANES; i++)
+        if (i < left) lanes[i] = p[i];
+    return load(lanes);
+}
+
+INLINE void store_part(float *p, size_t left, vf x) {
+    if (__builtin_expect(left >= LANES, 1)) {
+        store(p, x);
+        return;
+    }
+    float lanes[LANES];
+    store(lanes, x);
+    for (size_t i = 0; i < LANES; i++)
+        if (i < left) p[i] = lanes[i];
+}
+
+static inline float mxfp4_value(int code, int scale) {
+    static const float magnitudes[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return ldexpf(code & 8 ? -magnitudes[code & 7] : magnitudes[code], scale - 127);
+}
+
+/* Every MXFP4 weight is exact in bfloat16: [scale][low or high byte][code]. */
+static inline void fill_mxfp4_bytes(uint8_t table[256][2][16]) {
+    for (int scale = 0; scale < 256; scale++)
+        for (int code = 0; code < 16; code++) {
+            float value = mxfp4_value(code, scale);
+            uint8_t bytes[4];
+            memcpy(bytes, &value, 4);
+            table[scale][0][code] = bytes[2];
+            table[scale][1][code] = bytes[3];
+        }
+}
+
+static inline void fill_mxfp4_floats(float table[256][16]) {
+    for (int scale = 0; scale < 256; scale++)
+        for (int code = 0; code < 16; code++) table[scale][code] = mxfp4_value(code, scale);
+}
+
+/* What each instruction set supplies. */
+
+static void init(void);
+INLINE vf madd(vf a, vf b, vf c);     /* a·b + c */
+INLINE f4 fold(vf x);                 /* four partial sums of the lanes */
+INLINE vu widen16(const uint8_t *p);  /* LANES 16-bit integers */
+INLINE vf load_f16(const uint8_t *p); /* LANES half-precision floats */
+#if LANES == 16
+INLINE vu widen8(const uint8_t *p);
+#endif
+/* One block, in whatever order is fastest: place i of `out` holds column mxfp4_column(i). */
+INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]);
+INLINE int mxfp4_column(int place);

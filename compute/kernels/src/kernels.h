@@ -1,0 +1,164 @@
+/* The kernels' interface, free of Python. Callers check sizes; the kernels trust them.
+ *
+ * Arrays are dense row-major float32 unless they come with strides, which count floats. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+/* The float kinds also name the type of an affine matrix's scales and biases. */
+typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8 } Kind;
+
+typedef struct {
+    size_t rows, cols;
+    Kind kind, scale_kind;
+    int group_shift; /* log2 of the columns that share a scale */
+    size_t row_bytes[3];
+} Form;
+
+typedef struct {
+    const uint8_t *at[3];
+} Planes;
+
+typedef struct {
+    Planes planes;
+    size_t first_row, rows;
+} Tile;
+
+/* Writes the columns of out [tokens, form.rows] that the tiles cover. */
+typedef struct {
+    const float *x;
+    size_t tokens;
+    Form form;
+    const Tile *tiles;
+    size_t count;
+    float *out;
+} Linear;
+
+/* Each head has form.rows / heads rows, and uses `count` of them from `first`. */
+typedef struct {
+    const float *x;
+    size_t tokens, heads, first, count;
+    bool transpose;
+    Form form;
+    Planes planes;
+    float *out;
+} HeadLinear;
+
+/* a·tanh(g/a) · σ(g) · b·tanh(u/b), or g·σ(g) · u where a is 0. */
+typedef struct {
+    float a, b;
+} Situ;
+
+typedef struct {
+    Planes gate, up, down;
+    const intptr_t *picks;
+    size_t count;
+} Expert;
+
+/* Pick p reads row p / top_k of x, and writes row p of out. */
+typedef struct {
+    const float *x;
+    size_t top_k;
+    Form gate, up, down;
+    Situ situ;
+    const Expert *experts;
+    size_t count;
+    float *out;
+} Experts;
+
+typedef struct {
+    const float *outputs, *weights;
+    size_t rows, top_k, width;
+    float *out;
+} Combine;
+
+typedef struct {
+    const float *x, *weight, *gate; /* gate may be NULL */
+    size_t rows, width;
+    float eps;
+    float *out;
+} Norm;
+
+/* With `sigmoid_only`, σ(gate) · up. */
+typedef struct {
+    const float *gate, *up;
+    size_t size;
+    Situ situ;
+    bool sigmoid_only;
+    float *out;
+} Glu;
+
+#define MAX_MIXED 1024
+
+typedef struct {
+    const float *const *values;
+    const float *weight;
+    size_t count, rows, width;
+    float eps;
+    float *out;
+} Mix;
+
+typedef struct {
+    const float *x, *turns; /* turns [rows, 2, width / 2]: cosines, then sines */
+    size_t rows, heads, width;
+    float *out;
+} Rope;
+
+typedef struct {
+    const float *y, *history, *taps;
+    size_t rows, width, window;
+    float *out;
+} Conv;
+
+typedef struct {
+    const float *at;
+    size_t position_stride, group_stride, width;
+} Cache;
+
+#define MAX_HEAD_WIDTH 16384
+
+typedef struct {
+    const float *q;
+    Cache k, v;
+    size_t rows, positions, heads, groups;
+    float scale;
+    float *out;
+} Attention;
+
+typedef struct {
+    const float *q, *k, *v, *f, *beta, *rate, *bias;
+    size_t rows, heads, width;
+    float lower_bound;
+    float *state, *out;
+} Delta;
+
+/* The kernels of one instruction set. Those that return bool give false if memory ran out. */
+typedef struct {
+    const char *name;
+    void (*init)(void); /* once, before any other */
+    bool (*linear)(Pool *, const Linear *);
+    bool (*head_linear)(Pool *, const HeadLinear *);
+    bool (*experts)(Pool *, const Experts *);
+    void (*combine)(Pool *, const Combine *);
+    void (*norm)(Pool *, const Norm *);
+    void (*glu)(Pool *, const Glu *);
+    void (*mix)(Pool *, const Mix *);
+    void (*rope)(Pool *, const Rope *);
+    void (*conv)(Pool *, const Conv *);
+    void (*attention)(Pool *, const Attention *);
+    void (*delta)(Pool *, const Delta *);
+    /* Reads every byte. The result is the sum of the 32-bit words, the last padded with zeros. */
+    uint32_t (*scan)(Pool *, const uint8_t *, size_t);
+} Isa;
+
+extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+
+/* The instruction sets that this CPU runs, best first, ready to use and ended by NULL. */
+const Isa *const *supported_isas(void);
+
+/* False if the kernels cannot read such a matrix. Float kinds ignore `group` and `scale_kind`. */
+bool make_form(Form *form, size_t rows, size_t cols, int kind, int scale_kind, size_t group);

@@ -1,0 +1,90 @@
+/* Causal attention with a running softmax, so that its memory does not grow with the sequence.
+ *
+ * A query is one row of one head. An item is a run of the queries that share a group's keys. */
+#pragma once
+
+#include "elementwise.h"
+
+#define KEYS 64 /* positions at a time */
+#define MAX_QUERIES 48
+
+typedef struct {
+    const Attention *op;
+    size_t queries, step; /* in a group, and in an item */
+} Attending;
+
+/* Turns one query's scores into weights, and brings its earlier sums to the same scale. */
+INLINE void soften(float *scores, size_t visible, float *best, float *total, float *sums,
+                   size_t width) {
+    for (size_t s = visible; s < KEYS; s++) scores[s] = -INFINITY;
+    vf highest = splat(*best), added = splat(0);
+    for (size_t s = 0; s < KEYS; s += LANES)
+        highest = choose(load(scores + s) > highest, load(scores + s), highest);
+    float top = *best;
+    UNROLL for (int lane = 0; lane < LANES; lane++) top = highest[lane] > top ? highest[lane] : top;
+    if (top > *best) {
+        vf shrink = exponential(splat(*best - top));
+        FOR_VECTORS(i, left, width) store_part(sums + i, left, load_part(sums + i, left) * shrink);
+        *total *= shrink[0];
+        *best = top;
+    }
+    for (size_t s = 0; s < KEYS; s += LANES) {
+        vf weights = exponential(load(scores + s) - top);
+        store(scores + s, weights);
+        added += weights;
+    }
+    *total += sum(added);
+}
+
+FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
+    const Attending *j = job;
+    const Attention op = *j->op;
+    size_t share = op.heads / op.groups, group = item % op.groups;
+    /* Late queries see the most keys, so they start first. */
+    size_t first = (ceil_div(j->queries, j->step) - 1 - item / op.groups) * j->step;
+    size_t count = least(j->step, j->queries - first);
+    size_t q_stride = round_up(op.k.width, 16), sums_stride = round_up(op.v.width, 16);
+    float *scores = scratch, *q = scores + count * KEYS, *sums = q + count * q_stride;
+    float best[MAX_QUERIES], total[MAX_QUERIES];
+    size_t place[MAX_QUERIES], seen[MAX_QUERIES];
+
+    for (size_t n = 0; n < count; n++) {
+        size_t row = (first + n) / share;
+        place[n] = row * op.heads + group * share + (first + n) % share;
+        seen[n] = op.positions - op.rows + row + 1;
+        best[n] = -INFINITY;
+        total[n] = 0;
+        const float *query = op.q + place[n] * op.k.width;
+        FOR_VECTORS(i, left, op.k.width)
+            store(q + n * q_stride + i, load_part(query + i, left) * op.scale);
+    }
+    memset(sums, 0, count * sums_stride * sizeof(float));
+
+    const float *k = op.k.at + group * op.k.group_stride, *v = op.v.at + group * op.v.group_stride;
+    for (size_t s = 0; s < seen[count - 1]; s += KEYS) {
+        size_t keys = least(KEYS, seen[count - 1] - s);
+        memset(scores, 0, count * KEYS * sizeof(float));
+        add_dots((Rows){q, q_stride, count},
+                 (Rows){k + s * op.k.position_stride, op.k.position_stride, keys}, op.k.width,
+                 scores, KEYS);
+        for (size_t n = 0; n < count; n++)
+            soften(scores + n * KEYS, seen[n] > s ? seen[n] - s : 0, best + n, total + n,
+                   sums + n * sums_stride, op.v.width);
+        add_blends((Rows){scores, KEYS, count},
+                   (Rows){v + s * op.v.position_stride, op.v.position_stride, keys}, op.v.width,
+                   sums, sums_stride);
+    }
+    for (size_t n = 0; n < count; n++) {
+        float *out = op.out + place[n] * op.v.width;
+        FOR_VECTORS(i, left, op.v.width)
+            store_part(out + i, left, load(sums + n * sums_stride + i) / total[n]);
+    }
+}
+
+static void attention(Pool *pool, const Attention *op) {
+    size_t fit = SCRATCH_FLOATS / (KEYS + round_up(op->k.width, 16) + round_up(op->v.width, 16));
+    /* One row makes few queries: smaller items keep more threads busy. */
+    size_t step = least(fit, op->rows == 1 ? 4 * TILE : MAX_QUERIES);
+    Attending job = {op, op->rows * (op->heads / op->groups), step};
+    pool_run(pool, attention_item, &job, op->groups * ceil_div(job.queries, step));
+}

@@ -1,0 +1,124 @@
+/* Norms, gates, mixes and the other steps that pass once over their rows. */
+#pragma once
+
+#include "rows.h"
+#include "tiles.h"
+
+/* Visits each vector of a row. `left` is what load_part and store_part take. */
+#define FOR_VECTORS(i, left, size)                                                                 \
+    for (size_t i = 0, end_ = (size), left = end_; i < end_; i += LANES, left -= LANES)
+
+INLINE float inverse_rms(const float *x, size_t width, float eps) {
+    return 1 / sqrtf(dot(x, x, width) / width + eps);
+}
+
+FUNCTION void norm_row(const void *job, size_t row, float *scratch) {
+    const Norm op = *(const Norm *)job;
+    size_t start = row * op.width;
+    float scale = inverse_rms(op.x + start, op.width, op.eps);
+    FOR_VECTORS(i, left, op.width) {
+        vf y = load_part(op.x + start + i, left) * scale * load_part(op.weight + i, left);
+        if (op.gate) y *= sigmoid(load_part(op.gate + start + i, left));
+        store_part(op.out + start + i, left, y);
+    }
+}
+
+static void norm(Pool *pool, const Norm *op) { for_rows(pool, norm_row, op, op->rows, op->width); }
+
+FUNCTION void glu_span(const float *gate, const float *up, size_t size, Situ situ, float *out) {
+    FOR_VECTORS(i, left, size)
+        store_part(out + i, left, gated(load_part(gate + i, left), load_part(up + i, left), situ));
+}
+
+#define GLU_ITEM 4096
+
+FUNCTION void glu_item(const void *job, size_t item, float *scratch) {
+    const Glu *op = job;
+    size_t start = item * GLU_ITEM, size = least(GLU_ITEM, op->size - start);
+    const float *gate = op->gate + start, *up = op->up + start;
+    float *out = op->out + start;
+    if (op->sigmoid_only) {
+        FOR_VECTORS(i, left, size)
+            store_part(out + i, left, sigmoid(load_part(gate + i, left)) * load_part(up + i, left));
+    } else {
+        glu_span(gate, up, size, op->situ, out);
+    }
+}
+
+static void glu(Pool *pool, const Glu *op) {
+    pool_run(pool, glu_item, op, ceil_div(op->size, GLU_ITEM));
+}
+
+FUNCTION void combine_row(const void *job, size_t row, float *scratch) {
+    const Combine *op = job;
+    float *out = op->out + row * op->width;
+    memset(out, 0, op->width * sizeof(float));
+    add_blends((Rows){op->weights + row * op->top_k, 0, 1},
+               (Rows){op->outputs + row * op->top_k * op->width, op->width, op->top_k}, op->width,
+               out, 0);
+}
+
+static void combine(Pool *pool, const Combine *op) {
+    for_rows(pool, combine_row, op, op->rows, op->top_k * op->width);
+}
+
+FUNCTION void mix_row(const void *job, size_t row, float *shares) {
+    const Mix op = *(const Mix *)job;
+    size_t start = row * op.width;
+    float best = -INFINITY, total = 0;
+    for (size_t n = 0; n < op.count; n++) {
+        const float *v = op.values[n] + start;
+        shares[n] = dot(v, op.weight, op.width) * inverse_rms(v, op.width, op.eps);
+        if (shares[n] > best) best = shares[n];
+    }
+    for (size_t n = 0; n < op.count; n++) total += shares[n] = expf(shares[n] - best);
+    for (size_t n = 0; n < op.count; n++) shares[n] /= total;
+    FOR_VECTORS(i, left, op.width) {
+        vf y = splat(0);
+        for (size_t n = 0; n < op.count; n++)
+            y = madd(splat(shares[n]), load_part(op.values[n] + start + i, left), y);
+        store_part(op.out + start + i, left, y);
+    }
+}
+
+static void mix(Pool *pool, const Mix *op) {
+    for_rows(pool, mix_row, op, op->rows, op->count * op->width);
+}
+
+FUNCTION void rope_row(const void *job, size_t row, float *scratch) {
+    const Rope op = *(const Rope *)job;
+    size_t half = op.width / 2;
+    const float *turns = op.turns + row * op.width;
+    for (size_t head = 0; head < op.heads; head++) {
+        size_t start = (row * op.heads + head) * op.width;
+        FOR_VECTORS(i, left, half) {
+            vf cosine = load_part(turns + i, left), sine = load_part(turns + half + i, left);
+            vf a = load_part(op.x + start + i, left), b = load_part(op.x + start + half + i, left);
+            store_part(op.out + start + i, left, a * cosine - b * sine);
+            store_part(op.out + start + half + i, left, a * sine + b * cosine);
+        }
+    }
+}
+
+static void rope(Pool *pool, const Rope *op) {
+    for_rows(pool, rope_row, op, op->rows, op->heads * op->width);
+}
+
+FUNCTION void conv_row(const void *job, size_t row, float *scratch) {
+    const Conv op = *(const Conv *)job;
+    size_t before = op.window - 1;
+    FOR_VECTORS(i, left, op.width) {
+        vf z = splat(0);
+        for (size_t tap = 0; tap < op.window; tap++) {
+            size_t at = row + tap;
+            const float *y =
+                at < before ? op.history + at * op.width : op.y + (at - before) * op.width;
+            z = madd(load_part(op.taps + tap * op.width + i, left), load_part(y + i, left), z);
+        }
+        store_part(op.out + row * op.width + i, left, z * sigmoid(z));
+    }
+}
+
+static void conv(Pool *pool, const Conv *op) {
+    for_rows(pool, conv_row, op, op->rows, op->window * op->width);
+}

@@ -1,0 +1,68 @@
+/* Sums across lanes, and the transcendental functions, good to a few units in the last place. */
+#pragma once
+
+/* Each of the four is added up in the same order. */
+INLINE f4 sum4(vf a, vf b, vf c, vf d) {
+    f4 p = fold(a), q = fold(b), r = fold(c), s = fold(d);
+    f4 pq = SHUFFLE4(p, q, 0, 4, 1, 5) + SHUFFLE4(p, q, 2, 6, 3, 7);
+    f4 rs = SHUFFLE4(r, s, 0, 4, 1, 5) + SHUFFLE4(r, s, 2, 6, 3, 7);
+    return SHUFFLE4(pq, rs, 0, 1, 4, 5) + SHUFFLE4(pq, rs, 2, 3, 6, 7);
+}
+
+INLINE float sum(vf x) {
+    f4 p = fold(x);
+    return (p[0] + p[2]) + (p[1] + p[3]);
+}
+
+INLINE float dot(const float *a, const float *b, size_t size) {
+    vf total[4] = {{0}};
+    size_t i = 0;
+    for (; i + 4 * LANES <= size; i += 4 * LANES) {
+        UNROLL for (int j = 0; j < 4; j++)
+            total[j] = madd(load(a + i + j * LANES), load(b + i + j * LANES), total[j]);
+    }
+    for (; i < size; i += LANES)
+        total[0] = madd(load_part(a + i, size - i), load_part(b + i, size - i), total[0]);
+    return sum((total[0] + total[1]) + (total[2] + total[3]));
+}
+
+/* e^x = power · (1 + result), for x <= 88. Where e^x would be subnormal, power is 0. */
+INLINE vf exp_parts(vf x, vf *power) {
+    vi vanishes = x < -87.0f;
+    x = choose(vanishes, splat(0), x);
+    vf shifted = madd(x, splat(1.44269504f), splat(0x1.8p23f)); /* an integer in the low bits */
+    vf n = shifted - 0x1.8p23f;
+    vf r = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), x));
+    vf series = madd(r, splat(1.0f / 5040), splat(1.0f / 720));
+    series = madd(r, series, splat(1.0f / 120));
+    series = madd(r, series, splat(1.0f / 24));
+    series = madd(r, series, splat(1.0f / 6));
+    series = madd(r, series, splat(0.5f));
+    *power = (vf)(((vu)shifted + 127) << 23 & ~(vu)vanishes);
+    return madd(r * r, series, r);
+}
+
+INLINE vf exponential(vf x) {
+    vf power, rest = exp_parts(x, &power);
+    return madd(power, rest, power);
+}
+
+INLINE vf minus_abs(vf x) { return (vf)((vu)x | 0x80000000); }
+
+INLINE vf sigmoid(vf x) {
+    vf e = exponential(minus_abs(x));
+    return choose(x < 0.0f, e, splat(1)) / (e + 1.0f);
+}
+
+/* By way of e^x − 1, which keeps its precision near zero. */
+INLINE vf hyperbolic_tan(vf x) {
+    vf power, rest = exp_parts(2.0f * minus_abs(x), &power);
+    vf e = madd(power, rest, power - 1.0f);
+    return (vf)(((vu)(e / (e + 2.0f)) & 0x7fffffff) | ((vu)x & 0x80000000));
+}
+
+INLINE vf gated(vf gate, vf up, Situ situ) {
+    if (situ.a == 0) return gate * sigmoid(gate) * up;
+    vf bounded_gate = situ.a * hyperbolic_tan(gate * (1 / situ.a));
+    return bounded_gate * sigmoid(gate) * (situ.b * hyperbolic_tan(up * (1 / situ.b)));
+}

@@ -1,0 +1,102 @@
+/* A matrix applied whole, or head by head. */
+#pragma once
+
+#include "products.h"
+#include "rows.h"
+
+/* x [tokens, heads, cols] becomes out [heads, tokens, arranged]. */
+typedef struct {
+    const Form *form;
+    const float *x;
+    size_t tokens, heads;
+    float *out;
+} Arranging;
+
+FUNCTION void arrange_row(const void *job, size_t row, float *scratch) {
+    const Arranging *j = job;
+    size_t place = row % j->heads * j->tokens + row / j->heads;
+    arrange(j->form, j->x + row * j->form->cols, j->out + place * arranged_stride(j->form));
+}
+
+static const float *arranged(Pool *pool, const Form *form, const float *x, size_t tokens,
+                             size_t heads) {
+    float *out = pool_workspace(pool, tokens * heads * arranged_stride(form));
+    Arranging job = {form, x, tokens, heads, out};
+    if (out) for_rows(pool, arrange_row, &job, tokens * heads, form->cols);
+    return out;
+}
+
+static bool linear(Pool *pool, const Linear *op) {
+    const Form *form = &op->form;
+    Batch batch;
+    batch.count = 0;
+    for (size_t t = 0, step = piece_tokens(op->tokens); t < op->tokens; t += step) {
+        size_t tokens = least(step, op->tokens - t);
+        const float *x = arranged(pool, form, op->x + t * form->cols, tokens, 1);
+        if (!x) return false;
+        for (const Tile *tile = op->tiles; tile < op->tiles + op->count; tile++) {
+            float *out = op->out + t * form->rows + tile->first_row;
+            batch_add(pool, &batch,
+                      (Product){form, tile->planes, tile->rows, x, tokens, out, form->rows, NULL});
+        }
+        batch_run(pool, &batch);
+    }
+    return true;
+}
+
+INLINE Planes head_planes(const HeadLinear *op, size_t head) {
+    return skip_rows(&op->form, op->planes, head * (op->form.rows / op->heads) + op->first);
+}
+
+#define WIDENED_ROWS 64
+#define WIDENED_COLS 512
+#define WIDENED_STRIDE (WIDENED_COLS + 16)
+
+FUNCTION void transposed_head(const void *job, size_t head, float *scratch) {
+    const HeadLinear *op = job;
+    const Form *form = &op->form;
+    const uint8_t *weights = head_planes(op, head).at[0];
+    size_t item_bytes = form->row_bytes[0] / form->cols, out_stride = op->heads * form->cols;
+    float *out = op->out + head * form->cols;
+    for (size_t t = 0; t < op->tokens; t++)
+        memset(out + t * out_stride, 0, form->cols * sizeof(float));
+    for (size_t col = 0; col < form->cols; col += WIDENED_COLS)
+        for (size_t row = 0; row < op->count; row += WIDENED_ROWS) {
+            size_t cols = least(WIDENED_COLS, form->cols - col);
+            Rows w = {scratch, WIDENED_STRIDE, least(WIDENED_ROWS, op->count - row)};
+            for (size_t r = 0; r < w.count; r++)
+                widen_row(form->kind, weights + (row + r) * form->row_bytes[0] + col * item_bytes,
+                          cols, scratch + r * w.stride);
+            for (size_t t = 0; t < op->tokens; t += TILE) {
+                Rows x = {op->x + (t * op->heads + head) * op->count + row, op->heads * op->count,
+                          least(TILE, op->tokens - t)};
+                add_blends(x, w, cols, out + t * out_stride + col, out_stride);
+            }
+        }
+}
+
+#define HEAD_TOKENS 60 /* at a time, since every head has activations of its own to arrange */
+
+FUNCTION bool head_linear(Pool *pool, const HeadLinear *op) {
+    if (op->transpose) {
+        pool_run(pool, transposed_head, op, op->heads);
+        return true;
+    }
+    const Form *form = &op->form;
+    size_t width = op->heads * op->count;
+    Batch batch;
+    batch.count = 0;
+    for (size_t t = 0; t < op->tokens; t += HEAD_TOKENS) {
+        size_t tokens = least(HEAD_TOKENS, op->tokens - t);
+        const float *x =
+            arranged(pool, form, op->x + t * op->heads * form->cols, tokens, op->heads);
+        if (!x) return false;
+        for (size_t head = 0; head < op->heads; head++, x += tokens * arranged_stride(form)) {
+            float *out = op->out + t * width + head * op->count;
+            batch_add(pool, &batch,
+                      (Product){form, head_planes(op, head), op->count, x, tokens, out, width, NULL});
+        }
+        batch_run(pool, &batch);
+    }
+    return true;
+}

@@ -1,0 +1,23 @@
+/* Sharing out work that goes row by row. */
+#pragma once
+
+#define ITEM_FLOATS 8192 /* less than this is not worth another thread's while */
+
+typedef void (*RowTask)(const void *job, size_t row, float *scratch);
+
+typedef struct {
+    RowTask task;
+    const void *job;
+    size_t rows, step;
+} RowJob;
+
+static void row_item(const void *job, size_t item, float *scratch) {
+    const RowJob *j = job;
+    for (size_t row = item * j->step; row < least((item + 1) * j->step, j->rows); row++)
+        j->task(j->job, row, scratch);
+}
+
+static void for_rows(Pool *pool, RowTask task, const void *job, size_t rows, size_t row_floats) {
+    RowJob j = {task, job, rows, ceil_div(ITEM_FLOATS, row_floats ? row_floats : 1)};
+    pool_run(pool, row_item, &j, ceil_div(rows, j.step));
+}

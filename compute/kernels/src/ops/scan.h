@@ -1,0 +1,33 @@
+/* Reading memory and doing next to nothing with it, to measure the bandwidth that kernels have. */
+#pragma once
+
+#include <stdatomic.h>
+
+#define SCAN_ITEM_BYTES (1024 * 1024)
+
+typedef struct {
+    const uint8_t *bytes;
+    size_t size;
+    _Atomic uint32_t *total;
+} Scanning;
+
+FUNCTION void scan_item(const void *job, size_t item, float *scratch) {
+    const Scanning *j = job;
+    const uint8_t *p = j->bytes + item * SCAN_ITEM_BYTES;
+    size_t size = least(SCAN_ITEM_BYTES, j->size - item * SCAN_ITEM_BYTES), i = 0;
+    vu lanes = {0};
+    for (; i + 64 <= size; i += 64) {
+        __builtin_prefetch((const void *)((uintptr_t)p + i + 2048));
+        UNROLL for (int k = 0; k < 64; k += sizeof lanes) lanes += (vu)load(p + i + k);
+    }
+    uint32_t total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+    for (; i < size; i++) total += (uint32_t)p[i] << i % 4 * 8;
+    *j->total += total;
+}
+
+static uint32_t scan(Pool *pool, const uint8_t *bytes, size_t size) {
+    _Atomic uint32_t total = 0;
+    pool_run(pool, scan_item, &(Scanning){bytes, size, &total}, ceil_div(size, SCAN_ITEM_BYTES));
+    return total;
+}

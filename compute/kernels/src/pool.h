@@ -1,0 +1,21 @@
+/* A pool of threads that share out the items of one job at a time. */
+#pragma once
+
+#include <stddef.h>
+
+#define SCRATCH_FLOATS (128 * 1024)
+
+typedef struct Pool Pool;
+
+/* One item of a job. `scratch` is the running thread's own, and is aligned to a cache line. */
+typedef void (*Task)(const void *job, size_t item, float *scratch);
+
+/* The caller counts as one of `threads`. NULL if memory or threads ran out. */
+Pool *pool_new(int threads);
+void pool_free(Pool *pool);
+
+/* Returns when every item is done. One caller at a time. */
+void pool_run(Pool *pool, Task task, const void *job, size_t items);
+
+/* Aligned memory for all threads, valid until the next request. NULL if memory ran out. */
+float *pool_workspace(Pool *pool, size_t floats);

@@ -1,0 +1,58 @@
+/* Checked views of a call's Python arguments.
+ *
+ * The first failure raises, and every later step of the call does nothing. So a method can read all
+ * its arguments in a row, and ask once, at the end, whether it may run. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../kernels.h"
+
+typedef struct Loan Loan;
+
+typedef struct {
+    Loan *loans; /* buffers and memory, held until call_end */
+    bool failed;
+} Call;
+
+typedef struct {
+    float *at;
+    size_t size, shape[3];
+} Floats;
+
+typedef struct {
+    const uint8_t *at;
+    size_t size;
+} Bytes;
+
+/* Raises ValueError unless `condition` holds. True while the call has not failed. */
+bool require(Call *call, bool condition, const char *message);
+
+/* Releases what the call holds. None, or NULL if it failed. */
+PyObject *call_end(Call *call);
+
+void *call_allocate(Call *call, size_t count, size_t size);
+
+/* The items of a list or tuple, which outlive any change to it. */
+PyObject **items_of(Call *call, PyObject *object, size_t *count);
+
+/* A dense float32 array of 1 to 3 dimensions. */
+Floats floats_in(Call *call, PyObject *object, int dimensions);
+/* A dense float32 array of any shape, with `size` elements. */
+const float *sized_in(Call *call, PyObject *object, size_t size);
+float *sized_out(Call *call, PyObject *object, size_t size);
+
+/* Float32 [positions, groups, width], dense in its last axis only. */
+Cache cache_in(Call *call, PyObject *object, size_t *positions, size_t *groups);
+Bytes bytes_in(Call *call, PyObject *object);
+/* Indices below `limit`. */
+const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count);
+size_t size_in(Call *call, PyObject *object);
+
+/* (rows, cols, kind, scale kind, group) */
+Form form_in(Call *call, PyObject *object);
+/* A whole matrix, from a buffer for each plane. */
+Planes planes_in(Call *call, PyObject *buffers, const Form *form);
+/* `rows` rows of a matrix, from an offset into `slot` for each plane. */
+Planes planes_at(Call *call, Bytes slot, PyObject *offsets, const Form *form, size_t rows);

@@ -1,0 +1,336 @@
+/* The extension module. _native.pyi describes it. */
+#include "arguments.h"
+
+typedef struct {
+    PyObject_HEAD
+    const Isa *isa;
+    Pool *pool;
+    PyThread_type_lock lock; /* the pool takes one caller at a time */
+} Kernels;
+
+/* Runs a kernel without the GIL, if its arguments were good. */
+#define RUN(statement)                                                                             \
+    if (!call.failed) {                                                                            \
+        Py_BEGIN_ALLOW_THREADS                                                                     \
+        PyThread_acquire_lock(self->lock, WAIT_LOCK);                                              \
+        statement;                                                                                 \
+        PyThread_release_lock(self->lock);                                                         \
+        Py_END_ALLOW_THREADS                                                                       \
+    }
+
+static PyObject *finish(Call *call, bool had_memory) {
+    if (!had_memory) {
+        PyErr_NoMemory();
+        call->failed = true;
+    }
+    return call_end(call);
+}
+
+static PyObject *run_linear(Kernels *self, Call call, Linear op, PyObject *x, PyObject *out) {
+    Floats rows = floats_in(&call, x, 2);
+    require(&call, rows.shape[1] == op.form.cols, "x is not as wide as the matrix");
+    op.x = rows.at;
+    op.tokens = rows.shape[0];
+    op.out = sized_out(&call, out, op.tokens * op.form.rows);
+    bool had_memory = true;
+    RUN(had_memory = self->isa->linear(self->pool, &op))
+    return finish(&call, had_memory);
+}
+
+static PyObject *linear(Kernels *self, PyObject *args) {
+    PyObject *x, *form, *planes, *out;
+    if (!PyArg_ParseTuple(args, "OOOO", &x, &form, &planes, &out)) return NULL;
+    Call call = {0};
+    Linear op = {.form = form_in(&call, form), .count = 1};
+    Tile whole = {planes_in(&call, planes, &op.form), 0, op.form.rows};
+    op.tiles = &whole;
+    return run_linear(self, call, op, x, out);
+}
+
+static PyObject *linear_tiles(Kernels *self, PyObject *args) {
+    PyObject *x, *form, *wave, *out;
+    if (!PyArg_ParseTuple(args, "OOOO", &x, &form, &wave, &out)) return NULL;
+    Call call = {0};
+    Linear op = {.form = form_in(&call, form)};
+    PyObject **items = items_of(&call, wave, &op.count);
+    Tile *tiles = call_allocate(&call, op.count, sizeof(Tile));
+    for (size_t i = 0, count; i < op.count; i++) {
+        PyObject **fields = items_of(&call, items[i], &count);
+        if (!require(&call, count == 4, "a tile has four fields")) break;
+        size_t first = size_in(&call, fields[2]), rows = size_in(&call, fields[3]);
+        require(&call, first + rows <= op.form.rows, "a tile runs past the end of its matrix");
+        Bytes slot = bytes_in(&call, fields[0]);
+        tiles[i] = (Tile){planes_at(&call, slot, fields[1], &op.form, rows), first, rows};
+    }
+    op.tiles = tiles;
+    return run_linear(self, call, op, x, out);
+}
+
+static PyObject *head_linear(Kernels *self, PyObject *args) {
+    PyObject *x, *form, *planes, *first, *count, *out;
+    int transpose;
+    if (!PyArg_ParseTuple(args, "OOOOOpO", &x, &form, &planes, &first, &count, &transpose, &out))
+        return NULL;
+    Call call = {0};
+    Floats rows = floats_in(&call, x, 3);
+    HeadLinear op = {.x = rows.at, .tokens = rows.shape[0], .heads = rows.shape[1]};
+    op.transpose = transpose;
+    op.first = size_in(&call, first);
+    op.count = size_in(&call, count);
+    op.form = form_in(&call, form);
+    op.planes = planes_in(&call, planes, &op.form);
+    require(&call, op.form.kind <= F32, "a matrix of heads needs a float encoding");
+    require(&call, op.heads && op.form.rows % op.heads == 0 &&
+                       op.first + op.count <= op.form.rows / op.heads,
+            "the heads do not fit the matrix");
+    require(&call, rows.shape[2] == (transpose ? op.count : op.form.cols), "x has the wrong width");
+    op.out = sized_out(&call, out, op.tokens * op.heads * (transpose ? op.form.cols : op.count));
+    bool had_memory = true;
+    RUN(had_memory = self->isa->head_linear(self->pool, &op))
+    return finish(&call, had_memory);
+}
+
+static PyObject *experts(Kernels *self, PyObject *args) {
+    PyObject *x, *gate, *up, *down, *wave, *out;
+    Experts op;
+    int top_k;
+    if (!PyArg_ParseTuple(args, "OiOOO(ff)OO", &x, &top_k, &gate, &up, &down, &op.situ.a,
+                          &op.situ.b, &wave, &out))
+        return NULL;
+    Call call = {0};
+    Floats rows = floats_in(&call, x, 2);
+    op.x = rows.at;
+    op.top_k = top_k;
+    op.gate = form_in(&call, gate);
+    op.up = form_in(&call, up);
+    op.down = form_in(&call, down);
+    require(&call, top_k > 0 && top_k < 1 << 16, "top_k is out of range");
+    require(&call, op.gate.cols == rows.shape[1] && op.up.cols == rows.shape[1] &&
+                       op.gate.rows == op.down.cols && op.up.rows == op.down.cols,
+            "the expert's matrices do not fit x or each other");
+    size_t picks = rows.shape[0] * op.top_k;
+    op.out = sized_out(&call, out, picks * op.down.rows);
+    PyObject **items = items_of(&call, wave, &op.count);
+    Expert *list = call_allocate(&call, op.count, sizeof(Expert));
+    for (size_t i = 0, count; i < op.count; i++) {
+        PyObject **fields = items_of(&call, items[i], &count);
+        if (!require(&call, count == 5, "an expert has five fields")) break;
+        Bytes slot = bytes_in(&call, fields[0]);
+        list[i].gate = planes_at(&call, slot, fields[1], &op.gate, op.gate.rows);
+        list[i].up = planes_at(&call, slot, fields[2], &op.up, op.up.rows);
+        list[i].down = planes_at(&call, slot, fields[3], &op.down, op.down.rows);
+        list[i].picks = indices_in(&call, fields[4], picks, &list[i].count);
+    }
+    op.experts = list;
+    bool had_memory = true;
+    RUN(had_memory = self->isa->experts(self->pool, &op))
+    return finish(&call, had_memory);
+}
+
+static PyObject *combine(Kernels *self, PyObject *args) {
+    PyObject *outputs, *weights, *out;
+    if (!PyArg_ParseTuple(args, "OOO", &outputs, &weights, &out)) return NULL;
+    Call call = {0};
+    Floats x = floats_in(&call, outputs, 3);
+    Combine op = {.outputs = x.at, .rows = x.shape[0], .top_k = x.shape[1], .width = x.shape[2]};
+    op.weights = sized_in(&call, weights, op.rows * op.top_k);
+    op.out = sized_out(&call, out, op.rows * op.width);
+    RUN(self->isa->combine(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *norm(Kernels *self, PyObject *args) {
+    PyObject *x, *weight, *gate, *out;
+    float eps;
+    if (!PyArg_ParseTuple(args, "OOfOO", &x, &weight, &eps, &gate, &out)) return NULL;
+    Call call = {0};
+    Floats rows = floats_in(&call, x, 2);
+    Norm op = {.x = rows.at, .rows = rows.shape[0], .width = rows.shape[1], .eps = eps};
+    op.weight = sized_in(&call, weight, op.width);
+    op.gate = gate == Py_None ? NULL : sized_in(&call, gate, rows.size);
+    op.out = sized_out(&call, out, rows.size);
+    RUN(self->isa->norm(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *glu(Kernels *self, PyObject *args) {
+    PyObject *gate, *up, *out;
+    Situ situ;
+    int sigmoid_only;
+    if (!PyArg_ParseTuple(args, "OO(ff)pO", &gate, &up, &situ.a, &situ.b, &sigmoid_only, &out))
+        return NULL;
+    Call call = {0};
+    Floats x = floats_in(&call, gate, 1);
+    Glu op = {.gate = x.at, .size = x.size, .situ = situ, .sigmoid_only = sigmoid_only};
+    op.up = sized_in(&call, up, x.size);
+    op.out = sized_out(&call, out, x.size);
+    RUN(self->isa->glu(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *mix(Kernels *self, PyObject *args) {
+    PyObject *values, *weight, *out;
+    Mix op;
+    if (!PyArg_ParseTuple(args, "OOfO", &values, &weight, &op.eps, &out)) return NULL;
+    Call call = {0};
+    PyObject **items = items_of(&call, values, &op.count);
+    if (!require(&call, op.count && op.count <= MAX_MIXED, "too few or too many values to mix"))
+        return call_end(&call);
+    Floats first = floats_in(&call, items[0], 2);
+    const float **list = call_allocate(&call, op.count, sizeof *list);
+    for (size_t i = 0; list && i < op.count; i++) list[i] = sized_in(&call, items[i], first.size);
+    op.values = list;
+    op.rows = first.shape[0];
+    op.width = first.shape[1];
+    op.weight = sized_in(&call, weight, op.width);
+    op.out = sized_out(&call, out, first.size);
+    RUN(self->isa->mix(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *rope(Kernels *self, PyObject *args) {
+    PyObject *x, *turns, *out;
+    if (!PyArg_ParseTuple(args, "OOO", &x, &turns, &out)) return NULL;
+    Call call = {0};
+    Floats rows = floats_in(&call, x, 3);
+    Rope op = {.x = rows.at, .rows = rows.shape[0], .heads = rows.shape[1], .width = rows.shape[2]};
+    require(&call, op.width % 2 == 0, "rotation needs an even width");
+    op.turns = sized_in(&call, turns, op.rows * op.width);
+    op.out = sized_out(&call, out, rows.size);
+    RUN(self->isa->rope(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *conv(Kernels *self, PyObject *args) {
+    PyObject *y, *history, *taps, *out;
+    if (!PyArg_ParseTuple(args, "OOOO", &y, &history, &taps, &out)) return NULL;
+    Call call = {0};
+    Floats rows = floats_in(&call, y, 2), window = floats_in(&call, taps, 2);
+    Conv op = {.y = rows.at, .taps = window.at, .rows = rows.shape[0], .width = rows.shape[1]};
+    op.window = window.shape[0];
+    require(&call, op.window && window.shape[1] == op.width, "the taps do not fit y");
+    op.history = sized_in(&call, history, window.size - op.width);
+    op.out = sized_out(&call, out, rows.size);
+    RUN(self->isa->conv(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *attention(Kernels *self, PyObject *args) {
+    PyObject *q, *k, *v, *out;
+    float scale;
+    if (!PyArg_ParseTuple(args, "OOOfO", &q, &k, &v, &scale, &out)) return NULL;
+    Call call = {0};
+    Floats queries = floats_in(&call, q, 3);
+    Attention op = {.q = queries.at, .rows = queries.shape[0], .heads = queries.shape[1]};
+    size_t positions, groups;
+    op.scale = scale;
+    op.k = cache_in(&call, k, &op.positions, &op.groups);
+    op.v = cache_in(&call, v, &positions, &groups);
+    require(&call, positions == op.positions && groups == op.groups && op.rows <= positions &&
+                       groups && op.heads % groups == 0 && op.k.width == queries.shape[2],
+            "the queries, keys and values do not fit each other");
+    op.out = sized_out(&call, out, op.rows * op.heads * op.v.width);
+    RUN(self->isa->attention(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *delta(Kernels *self, PyObject *args) {
+    PyObject *q, *k, *v, *f, *beta, *rate, *bias, *state, *out;
+    float lower_bound;
+    if (!PyArg_ParseTuple(args, "OOOOOOOfOO", &q, &k, &v, &f, &beta, &rate, &bias, &lower_bound,
+                          &state, &out))
+        return NULL;
+    Call call = {0};
+    Floats x = floats_in(&call, q, 3);
+    Delta op = {.q = x.at, .rows = x.shape[0], .heads = x.shape[1], .width = x.shape[2]};
+    require(&call, op.width <= MAX_HEAD_WIDTH, "the heads are too wide");
+    op.lower_bound = lower_bound;
+    op.k = sized_in(&call, k, x.size);
+    op.v = sized_in(&call, v, x.size);
+    op.f = sized_in(&call, f, x.size);
+    op.beta = sized_in(&call, beta, op.rows * op.heads);
+    op.rate = sized_in(&call, rate, op.heads);
+    op.bias = sized_in(&call, bias, op.heads * op.width);
+    op.state = sized_out(&call, state, op.heads * op.width * op.width);
+    op.out = sized_out(&call, out, x.size);
+    RUN(self->isa->delta(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *scan(Kernels *self, PyObject *buffer) {
+    Call call = {0};
+    Bytes bytes = bytes_in(&call, buffer);
+    uint32_t total = 0;
+    RUN(total = self->isa->scan(self->pool, bytes.at, bytes.size))
+    Py_XDECREF(call_end(&call));
+    return call.failed ? NULL : PyLong_FromUnsignedLong(total);
+}
+
+static void kernels_free(Kernels *self) {
+    if (self->pool) pool_free(self->pool);
+    if (self->lock) PyThread_free_lock(self->lock);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *kernels_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *name;
+    int threads;
+    if (!PyArg_ParseTuple(args, "si", &name, &threads)) return NULL;
+    const Isa *const *isa = supported_isas();
+    while (*isa && strcmp((*isa)->name, name)) isa++;
+    if (!*isa || threads < 1)
+        return PyErr_Format(PyExc_ValueError, "cannot run %s on %d threads", name, threads);
+    Kernels *self = (Kernels *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->isa = *isa;
+    self->lock = PyThread_allocate_lock();
+    self->pool = pool_new(threads);
+    if (self->lock && self->pool) return (PyObject *)self;
+    Py_DECREF(self);
+    return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
+}
+
+#define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(linear), METHOD(linear_tiles), METHOD(head_linear), METHOD(experts),
+    METHOD(combine), METHOD(norm), METHOD(glu), METHOD(mix),
+    METHOD(rope), METHOD(conv), METHOD(attention), METHOD(delta),
+    {"scan", (PyCFunction)scan, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyTypeObject kernels_type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "deltafin_pipe.compute.kernels._native.Kernels",
+    .tp_basicsize = sizeof(Kernels),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = kernels_new,
+    .tp_dealloc = (destructor)kernels_free,
+    .tp_methods = methods,
+};
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (const Isa *const *isa = supported_isas(); names && *isa; isa++) {
+        PyObject *name = PyUnicode_FromString((*isa)->name);
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef functions[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &kernels_type) < 0) Py_CLEAR(module);
+    return module;
+}

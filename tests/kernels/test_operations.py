@@ -1,0 +1,17 @@
+import pytest
+
+from deltafin_pipe.compute import kernels
+from deltafin_pipe.compute.backends.native import NativeBackend
+from support.backend_checks import CHECKS, Rig, make_ring
+
+pytestmark = pytest.mark.skipif(not kernels.available(), reason="the kernels are not built")
+
+
+@pytest.mark.parametrize("isa", kernels.instruction_sets())
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_matches_float64_with_the_same_bits_on_any_threads(check, isa):
+    ring = make_ring()
+    one, three = (Rig(NativeBackend(ring, threads, isa), ring) for threads in (1, 3))
+    check(one)
+    check(three)
+    assert [r.tobytes() for r in one.results] == [r.tobytes() for r in three.results]

@@ -1,0 +1,391 @@
+"""Every backend operation against float64 NumPy, using nothing but the `Backend` interface.
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_operation(check):
+    ring = make_ring()
+    check(Rig(SomeBackend(ring), ring))
+"""
+
+import functools
+import os
+
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Situ, Tile
+from deltafin_pipe.readers.ring import Ring, create_ring
+from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form, decode
+
+ENCODINGS = {
+    "bf16": Encoding("float", "BF16"),
+    "f16": Encoding("float", "F16"),
+    "f32": Encoding("float", "F32"),
+    "mxfp4": MXFP4,
+    "affine4-32-bf16": Encoding("affine", "BF16", 4, 32),
+    "affine4-64-f16": Encoding("affine", "F16", 4, 64),
+    "affine4-128-f32": Encoding("affine", "F32", 4, 128),
+    "affine8-32-f32": Encoding("affine", "F32", 8, 32),
+    "affine8-64-bf16": Encoding("affine", "BF16", 8, 64),
+    "affine8-128-f16": Encoding("affine", "F16", 8, 128),
+}
+FLOAT_ENCODINGS = {name: e for name, e in ENCODINGS.items() if e.kind == "float"}
+SITU = Situ(4.0, 25.0)
+CHECKS = {}
+
+
+def make_ring(slots=6, slot_bytes=512 * 1024):
+    spec = create_ring(slots, slot_bytes)
+    try:
+        return Ring(spec)
+    finally:
+        os.close(spec.fd)
+
+
+def float_bytes(values, dtype):
+    values = np.asarray(values, np.float32).reshape(-1)
+    if dtype == "BF16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
+
+
+def random_matrix(rng, form):
+    """Flat planes, and the float64 matrix that they encode."""
+    rows, cols, encoding = form
+    spread = cols**-0.5
+    if encoding.kind == "float":
+        planes = [float_bytes(rng.normal(0, spread, rows * cols), encoding.dtype)]
+    else:
+        groups = rows * cols // encoding.group
+        planes = [rng.integers(0, 256, rows * form.row_bytes[0], np.uint8)]
+        if encoding.kind == "mxfp4":
+            planes.append(rng.integers(119, 124, groups, np.uint8))
+        else:
+            scales = rng.uniform(2, 4, groups) * spread / 2**encoding.bits
+            biases = -rng.uniform(1, 2, groups) * spread
+            planes += [float_bytes(values, encoding.dtype) for values in (scales, biases)]
+    return planes, decode(encoding, cols, planes).astype(np.float64)
+
+
+class Rig:
+    """A backend, its ring and seeded operands. `tolerance` is relative to a result's largest."""
+
+    def __init__(self, backend, ring, tolerance=None, seed=0):
+        self.backend, self.ring = backend, ring
+        self.tolerance = tolerance or (5e-6 if backend.dtype == "float32" else 3e-2)
+        self.rng = np.random.default_rng(seed)
+        self.results = []  # all that `expect` has seen, to compare rigs bit for bit
+
+    def host(self, array):
+        return np.array(self.backend.to_host(array)[0])
+
+    def random(self, *shape, spread=1.0):
+        """Activations, and their exact values."""
+        array = self.backend.activations(self.rng.normal(0, spread, shape).astype(np.float32))
+        return array, self.host(array).astype(np.float64)
+
+    def parameter(self, *shape, mean=0.0, spread=1.0):
+        values = self.rng.normal(mean, spread, shape).astype(np.float32)
+        return self.backend.vector(values), values.astype(np.float64)
+
+    def expect(self, array, wanted):
+        found = self.host(array)
+        assert found.dtype == np.float32
+        assert found.shape == wanted.shape
+        limit = self.tolerance * np.abs(wanted).max(initial=0)
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=limit, equal_nan=False)
+        self.results.append(found)
+
+    def place(self, slot, planes, phase):
+        """Write planes into a slot, each `phase` bytes past a round offset."""
+        offsets, offset = [], phase
+        for plane in planes:
+            self.ring.slot(slot)[offset : offset + len(plane)] = plane
+            offsets.append(offset)
+            offset += -(-len(plane) // 64) * 64
+        return tuple(offsets)
+
+    def waves(self, pieces, size, land):
+        """Land `size` pieces at a time, and spoil their slots once they are handed back."""
+        for start in range(0, len(pieces), size):
+            wave = [land(slot, piece) for slot, piece in enumerate(pieces[start : start + size])]
+            yield wave
+            for slot in range(len(wave)):
+                np.frombuffer(self.ring.slot(slot), np.uint8)[:] = 0xFF
+
+    def tiles(self, form, planes, tile_rows=None, wave=2, phase=8):
+        """The matrix's tiles, last first."""
+        tile_rows = tile_rows or (self.ring.slot_bytes - 256) // sum(form.row_bytes)
+
+        def land(slot, first):
+            rows = min(tile_rows, form.rows - first)
+            parts = [
+                plane[first * size : (first + rows) * size]
+                for plane, size in zip(planes, form.row_bytes, strict=True)
+            ]
+            return Tile(slot, self.place(slot, parts, phase), first, rows)
+
+        return self.waves(range(0, form.rows, tile_rows)[::-1], wave, land)
+
+    def matrix(self, form):
+        planes, weights = random_matrix(self.rng, form)
+        return self.backend.gather(form, self.tiles(form, planes)), weights
+
+
+def check(cases=None):
+    """Register a check, once for each of the named cases if there are any."""
+
+    def register(function):
+        if cases is None:
+            CHECKS[function.__name__] = function
+        for name, case in (cases or {}).items():
+            CHECKS[f"{function.__name__}-{name}"] = functools.partial(function, case=case)
+        return function
+
+    return register
+
+
+def _sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _norm(x, weight, eps):
+    return weight * x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)
+
+
+def _softmax(scores, axis):
+    shares = np.exp(scores - scores.max(axis, keepdims=True))
+    return shares / shares.sum(axis, keepdims=True)
+
+
+def _glu(gate, up, situ):
+    if situ is None:
+        return gate * _sigmoid(gate) * up
+    a, b = situ
+    return a * np.tanh(gate / a) * _sigmoid(gate) * b * np.tanh(up / b)
+
+
+def _width(encoding, cols):
+    """The nearest width that the encoding can have."""
+    return -(-cols // encoding.group) * encoding.group if encoding.group else cols
+
+
+@check()
+def moving_data(rig):
+    backend = rig.backend
+    (a, a64), (b, b64) = rig.random(5, 3, 4), rig.random(5, 3, 4)
+    rig.expect(backend.concat([a, b]), np.concatenate([a64, b64]))
+    rig.expect(backend.concat([a, b[..., 1:]], -1), np.concatenate([a64, b64[..., 1:]], -1))
+    rig.expect(backend.take(a, np.array([4, 0, 4], np.intp)), a64[[4, 0, 4]])
+    buffer, wanted = None, np.zeros((0, 2, 3))
+    for count in (3, 1, 300, 1, 700):
+        rows, rows64 = rig.random(count, 2, 3)
+        buffer = backend.append(buffer, len(wanted), rows)
+        wanted = np.concatenate([wanted, rows64])
+        rig.expect(buffer[: len(wanted)], wanted)
+
+
+@check(ENCODINGS)
+def lookup(rig, case):
+    matrix, weights = rig.matrix(Form(19, _width(case, 133), case))
+    rows = np.array([18, 0, 7, 7], np.intp)
+    rig.expect(rig.backend.lookup(matrix, rows), weights[rows])
+
+
+@check(ENCODINGS)
+def linear(rig, case):
+    for rows, cols, counts in [
+        (1, 1, (1, 7)),
+        (101, 77, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)),
+        (67, 2100, (1, 4, 13)),
+        (9, 64, (259,)),
+    ]:
+        form = Form(rows, _width(case, cols), case)
+        matrix, weights = rig.matrix(form)
+        for count in counts:
+            x, x64 = rig.random(count, form.cols + 3)
+            rig.expect(rig.backend.linear(x[:, 3:], matrix, count == 7), x64[:, 3:] @ weights.T)
+
+
+@check(ENCODINGS)
+def streaming_gives_the_same_bits(rig, case):
+    form = Form(103, _width(case, 150), case)
+    planes, _ = random_matrix(rig.rng, form)
+    matrix = rig.backend.gather(form, rig.tiles(form, planes))
+    for count in (1, 3, 12):
+        x, _ = rig.random(count, form.cols)
+        wanted = rig.host(rig.backend.linear(x, matrix))
+        for tile_rows, wave, phase in [(103, 1, 0), (50, 1, 4), (13, 5, 24)]:
+            tiles = rig.tiles(form, planes, tile_rows, wave, phase)
+            found = rig.host(rig.backend.linear_streamed(x, form, tiles))
+            np.testing.assert_array_equal(found, wanted)
+
+
+@check(FLOAT_ENCODINGS)
+def head_linear(rig, case):
+    for heads, each, first, count, cols, tokens in [
+        (3, 11, 4, 5, 21, 1),
+        (70, 4, 0, 4, 16, 2),
+        (2, 140, 70, 70, 531, 7),
+        (2, 8, 1, 6, 40, 63),
+    ]:
+        matrix, weights = rig.matrix(Form(heads * each, cols, case))
+        weights = weights.reshape(heads, each, cols)[:, first : first + count]
+        x, x64 = rig.random(tokens, heads, cols)
+        found = rig.backend.head_linear(x, matrix, first, count, False)
+        rig.expect(found, np.einsum("hrc,thc->thr", weights, x64))
+        y, y64 = rig.random(tokens, heads, count + 2)
+        found = rig.backend.head_linear(y[..., :count], matrix, first, count, True)
+        rig.expect(found, np.einsum("hrc,thr->thc", weights, y64[..., :count]))
+
+
+@check(
+    {
+        "mxfp4": (MXFP4, 96, 64, SITU),
+        "bf16": (ENCODINGS["bf16"], 50, 37, None),
+        "f32": (ENCODINGS["f32"], 33, 16, SITU),
+        "affine4": (ENCODINGS["affine4-32-bf16"], 64, 32, None),
+        "affine8": (ENCODINGS["affine8-64-bf16"], 64, 64, None),
+    }
+)
+def experts(rig, case):
+    encoding, width, hidden, situ = case
+    inward = Form(hidden, width, encoding)
+    form = ExpertForm(inward, inward, Form(width, hidden, encoding), situ)
+    slabs = [[random_matrix(rig.rng, part) for part in form[:3]] for _ in range(6)]
+    # The last expert never arrives; the others get from a few rows to nearly all.
+    odds = np.array([60, 25, 8, 2, 1, 4]) / 100
+    for count, top_k in [(1, 4), (9, 2), (300, 3)]:
+        x, x64 = rig.random(count, width)
+        chosen = np.array([rig.rng.choice(6, top_k, False, odds) for _ in range(count)])
+        picks = [np.flatnonzero(chosen == e) for e in range(5)]
+        wanted = np.zeros((count * top_k, width))
+        for own, ((_, gate), (_, up), (_, down)) in zip(picks, slabs, strict=False):
+            rows = x64[own // top_k]
+            wanted[own] = _glu(rows @ gate.T, rows @ up.T, situ) @ down.T
+
+        def land(slot, e, phase, picks=picks):
+            offsets = rig.place(slot, [p for planes, _ in slabs[e] for p in planes], phase)
+            n = len(offsets) // 3
+            return Expert(e, slot, offsets[:n], offsets[n : 2 * n], offsets[2 * n :], picks[e])
+
+        used = [e for e in range(5) if len(picks[e])]
+        for order, wave, phase in [(used, 5, 0), (used[::-1], 1, 8), (used, 2, 44)]:
+            waves = rig.waves(order, wave, functools.partial(land, phase=phase))
+            found = rig.backend.experts(x, top_k, form, waves)
+            rig.expect(found, wanted.reshape(count, top_k, width))
+        for other in rig.results[-3:-1]:
+            np.testing.assert_array_equal(other, rig.results[-1])
+
+
+@check()
+def combine(rig):
+    for shape in [(1, 1, 1), (1, 16, 200), (70, 3, 131)]:
+        outputs, outputs64 = rig.random(*shape)
+        weights = rig.rng.random(shape[:2], np.float32)
+        wanted = np.einsum("tk,tkz->tz", weights, outputs64)
+        rig.expect(rig.backend.combine(outputs, weights), wanted)
+
+
+@check()
+def norms(rig):
+    for shape, spread in [((1, 3), 1), ((40, 517), 30), ((3, 5, 128), 1e-3)]:
+        (x, x64), (gate, gate64) = rig.random(*shape, spread=spread), rig.random(*shape, spread=3)
+        weight, weight64 = rig.parameter(shape[-1], mean=1)
+        wanted = _norm(x64, weight64, 1e-5)
+        rig.expect(rig.backend.rms_norm(x, weight, 1e-5), wanted)
+        rig.expect(rig.backend.gated_norm(x, weight, 1e-5, gate), wanted * _sigmoid(gate64))
+
+
+@check()
+def gates(rig):
+    for rows, width, spread in [(1, 1, 1), (3, 37, 1e-4), (40, 301, 3), (2, 64, 300)]:
+        both, both64 = rig.random(rows, 2 * width, spread=spread)
+        gate, up = both[:, :width], both[:, width:]
+        gate64, up64 = both64[:, :width], both64[:, width:]
+        for situ in (None, SITU):
+            rig.expect(rig.backend.glu(gate, up, situ), _glu(gate64, up64, situ))
+        rig.expect(rig.backend.sigmoid_gate(up, gate), up64 * _sigmoid(gate64))
+
+
+@check()
+def mix(rig):
+    for count, rows, width, spread in [(1, 1, 5, 1), (9, 20, 203, 0.1), (2, 3, 64, 100)]:
+        values, values64 = zip(
+            *(rig.random(rows, width, spread=1 + i) for i in range(count)), strict=True
+        )
+        weight, weight64 = rig.parameter(width, spread=spread)
+        scores = _norm(np.array(values64), weight64, 1e-5).sum(-1, keepdims=True)
+        wanted = (_softmax(scores, 0) * values64).sum(0)
+        rig.expect(rig.backend.mix(list(values), weight, 1e-5), wanted)
+
+
+@check()
+def rope(rig):
+    for rows, heads, width, position in [(1, 1, 2, 0), (1, 4, 64, 9), (11, 3, 42, 5)]:
+        x, x64 = rig.random(rows, heads, width)
+        half = width // 2
+        angles = np.outer(np.arange(rows) + position, 1.5e6 ** (-np.arange(half) / half))
+        turned = (x64[..., :half] + 1j * x64[..., half:]) * np.exp(1j * angles)[:, None]
+        wanted = np.concatenate([turned.real, turned.imag], -1)
+        rig.expect(rig.backend.rope(x, position, 1.5e6), wanted)
+
+
+@check(
+    {  # rows, positions, heads, groups, key width, value width, scale
+        "first-token": (1, 1, 2, 2, 8, 8, 0.3),
+        "grouped-decode": (1, 150, 16, 8, 64, 64, 0.125),
+        "grouped-prefill": (131, 131, 4, 2, 64, 64, 0.125),
+        "continued": (30, 97, 3, 3, 19, 13, 0.3),
+        "peaked": (5, 200, 2, 1, 16, 16, 2.0),
+        "latent-decode": (1, 70, 96, 1, 576, 512, 0.07),
+        "latent-prefill": (3, 65, 20, 1, 72, 64, 0.1),
+    }
+)
+def attention(rig, case):
+    rows, positions, heads, groups, width, value_width, scale = case
+    (q, q64), (k, k64) = rig.random(rows, heads, width), rig.random(positions + 2, groups, width)
+    k, k64 = k[:positions], k64[:positions]
+    if groups == 1:
+        v, v64 = k[..., :value_width], k64[..., :value_width]
+    else:
+        v, v64 = rig.random(positions, groups, value_width)
+    k64, v64 = (np.repeat(part, heads // groups, 1) for part in (k64, v64))
+    scores = scale * np.einsum("thd,shd->hts", q64, k64)
+    scores[:, ~np.tri(rows, positions, positions - rows, bool)] = -np.inf
+    wanted = np.einsum("hts,she->the", _softmax(scores, -1), v64)
+    rig.expect(rig.backend.attention(q, k, v, scale), wanted)
+
+
+@check()
+def short_conv(rig):
+    for window, width in [(4, 150), (2, 7)]:
+        taps, taps64 = rig.parameter(window, width)
+        history, seen = None, np.zeros((window - 1, width))
+        for rows in (1, 2, 30, 1, 3):
+            y, y64 = rig.random(rows, width)
+            seen = np.concatenate([seen[1 - window :], y64])
+            z = sum(taps64[i] * seen[i : i + rows] for i in range(window))
+            found, history = rig.backend.short_conv(y, history, taps)
+            rig.expect(found, z * _sigmoid(z))
+            rig.expect(history, seen[1 - window :])
+
+
+@check({"wide": (2, 128), "narrow": (3, 32), "ragged": (5, 19)})
+def delta_rule(rig, case):
+    heads, width = case
+    rate, rate64 = rig.parameter(heads, mean=1, spread=0.2)
+    bias, bias64 = rig.parameter(heads, width, mean=-2)
+    state, s = None, np.zeros((heads, width, width))
+    for rows in (21, 1, 2):
+        arrays, exact = zip(*(rig.random(rows, heads, width) for _ in range(4)), strict=True)
+        beta, beta64 = rig.random(rows, heads)
+        wanted = []
+        for q, k, v, f, b in zip(*exact, beta64, strict=True):
+            q = q / np.sqrt((q * q).sum(-1, keepdims=True) + 1e-6) / np.sqrt(width)
+            k = k / np.sqrt((k * k).sum(-1, keepdims=True) + 1e-6)
+            s = s * np.exp(-5 * _sigmoid(rate64[:, None] * (f + bias64)))[:, None]
+            change = _sigmoid(b)[:, None] * (v - np.einsum("hvk,hk->hv", s, k))
+            s = s + change[:, :, None] * k[:, None]
+            wanted.append(np.einsum("hvk,hk->hv", s, q))
+        found, state = rig.backend.delta_rule(*arrays, beta, rate, bias, -5.0, state)
+        rig.expect(found, np.array(wanted))
+        rig.expect(state, s)
