@@ -69,6 +69,19 @@ class Placement:
         rows = self._extents[self._first[index] : self._first[index + 1]].tolist()
         return [Extent(*row) for row in rows]
 
+    def holdings(self, layout: Layout) -> list[Holdings]:
+        """What each drive holds of a layout with the same experts and a partly different trunk."""
+        kept = {span: index for index, span in layout.trunk_ranges()}
+        trunk = [kept.get(span, -1) for _, span in self.layout.trunk_ranges()]
+        numbers = np.concatenate([np.arange(layout.expert_ranges), trunk])[self._ranges]
+        drives = [Holdings() for _ in self.files]
+        for held, files in zip(drives, self.files, strict=True):
+            held.files += files
+        for index, (drive, *extent) in zip(numbers.tolist(), self._extents.tolist(), strict=True):
+            if index >= 0:
+                drives[drive].add(index, *extent)
+        return drives
+
     def bytes_by_drive(self) -> list[int]:
         sizes = self._extents[:, 2] - self._extents[:, 1]
         return [int(sizes[self._extents[:, 0] == drive].sum()) for drive in range(len(self.files))]

@@ -67,7 +67,7 @@ def k3_config(preset: str = "k3", **changes: Any) -> dict[str, Any]:
     def column(table: dict[str, tuple[int, int, int]]) -> dict[str, Any]:
         return {key: values[PRESETS.index(preset)] for key, values in table.items()}
 
-    text = _SWITCHES | column(_WIDTHS) | changes
+    text: dict[str, Any] = _SWITCHES | column(_WIDTHS) | changes
     numbers = range(1, text["num_hidden_layers"] + 1)  # these lists count from 1
     mla = [n for n in numbers if n % 4 == 0 or n == LAYERS]
     text["linear_attn_config"] = {

@@ -26,11 +26,11 @@ _GAINS = {
     "q_b_proj": 2.5,  # attention looks at a few positions, and does not average them all
     "lm_head": 2.0,
     # These set how much the blend of snapshots changes from one sublayer to the next.
-    "self_attention_res_proj": 0.3,
-    "mlp_res_proj": 0.3,
-    "output_attn_res_proj": 0.3,
+    "self_attention_res_proj": 0.55,
+    "mlp_res_proj": 0.55,
+    "output_attn_res_proj": 0.55,
 }
-_ROUTER_BIAS = 0.03  # makes some experts more popular than others
+_ROUTER_BIAS = 0.05  # makes some experts more popular than others
 # With a sign of its own on each channel, layers that share matrices still compute different things.
 _SIGNED_NORMS = ("input_layernorm", "o_norm", "routed_expert_norm")
 _MAGNITUDES = 32749  # a prime, so that they do not repeat in step with the rows
