@@ -28,7 +28,7 @@ const Isa *const *supported_isas(void) {
 
 bool make_form(Form *form, size_t rows, size_t cols, int kind, int scale_kind, size_t group) {
     /* The limits keep every product of sizes far from overflow. */
-    if (rows > 1u << 30 || cols < 1 || cols > 1u << 24 || kind < BF16 || kind > AFFINE8)
+    if (rows > 1u << 30 || cols < 1 || cols > MAX_COLS || kind < BF16 || kind > AFFINE8)
         return false;
     *form = (Form){.rows = rows, .cols = cols, .kind = kind};
     if (kind <= F32) {

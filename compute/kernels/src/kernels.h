@@ -12,6 +12,8 @@
 /* The float kinds also name the type of an affine matrix's scales and biases. */
 typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8 } Kind;
 
+#define MAX_COLS (1 << 20)
+
 typedef struct {
     size_t rows, cols;
     Kind kind, scale_kind;

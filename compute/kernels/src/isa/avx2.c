@@ -25,8 +25,8 @@ INLINE vf load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load128(p)); }
 /* Looks up both bytes of each bfloat16. Nothing crosses the 128-bit halves, which is slow on early
  * Zen: the lower half takes the low nibbles, and the upper half the high ones. */
 INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]) {
-    __m256i shifts = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4);
-    __m256i index = _mm256_srlv_epi32(load_twice(codes), shifts) & _mm256_set1_epi8(15);
+    __m128i bytes = load128(codes);
+    __m256i index = _mm256_set_m128i(_mm_srli_epi16(bytes, 4), bytes) & _mm256_set1_epi8(15);
     __m256i low = _mm256_shuffle_epi8(load_twice(mxfp4_bytes[scale][0]), index);
     __m256i high = _mm256_shuffle_epi8(load_twice(mxfp4_bytes[scale][1]), index);
     vu first = (vu)_mm256_unpacklo_epi8(low, high), second = (vu)_mm256_unpackhi_epi8(low, high);

@@ -41,17 +41,32 @@ INLINE vf load_floats(Kind kind, const uint8_t *p) {
     return kind == BF16 ? (vf)(widen16(p) << 16) : kind == F16 ? load_f16(p) : load(p);
 }
 
-INLINE vf splat_scale(Kind kind, const uint8_t *plane, size_t index) {
-    if (kind == F32) {
-        float value;
-        memcpy(&value, plane + 4 * index, 4);
-        return splat(value);
+/* Part of a float row, in column order. */
+FUNCTION void widen_row(Kind kind, const uint8_t *p, size_t size, float *out) {
+    size_t item = weight_bits(kind) / 8, i = 0;
+    for (; i + LANES <= size; i += LANES) store(out + i, load_floats(kind, p + i * item));
+    if (i < size) {
+        uint8_t padded[4 * LANES] = {0};
+        memcpy(padded, p + i * item, (size - i) * item);
+        store_part(out + i, size - i, load_floats(kind, padded));
     }
-    uint16_t word, words[LANES];
-    memcpy(&word, plane + 2 * index, 2);
-    if (kind == BF16) return (vf)((vu){0} + ((uint32_t)word << 16));
-    for (int i = 0; i < LANES; i++) words[i] = word;
-    return load_f16((const uint8_t *)words);
+}
+
+#define SCALE_FLOATS (2 * MAX_COLS / BLOCK)
+
+/* A row to decode some blocks of. An affine row's scales and biases become float32, in `room`. */
+INLINE Planes open_row(Kind kind, const Form *form, Planes planes, size_t index, size_t first_block,
+                       size_t blocks, float *room) {
+    Planes row = skip_rows(form, planes, index);
+    if (kind < AFFINE4) return row;
+    size_t first = first_block * BLOCK >> form->group_shift;
+    size_t end = (((first_block + blocks) * BLOCK - 1) >> form->group_shift) + 1;
+    for (int i = 1; i < 3; i++, room += form->cols >> form->group_shift) {
+        const uint8_t *from = row.at[i] + first * weight_bits(form->scale_kind) / 8;
+        widen_row(form->scale_kind, from, end - first, room + first);
+        row.at[i] = (const uint8_t *)room;
+    }
+    return row;
 }
 
 INLINE vu load_lanes(const uint8_t *p, int lane_bits) {
@@ -78,8 +93,8 @@ INLINE void decode_block(Kind kind, const Form *form, Planes row, size_t block,
             out[i] = load_floats(kind, p + i * LANES * bits / 8);
     } else {
         size_t group = block * BLOCK >> form->group_shift;
-        vf scale = splat_scale(form->scale_kind, row.at[1], group);
-        vf bias = splat_scale(form->scale_kind, row.at[2], group);
+        vf scale = splat(((const float *)row.at[1])[group]);
+        vf bias = splat(((const float *)row.at[2])[group]);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
             vu lanes = load_lanes(p + (i - i % fields) * LANES * bits / 8, fields * bits);
             vu codes = lanes >> (i % fields * bits) & (bits == 4 ? 15u : 255u);
@@ -96,12 +111,19 @@ INLINE void decode_last_block(Kind kind, const Form *form, Planes row, vf out[BL
     decode_block(kind, form, (Planes){{padded}}, 0, out);
 }
 
-INLINE void decode_row_as(Kind kind, const Form *shared, Planes row, size_t first, size_t blocks,
-                          float *out) {
+INLINE void prefetch(uintptr_t address, size_t bytes) {
+    UNROLL for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
+}
+
+INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t index, size_t first,
+                          size_t blocks, float *room, float *out) {
     const Form form = *shared; /* a copy that the stores cannot alias */
+    Planes row = open_row(kind, &form, planes, index, first, blocks, room);
+    uintptr_t ahead = (uintptr_t)row.at[0] + 4 * form.row_bytes[0];
     size_t end = first + blocks, whole = least(end, form.cols / BLOCK);
     vf w[BLOCK_VECTORS];
     for (size_t block = first; block < whole; block++, out += BLOCK) {
+        prefetch(ahead + block * block_bytes(kind), block_bytes(kind));
         decode_block(kind, &form, row, block, w);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
     }
@@ -111,19 +133,9 @@ INLINE void decode_row_as(Kind kind, const Form *shared, Planes row, size_t firs
     }
 }
 
-FUNCTION void decode_row(const Form *form, Planes row, size_t first, size_t blocks, float *out) {
-    FOR_KIND(form->kind, decode_row_as(KIND, form, row, first, blocks, out))
-}
-
-/* Part of a float row, in column order. */
-FUNCTION void widen_row(Kind kind, const uint8_t *p, size_t size, float *out) {
-    size_t item = weight_bits(kind) / 8, i = 0;
-    for (; i + LANES <= size; i += LANES) store(out + i, load_floats(kind, p + i * item));
-    if (i < size) {
-        uint8_t padded[4 * LANES] = {0};
-        memcpy(padded, p + i * item, (size - i) * item);
-        store_part(out + i, size - i, load_floats(kind, padded));
-    }
+FUNCTION void decode_row(const Form *form, Planes planes, size_t index, size_t first, size_t blocks,
+                         float *room, float *out) {
+    FOR_KIND(form->kind, decode_row_as(KIND, form, planes, index, first, blocks, room, out))
 }
 
 /* The extra cache line keeps rows of a round length out of each other's cache sets. */

@@ -8,12 +8,14 @@
 #include "tiles.h"
 
 #define STREAM_TOKENS 4
+#define STREAM_ROWS 2
 #define STREAM_ITEM_BYTES (128 * 1024)
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
 #define PANEL_STRIDE (PANEL_COLS + 16)
 
-_Static_assert(PANEL_ROWS * (PANEL_STRIDE + MAX_TOKENS) <= SCRATCH_FLOATS, "a panel must fit");
+_Static_assert(PANEL_ROWS * (PANEL_STRIDE + MAX_TOKENS) + SCALE_FLOATS <= SCRATCH_FLOATS, "panel");
+_Static_assert(STREAM_ROWS * SCALE_FLOATS <= SCRATCH_FLOATS, "stream");
 
 typedef struct {
     const Form *form;
@@ -43,7 +45,7 @@ static inline size_t piece_tokens(size_t tokens) {
 }
 
 INLINE void stream_step(int n, int chains, const vf w[BLOCK_VECTORS], const float *x,
-                        size_t x_stride, vf total[STREAM_TOKENS][2]) {
+                        size_t x_stride, vf total[STREAM_TOKENS][4]) {
     UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
         UNROLL for (int t = 0; t < n; t++)
             total[t][i % chains] =
@@ -51,24 +53,23 @@ INLINE void stream_step(int n, int chains, const vf w[BLOCK_VECTORS], const floa
     }
 }
 
-#define STREAM_ROWS 2
-
-INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end) {
+INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end, float *scratch) {
     const Form *form = p->form;
-    const int chains = n <= 2 ? 2 : 1; /* independent sums, to hide the latency of adding */
+    /* Independent sums for each output, to hide the latency of adding. */
+    const int chains = least(4 / n, BLOCK_VECTORS);
     const size_t blocks = form->cols / BLOCK, x_stride = arranged_stride(form);
     for (; first < end; first += STREAM_ROWS) {
         Planes rows[STREAM_ROWS];
-        vf total[STREAM_ROWS][STREAM_TOKENS][2], w[BLOCK_VECTORS];
+        vf total[STREAM_ROWS][STREAM_TOKENS][4], w[BLOCK_VECTORS];
         UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
-            rows[r] = skip_rows(form, p->planes, least(first + r, end - 1));
-            UNROLL for (int t = 0; t < n; t++) total[r][t][0] = total[r][t][1] = splat(0);
+            rows[r] = open_row(kind, form, p->planes, least(first + r, end - 1), 0, blocks,
+                               scratch + r * 2 * blocks);
+            UNROLL for (int i = 0; i < n * chains; i++) total[r][i / chains][i % chains] = splat(0);
         }
         const float *x = p->x;
         uintptr_t ahead = (uintptr_t)rows[0].at[0] + STREAM_ROWS * form->row_bytes[0];
         for (size_t block = 0; block < blocks; block++, x += BLOCK) {
-            UNROLL for (size_t i = 0; i < STREAM_ROWS * block_bytes(kind); i += 64)
-                __builtin_prefetch((const void *)(ahead + i));
+            prefetch(ahead, STREAM_ROWS * block_bytes(kind));
             ahead += STREAM_ROWS * block_bytes(kind);
             UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
                 decode_block(kind, form, rows[r], block, w);
@@ -80,32 +81,33 @@ INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t e
                 decode_last_block(kind, form, rows[r], w);
                 stream_step(n, chains, w, x, x_stride, total[r]);
             }
-            UNROLL for (int t = 0; t < n; t++)
-                out_row(p, t)[least(first + r, end - 1)] = sum(total[r][t][0] + total[r][t][1]);
+            UNROLL for (int t = 0; t < n; t++) {
+                UNROLL for (int i = 1; i < chains; i++) total[r][t][0] += total[r][t][i];
+                out_row(p, t)[least(first + r, end - 1)] = sum(total[r][t][0]);
+            }
         }
     }
 }
 
-FUNCTION void stream(const Product *p, size_t first, size_t end) {
+FUNCTION void stream(const Product *p, size_t first, size_t end, float *scratch) {
     switch (p->tokens) {
-    case 1: FOR_KIND(p->form->kind, stream_as(KIND, 1, p, first, end)) break;
-    case 2: FOR_KIND(p->form->kind, stream_as(KIND, 2, p, first, end)) break;
-    case 3: FOR_KIND(p->form->kind, stream_as(KIND, 3, p, first, end)) break;
-    case 4: FOR_KIND(p->form->kind, stream_as(KIND, 4, p, first, end)) break;
+    case 1: FOR_KIND(p->form->kind, stream_as(KIND, 1, p, first, end, scratch)) break;
+    case 2: FOR_KIND(p->form->kind, stream_as(KIND, 2, p, first, end, scratch)) break;
+    case 3: FOR_KIND(p->form->kind, stream_as(KIND, 3, p, first, end, scratch)) break;
+    case 4: FOR_KIND(p->form->kind, stream_as(KIND, 4, p, first, end, scratch)) break;
     }
 }
 
 FUNCTION void panel(const Product *p, size_t first, size_t end, float *scratch) {
     const Form *form = p->form;
-    float *totals = scratch + PANEL_ROWS * PANEL_STRIDE;
+    float *totals = scratch + PANEL_ROWS * PANEL_STRIDE, *room = totals + PANEL_ROWS * MAX_TOKENS;
     size_t rows = end - first, blocks = ceil_div(form->cols, BLOCK);
     size_t step = ceil_div(blocks, ceil_div(blocks, PANEL_COLS / BLOCK));
     memset(totals, 0, p->tokens * PANEL_ROWS * sizeof(float));
     for (size_t block = 0; block < blocks; block += step) {
         size_t count = least(step, blocks - block), stride = count * BLOCK + 16;
         for (size_t r = 0; r < rows; r++)
-            decode_row(form, skip_rows(form, p->planes, first + r), block, count,
-                       scratch + r * stride);
+            decode_row(form, p->planes, first + r, block, count, room, scratch + r * stride);
         add_dots((Rows){p->x + block * BLOCK, arranged_stride(form), p->tokens},
                  (Rows){scratch, stride, rows}, count * BLOCK, totals, PANEL_ROWS);
     }
@@ -128,7 +130,7 @@ FUNCTION void product_item(const void *job, size_t item, float *scratch) {
     if (p->tokens > STREAM_TOKENS)
         panel(p, first, end, scratch);
     else
-        stream(p, first, end);
+        stream(p, first, end, scratch);
 }
 
 static void batch_run(Pool *pool, Batch *batch) {

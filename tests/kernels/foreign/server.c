@@ -1,0 +1,96 @@
+/* Runs the kernels of one instruction set, SERVED, for a Python that cannot load them.
+ *
+ * A request is a list of byte strings: the kernel's name, its numbers as doubles, and its arrays.
+ * The reply is the arrays again. Each array ends at an unreadable page. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "kernels.h"
+
+#define PAGE 65536
+#define MOST 128
+
+static size_t mapped_bytes(size_t size) { return (size + PAGE - 1) / PAGE * PAGE + PAGE; }
+
+static size_t read_size(void) {
+    uint64_t size;
+    if (fread(&size, sizeof size, 1, stdin) != 1) exit(0);
+    return size;
+}
+
+static void *read_string(size_t size) {
+    size_t bytes = mapped_bytes(size);
+    char *end = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    end += bytes - PAGE;
+    if (mprotect(end, PAGE, PROT_NONE) || fread(end - size, 1, size, stdin) != size) exit(1);
+    return end - size;
+}
+
+static Form form(const double *n) {
+    Form made;
+    if (!make_form(&made, n[0], n[1], n[2], n[3], n[4])) exit(1);
+    return made;
+}
+
+static Planes planes(void **a) { return (Planes){{a[0], a[1], a[2]}}; }
+
+static void run(Pool *pool, const char *name, const double *n, void **a, size_t count) {
+    float *out = a[count - 1];
+    if (!strcmp(name, "linear")) {
+        Tile tiles[MOST];
+        for (size_t i = 0; i < count / 3; i++)
+            tiles[i] = (Tile){planes(a + 1 + 3 * i), n[6 + 2 * i], n[7 + 2 * i]};
+        SERVED.linear(pool, &(Linear){a[0], n[0], form(n + 1), tiles, count / 3, out});
+    } else if (!strcmp(name, "head_linear")) {
+        SERVED.head_linear(pool, &(HeadLinear){a[0], n[0], n[1], n[2], n[3], n[4], form(n + 5),
+                                            {{a[1]}}, out});
+    } else if (!strcmp(name, "experts")) {
+        Expert list[MOST];
+        for (size_t i = 0; i < count / 10; i++) {
+            void **e = a + 1 + 10 * i;
+            list[i] = (Expert){planes(e), planes(e + 3), planes(e + 6), e[9], n[18 + i]};
+        }
+        SERVED.experts(pool, &(Experts){a[0], n[0], form(n + 1), form(n + 6), form(n + 11),
+                                     {n[16], n[17]}, list, count / 10, out});
+    } else if (!strcmp(name, "combine")) {
+        SERVED.combine(pool, &(Combine){a[0], a[1], n[0], n[1], n[2], out});
+    } else if (!strcmp(name, "norm")) {
+        SERVED.norm(pool, &(Norm){a[0], a[1], count == 4 ? a[2] : NULL, n[0], n[1], n[2], out});
+    } else if (!strcmp(name, "glu")) {
+        SERVED.glu(pool, &(Glu){a[0], a[1], n[0], {n[1], n[2]}, n[3], out});
+    } else if (!strcmp(name, "mix")) {
+        SERVED.mix(pool, &(Mix){(const float *const *)a + 1, a[0], count - 2, n[0], n[1], n[2], out});
+    } else if (!strcmp(name, "rope")) {
+        SERVED.rope(pool, &(Rope){a[0], a[1], n[0], n[1], n[2], out});
+    } else if (!strcmp(name, "conv")) {
+        SERVED.conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], out});
+    } else if (!strcmp(name, "attention")) {
+        Cache k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
+        SERVED.attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], out});
+    } else if (!strcmp(name, "delta")) {
+        SERVED.delta(pool, &(Delta){a[0], a[1], a[2], a[3], a[4], a[5], a[6], n[0], n[1], n[2], n[3],
+                                 a[7], out});
+    } else {
+        exit(1);
+    }
+}
+
+int main(void) {
+    Pool *pool = pool_new(2);
+    SERVED.init();
+    for (;;) {
+        size_t count = read_size(), sizes[MOST];
+        void *strings[MOST];
+        if (count > MOST) return 1;
+        for (size_t i = 0; i < count; i++) strings[i] = read_string(sizes[i] = read_size());
+        run(pool, strings[0], strings[1], strings + 2, count - 2);
+        for (size_t i = 0; i < count; i++) {
+            if (i >= 2) fwrite(strings[i], 1, sizes[i], stdout);
+            size_t bytes = mapped_bytes(sizes[i]);
+            munmap((char *)strings[i] + sizes[i] + PAGE - bytes, bytes);
+        }
+        fflush(stdout);
+    }
+}
