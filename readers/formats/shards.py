@@ -1,14 +1,14 @@
 """A Hugging Face checkpoint, whole or some of its shards, read in place."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.formats.headers import Header, read_header
 from deltafin_pipe.readers.layout import Layout, Range
 from deltafin_pipe.readers.placement import Holdings
+from deltafin_pipe.readers.tensors import Tensor
 from deltafin_pipe.readers.textfiles import read_json_object
 
 INDEX = "model.safetensors.index.json"
@@ -67,15 +67,36 @@ def scan(folder: Path, layout: Layout, holdings: Holdings) -> None:
 
 def locate(header: Header, layout: Layout, origin: str) -> Iterator[tuple[int, int, int]]:
     """The number, size and file offset of each range that a shard holds."""
-    layers = sorted(map(int, set(_LAYER.findall(" ".join(header.tensors)))))
-    for index, span in chain(layout.trunk_ranges(), *map(layout.layer_ranges, layers)):
+    for index, span in layout.trunk_ranges():
         if span.tensors[0].name in header.tensors:
-            yield index, span.size, _offset(header, span, origin)
+            yield index, span.size, _offset(header, span.tensors, origin, [span.tensors[0].name])
+    named = set(map(int, set(_LAYER.findall(" ".join(header.tensors)))))
+    for layer in sorted(named.intersection(layout.experts.layers)):
+        yield from _locate_experts(header, layout, layer, origin)
 
 
-def _offset(header: Header, span: Range, origin: str) -> int:
-    start = end = header.tensors[span.tensors[0].name].data_offsets[0]
-    for name, dtype, shape in span.tensors:
+def _locate_experts(
+    header: Header, layout: Layout, layer: int, origin: str
+) -> Iterator[tuple[int, int, int]]:
+    """`Layout.layer_ranges` is too slow here: K3 has half a million expert tensors."""
+    runs = [
+        (run, run.size, [t.name.replace("{layer}", str(layer)) for t in run.tensors])
+        for run in layout.experts.runs
+    ]
+    first = layout.first_expert(layer)
+    for expert in range(layout.experts.per_layer):
+        number = str(expert)
+        for index, (run, size, patterns) in enumerate(runs, (first + expert) * len(runs)):
+            names = [pattern.replace("{expert}", number) for pattern in patterns]
+            if names[0] in header.tensors:
+                offset = _offset(header, run.tensors, origin, names)
+                yield index, size, offset + (expert * size if run.stacked else 0)
+
+
+def _offset(header: Header, tensors: Sequence[Tensor], origin: str, names: Sequence[str]) -> int:
+    """Where adjacent tensors begin in the file; `names` are theirs, with the numbers filled in."""
+    start = end = header.tensors[names[0]].data_offsets[0]
+    for name, (_, dtype, shape) in zip(names, tensors, strict=True):
         entry = header.tensors.get(name)
         if entry and (entry.dtype != dtype or entry.shape != shape):
             raise ModelError(
@@ -88,7 +109,7 @@ def _offset(header: Header, span: Range, origin: str) -> int:
                 "checkpoint does: download the published one"
             )
         end = entry.data_offsets[1]
-    return header.data_start + start + span.offset
+    return header.data_start + start
 
 
 def missing_file(folder: Path, span: Range) -> str | None:

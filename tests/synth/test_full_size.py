@@ -1,5 +1,6 @@
 """All 96 of K3's headers, on sparse files."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -23,6 +24,8 @@ PUBLISHED = {
     (296, 92_289_328): 1,
     (19_416, 802_448_352): 1,
 }
+# Deltafin pins the SHA-256 of its inventory of the published checkpoint's tensors.
+INVENTORY = "b287e9659afbfd361b1485721a6703a5bc55bb8399ed074a1e5a29803958b425"
 OPEN = """
 import json, sys, psutil
 from deltafin_pipe.model import open_model
@@ -32,13 +35,24 @@ print(json.dumps([placement.bytes_by_drive(), expert.offset, psutil.Process().me
 """
 
 
+def inventory_digest(files):
+    digest = hashlib.sha256()
+    for file in files:
+        place = {"shard": file.name, "hlen": len(file.header) - 8}
+        entries = json.loads(file.header[8:].replace(b'"data_offsets"', b'"offsets"'))
+        text = json.dumps({name: entry | place for name, entry in entries.items()})
+        digest.update((("{" if file is files[0] else ", ") + text[1:-1]).encode())
+    digest.update(b"}")
+    return digest.hexdigest()
+
+
 def test_the_published_layout_is_reproduced_and_opens(tmp_path):
     config = k3_config()
     files = shard_files(load_family(config).layout, config)
     assert Counter((len(file.header) - 8, file.size) for file in files) == PUBLISHED
     assert sum(len(file.tensors) for file in files) == 497_220
     assert sum(file.size - len(file.header) for file in files) == 1_560_860_324_864
-    assert files[-1].name == "model-00096-of-000096.safetensors"
+    assert inventory_digest(files) == INVENTORY
 
     create_files(tmp_path, files[:1])
     if (tmp_path / files[0].name).stat().st_blocks > 10**5:
