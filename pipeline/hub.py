@@ -16,12 +16,12 @@ def is_hub_id(name: str) -> bool:
     return bool(_ID.fullmatch(name)) and not Path(name).exists()
 
 
-def cached(repo: str) -> Path | None:
+def cached(repo: str, revision: str | None = None) -> Path | None:
     """The snapshot already in the Hub's cache, found without the network."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(repo, "config.json")
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
     except ValueError:
         return None
     return Path(config).parent if isinstance(config, str) else None

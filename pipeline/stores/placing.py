@@ -1,0 +1,328 @@
+"""Carrying out a plan, a layer at a time.
+
+A layer's old files are deleted only when all of its new ones are safely on their drives, and a
+file gets its name only when it is whole. So at any moment the drives hold all that they held.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe import hub
+from deltafin_pipe.model import (
+    ModelName,
+    checkpoint_root,
+    explain_missing,
+    meta_folder,
+    missing_ranges,
+)
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
+from deltafin_pipe.readers.store.manifest import (
+    COPIES,
+    Manifest,
+    Member,
+    Plan,
+    Store,
+    find_store,
+    layer_files,
+    store_folder,
+)
+from deltafin_pipe.readers.store.uncached import PARTIAL, write_atomically
+from deltafin_pipe.stores import known
+from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
+from deltafin_pipe.stores.planning import Options, Schedule, make_plan
+from deltafin_pipe.stores.sources import Origin, Source, local_origin
+from deltafin_pipe.stores.writer import Writer, writing_to
+
+Report = Callable[[float, float], None]
+"""Takes the bytes done, and the total."""
+
+
+class Outcome(NamedTuple):
+    name: str
+    plan: Plan
+    sizes: list[int]  # of each drive's store
+    to_write: list[int]  # what each drive lacked at the start
+
+
+def quiet(done: float, total: float) -> None:
+    pass
+
+
+def place(
+    name: ModelName | None,
+    drives: Sequence[Drive] = (),
+    options: Options | None = None,
+    *,
+    add: Sequence[Drive] = (),
+    retire: Sequence[Path] = (),
+    sources: Sequence[Path] = (),
+    dry_run: bool = False,
+    remember: bool = True,
+    report: Report = quiet,
+) -> Outcome:
+    """Stripe a model over `drives`, or over the drives that it has, and `add`, less `retire`.
+
+    `sources` are more folders to read from. With `remember` off, runs will need the drives named.
+    """
+    name = None if name is None else os.fspath(name)
+    named = [drive.path for drive in (*drives, *add)]
+    check_targets(named)
+    for path in sources:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder: check that it is mounted")
+    found = find_stores(name, [*named, *retire, *sources])
+    targets = choose_targets(found, drives, add, retire)
+    with locked([] if dry_run else [*(d.path for d in targets), *retire]):
+        found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
+        found.require_checked()
+        origin = resolve_origin(name, sources, found)
+        move = Move(origin, make_plan(origin, targets, options or Options()), remember)
+        if not dry_run:
+            move.begin()
+            move.write(report)
+            move.finish(retire)
+        return move.outcome
+
+
+def check_targets(paths: Sequence[Path]) -> None:
+    for number, path in enumerate(paths):
+        if not (path.is_dir() or (not path.exists() and path.parent.is_dir())):
+            raise InputError(f"drive {path} is not a folder: check that it is mounted")
+        if any(same_path(path, other) for other in paths[:number]):
+            raise InputError(f"drive {path} is given twice: give it once")
+        if meta_folder(path):
+            raise InputError(
+                f"drive {path} is a checkpoint's own folder, which is never changed: give "
+                "another folder on that drive"
+            )
+        find_store(path)  # a store that cannot be told from another model's is not overwritten
+
+
+def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
+    """Those on `drives`, and any others that were placed with them or under that name."""
+    found = gather(drives) if name is None else recalled(name, drives)
+    if found.stores and found.absent:
+        present = [store.drive for store in found.stores]
+        return gather(present, [Path(path) for path in found.absent], found.newest.model)
+    return found if found.stores else StoreSet()
+
+
+def resolve_origin(name: str | None, sources: Sequence[Path], found: StoreSet) -> Origin:
+    if name is None or store_named(name):
+        if not found.stores:
+            raise InputError("none of the drives has a store: name the MODEL to place")
+        return local_origin(found.newest.name, None, sources, found)
+    named = bool(found.stores) and found.is_named(name)
+    root = checkpoint_root(name, found.newest.identity.revision if named else None)
+    if not root and not named:
+        if found.stores:
+            raise ModelError(
+                f"drive {found.stores[0].drive} holds another model, {found.newest.name}, and "
+                f"not {name}: keep each on drives or in folders of its own"
+            )
+        if hub.is_hub_id(name):
+            raise ModelError(
+                f"{name} is not a folder, and not in the Hub's cache: download it to the drives "
+                f"with `deltafin-pipe pull {name} --drive ...`"
+            )
+        raise ModelError(f"{name} has no config.json: give the folder that holds the checkpoint")
+    record = known.recall(name)
+    return local_origin(record.name if record else known.full_name(name), root, sources, found)
+
+
+def choose_targets(
+    found: StoreSet, drives: Sequence[Drive], add: Sequence[Drive], retire: Sequence[Path]
+) -> list[Drive]:
+    def among(path: Path | str, others: Sequence[Path]) -> bool:
+        return any(same_path(path, other) for other in others)
+
+    for drive in add:
+        if among(drive.path, retire):
+            raise InputError(f"drive {drive.path} is both added and retired: choose one")
+    if not drives and found.stores:
+        places = {store.manifest.drive: store.drive for store in found.stores}
+        kept = []
+        for member in found.newest.plan.members:
+            path = places.get(member.id, Path(member.path))
+            if among(path, [*retire, *(drive.path for drive in add)]):
+                continue
+            if member.id not in places:  # an empty mount point is a folder of the system's disk
+                raise InputError(
+                    f"drive {path} is absent or empty: mount it, name every drive with --drive "
+                    "to fill it again, or give it up with --retire"
+                )
+            kept.append(Drive(path))
+        drives = kept
+    targets = [drive for drive in (*drives, *add) if not among(drive.path, retire)]
+    if not targets:
+        raise InputError("there is no drive to hold the model: give one or more with --drive")
+    return targets
+
+
+@contextmanager
+def locked(drives: Sequence[Path]) -> Iterator[None]:
+    """One command at a time may write to a drive's folder. The lock leaves nothing on it."""
+    with ExitStack() as stack:
+        for drive in filter(Path.is_dir, dict.fromkeys(drives)):
+            fd = os.open(store_folder(drive).parent, os.O_RDONLY)
+            stack.callback(os.close, fd)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another command is writing to {drive}: wait for it, or stop it"
+                ) from None
+            except OSError:
+                continue  # the file system has no locks
+        yield
+
+
+def is_intact(path: Path, model: str) -> bool:
+    """Whole, with a good header. Only `verify` reads the data."""
+    try:
+        read_layer_file(path, model)
+    except ModelError:
+        return False
+    return True
+
+
+class Move:
+    """From whatever the drives hold to what a plan gives them."""
+
+    def __init__(self, origin: Origin, planned: Schedule, remember: bool) -> None:
+        self._origin, self._plan, self._remember = origin, planned.plan, remember
+        found, members = origin.found, planned.plan.members
+        self.stores: list[Store] = []
+        self.layers: list[list[LayerFile]] = [[] for _ in planned.layers]
+        digests = {name: xxh3_64_hexdigest(data) for name, data in origin.small_files.items()}
+        staying = {member.id for member in members}
+        leaving = tuple(
+            Member(store.manifest.drive, str(store.drive), 0)
+            for store in found.stores
+            if store.manifest.drive not in staying
+        )
+        for number, member in enumerate(members):
+            old = found.on(Path(member.path))
+            model = old.manifest.model if old else origin.model
+            files = [layer[number]._replace(model=model) for layer in planned.layers]
+            for layer, file in zip(self.layers, files, strict=True):
+                layer.append(file)
+            manifest = Manifest(
+                model=model,
+                name=origin.name,
+                identity=origin.identity,
+                stamp=origin.stamp,
+                dtypes=origin.dtypes,
+                small_files=digests,
+                plan=planned.plan,
+                serial=found.newest.serial + 1 if found.stores else 1,
+                drive=member.id,
+                files=tuple(file.name for file in files if len(file.pieces)),
+                complete=False,
+                leaving=leaving,
+            )
+            self.stores.append(Store(Path(member.path), manifest))
+
+        self._lacking = [
+            [
+                (number, file)
+                for number, (store, file) in enumerate(zip(self.stores, layer, strict=True))
+                if len(file.pieces) and not is_intact(store.folder / file.name, file.model)
+            ]
+            for layer in self.layers
+        ]
+        sizes, to_write = [origin.small_bytes()] * len(members), [0] * len(members)
+        for layer, lacking in zip(self.layers, self._lacking, strict=True):
+            for number, file in enumerate(layer):
+                sizes[number] += file.size if len(file.pieces) else 0
+            for number, file in lacking:
+                to_write[number] += file.size
+        self.outcome = Outcome(origin.name, planned.plan, sizes, to_write)
+
+        self._source = Source(origin)
+        if any(to_write) and (
+            missing := missing_ranges(self._source.placement, self._plan.experts)
+        ):
+            raise ModelError(explain_missing(origin.root, found, origin.layout, missing))
+
+    def unwritten_layers(self) -> set[int | None]:
+        return {file.layer for lacking in self._lacking for _, file in lacking}
+
+    def begin(self, unchecked: Sequence[str] = ()) -> None:
+        """Give every drive its small files and the plan."""
+        for store in self.stores:
+            with writing_to(store.folder):
+                for path in store.folder.glob(f"*{PARTIAL}"):
+                    path.unlink()
+                for name, data in self._origin.small_files.items():
+                    if store.small_file(name) is None:
+                        write_atomically(store.folder / name, data)
+        self.update(unchecked=tuple(unchecked))
+        self._record([*self._plan.members, *self.stores[0].manifest.leaving])
+
+    def update(self, **changes: object) -> None:
+        """Change every manifest."""
+        self.stores = [s._replace(manifest=replace(s.manifest, **changes)) for s in self.stores]
+        for store in self.stores:
+            with writing_to(store.folder):
+                store.save()
+
+    def write(self, report: Report) -> None:
+        done, total = 0, sum(self.outcome.to_write)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            report(done, total)
+
+        with Writer(self._source) as writer:
+            for layer, lacking in zip(self.layers, self._lacking, strict=True):
+                if lacking:
+                    writer.write([(self.stores[n].folder, file) for n, file in lacking], advance)
+                    log.info("layer written", layer=layer[0].layer, bytes=done, of=total)
+                for store in self.stores:
+                    for path in layer_files(store.folder):
+                        old = path.name not in store.manifest.files
+                        if old and path.name.startswith(file_prefix(layer[0].layer)):
+                            path.unlink()
+
+    def finish(self, retire: Sequence[Path] = ()) -> None:
+        leaving = self.stores[0].manifest.leaving
+        self.update(complete=True, leaving=())
+        self._record(self._plan.members)
+        for member in leaving:
+            if not any(same_path(member.path, path) for path in retire):
+                log.info("a store is no longer used, and is left as it was", path=member.path)
+        for path in retire:
+            _delete_store(path)
+
+    def _record(self, members: Sequence[Member]) -> None:
+        if self._remember:
+            paths = [member.path for member in members]
+            known.remember(known.Known(self._origin.name, self._origin.model, paths))
+
+
+def _delete_store(drive: Path) -> None:
+    """The manifest outlasts the layer files, so that what is left is always known for ours."""
+    folder = store_folder(drive)
+    if not folder.is_dir():
+        log.warning(f"drive {drive} has no store, so nothing was deleted there")
+        return
+    try:
+        find_store(drive)
+        for path in (*layer_files(folder), *(folder / name for name in COPIES)):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(folder)
+    except (OSError, ModelError) as error:
+        log.warning(f"{folder} is no longer used, but was not deleted ({error}): delete it")

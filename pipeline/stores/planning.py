@@ -1,0 +1,231 @@
+"""Choosing each drive's share from its speed and its room."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.layout import Layout
+from deltafin_pipe.readers.store.checksums import SUM_BYTES
+from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix
+from deltafin_pipe.readers.store.manifest import WHOLE, Member, Plan, store_folder
+from deltafin_pipe.readers.units import PAGE, format_size, page_ceil
+from deltafin_pipe.stores import speed
+from deltafin_pipe.stores.finding import StoreSet, same_path
+from deltafin_pipe.stores.sources import Origin
+from deltafin_pipe.stores.striping import divide, layers_of, placed_experts, stripe_layer
+from deltafin_pipe.stores.usage import read_usage
+
+_SCRATCH = 2**28
+
+
+@dataclass(frozen=True)
+class Options:
+    """What is None stays as the stores have it, or else takes its default.
+
+    experts  those of each layer to place, with the whole trunk: one rank's share
+    spare    the most bytes that each drive gives to extra copies of the hottest experts
+    replan   measure the drives and read the usage record again
+    """
+
+    copies: int | None = None
+    whole_experts: bool | None = None
+    experts: Sequence[int] | None = None
+    spare: int | None = None
+    replan: bool = False
+
+
+class Schedule(NamedTuple):
+    """A plan, and for each layer the file that it gives each of its drives."""
+
+    plan: Plan
+    layers: list[list[LayerFile]]
+
+
+def schedule(origin: Origin, plan: Plan) -> Schedule:
+    layout = origin.layout
+    return Schedule(plan, [stripe_layer(layout, plan, origin.model, n) for n in layers_of(layout)])
+
+
+def make_plan(origin: Origin, drives: Sequence[Drive], options: Options) -> Schedule:
+    """The stores' own plan is kept if it answers the request, which is what resumes a placing."""
+    before = origin.found.newest.plan if origin.found.stores else Plan(())
+    asked = Plan(
+        tuple(_members(drives, origin.found, before, options.replan)),
+        options.copies or before.copies,
+        before.whole_experts if options.whole_experts is None else options.whole_experts,
+        before.experts if options.experts is None else _subset(origin.layout, options.experts),
+        before.spare_bytes if options.spare is None else options.spare,
+    )
+    if asked.copies > len(drives):
+        raise InputError(
+            f"{asked.copies} copies need as many drives, and there are {len(drives)}: add a "
+            "drive or lower --copies"
+        )
+    if not options.replan and _request(asked) == _request(before):
+        paths = {member.id: member.path for member in asked.members}
+        members = tuple(replace(member, path=paths[member.id]) for member in before.members)
+        kept = schedule(origin, replace(before, members=members))
+        if not _shortage(origin, kept):
+            return kept
+    fresh = schedule(origin, _share_out(origin, asked))
+    if shortage := _shortage(origin, fresh):
+        raise InputError(shortage)
+    return fresh
+
+
+def _request(plan: Plan) -> object:
+    rates = {member.id: member.rate for member in plan.members}
+    return rates, plan.copies, plan.whole_experts, plan.experts, plan.spare_bytes
+
+
+def _subset(layout: Layout, experts: Sequence[int]) -> tuple[int, ...] | None:
+    chosen, count = tuple(sorted(set(experts))), layout.experts.per_layer
+    if not chosen or chosen[0] < 0 or chosen[-1] >= count:
+        raise InputError(f"a share must be some of the experts 0 to {count - 1}")
+    return None if len(chosen) == count else chosen
+
+
+def _members(drives: Sequence[Drive], found: StoreSet, before: Plan, replan: bool) -> list[Member]:
+    """A rate of 0 is yet to be measured. A blank drive succeeds the one that had its path."""
+    members: list[Member] = []
+    rates = {member.id: member.rate for member in before.members}
+    present = {store.manifest.drive for store in found.stores}
+    for drive in drives:
+        if store := found.on(drive.path):
+            name = store.manifest.drive
+        else:
+            gone = (m for m in before.members if m.id not in present)
+            name = next((m.id for m in gone if same_path(m.path, drive.path)), "")
+        if not name or any(member.id == name for member in members):  # or a copy of a store
+            name = os.urandom(8).hex()
+        rate = drive.limit or (0 if replan else rates.get(name, 0))
+        members.append(Member(name, str(drive.path), float(rate)))
+    return members
+
+
+def _share_out(origin: Origin, plan: Plan) -> Plan:
+    layout, paths = origin.layout, [Path(member.path) for member in plan.members]
+    sizes = _layer_sizes(layout, plan)
+    total = sum(sizes)
+    rates = _rates(paths, [member.rate for member in plan.members], total)
+    # A drive holds one layer twice while it is rewritten or repaired. Headers, rounding and the
+    # file system take a little of every file.
+    slack = origin.small_bytes() + len(sizes) * 16 * PAGE + total // 1000
+    slack += len(sizes) * layout.expert_bytes if plan.whole_experts else 0
+    rooms = [room - slack for room in _rooms(paths, rates)]
+    needs = total + max(sizes)
+    shares = divide(rates, [room / needs for room in rooms], plan.copies)
+    if shares is None:
+        usable = sum(max(0, min(room, needs)) for room in rooms)
+        raise InputError(
+            f"{'one copy' if plan.copies == 1 else f'{plan.copies} copies'} of the model will "
+            f"take {format_size(plan.copies * needs)} while being written, and the drives have "
+            f"room for {format_size(usable)}: free some space or add a drive"
+        )
+
+    experts, members = placed_experts(layout, plan), []
+    each = sum(page_ceil(run.size) for run in layout.experts.runs) * (1 + 2 * SUM_BYTES / PAGE)
+    count = len(experts) * len(layout.experts.layers)
+    for member, rate, share, room in zip(plan.members, rates, shares, rooms, strict=True):
+        left = min(plan.spare_bytes, room - total * share / WHOLE - max(sizes))
+        cost = each if plan.whole_experts else each * (1 - share / WHOLE)
+        spare = min(count, int(left // cost)) if left > 0 and share < WHOLE else 0
+        members.append(replace(member, rate=rate, share=share, spare=spare))
+    hottest: list[tuple[int, int]] = []
+    if most := max(member.spare for member in members):
+        uses = read_usage(origin.identity.config)
+        everyone = ((layer, expert) for expert in experts for layer in layout.experts.layers)
+        hottest = sorted(everyone, key=lambda key: -uses[key])[:most]
+    return replace(plan, members=tuple(members), hottest=tuple(hottest))
+
+
+def _layer_sizes(layout: Layout, plan: Plan) -> list[int]:
+    sizes: Counter[int | None] = Counter()
+    for _, span in layout.trunk_ranges():
+        sizes[span.layer] += page_ceil(span.size)
+    expert = sum(page_ceil(run.size) for run in layout.experts.runs)
+    for layer in layout.experts.layers:
+        sizes[layer] += expert * len(placed_experts(layout, plan))
+    return [size + size // PAGE * SUM_BYTES for size in sizes.values()]
+
+
+def _existing(path: Path) -> Path:
+    return path if path.exists() else path.parent
+
+
+def _device(path: Path) -> int:
+    return _existing(path).stat().st_dev
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def _rates(paths: list[Path], given: list[float], total: int) -> list[float]:
+    """Folders on one device are measured once, and split its speed."""
+    unknown = [path for path, rate in zip(paths, given, strict=True) if not rate]
+    if not unknown or len(paths) == 1:
+        return given
+    devices = {_device(path): _existing(path) for path in unknown}
+    size = min(_SCRATCH, total, *(free_bytes(path) // 2 for path in unknown))
+    measured = dict(zip(devices, speed.measure(list(devices.values()), size), strict=True))
+    sharing = Counter(map(_device, paths))
+    return [
+        rate or float(round(measured[_device(path)] / sharing[_device(path)]))
+        for path, rate in zip(paths, given, strict=True)
+    ]
+
+
+def _held(path: Path) -> dict[str, int]:
+    """The sizes of a store's files."""
+    files = (file for file in store_folder(path).rglob("*") if file.is_file())
+    return {file.name: file.stat().st_size for file in files}
+
+
+def _rooms(paths: list[Path], rates: list[float]) -> list[int]:
+    """What each store may grow to. Folders on one device split its room by their speed."""
+    weights, rooms = [rate or 1 for rate in rates], []
+    for path, weight in zip(paths, weights, strict=True):
+        peers = [n for n, other in enumerate(paths) if _device(other) == _device(path)]
+        room = free_bytes(path) + sum(sum(_held(paths[n]).values()) for n in peers)
+        rooms.append(int(room * weight / sum(weights[n] for n in peers)))
+    return rooms
+
+
+def _shortage(origin: Origin, planned: Schedule) -> str | None:
+    """Walk through the writing, in which a layer's old files go once its new ones are there."""
+    paths = [Path(member.path) for member in planned.plan.members]
+    for device in dict.fromkeys(map(_device, paths)):
+        held = {n: _held(path) for n, path in enumerate(paths) if _device(path) == device}
+        peak = used = sum(
+            (0 if origin.found.on(paths[n]) else origin.small_bytes())
+            - sum(size for name, size in files.items() if name.endswith(".partial"))
+            for n, files in held.items()
+        )
+        for layer in planned.layers:
+            names = {n: layer[n].name for n in held}
+            used += sum(layer[n].size for n in held if names[n] not in held[n])
+            peak = max(peak, used)
+            used -= sum(
+                size
+                for n, files in held.items()
+                for name, size in files.items()
+                if name.startswith(file_prefix(layer[n].layer))
+                and name.endswith(".safetensors")
+                and name != names[n]
+            )
+        path = paths[next(iter(held))]
+        if peak > (free := free_bytes(path)):
+            return (
+                f"drive {path} needs {format_size(peak)} more and has {format_size(free)} free: "
+                "free some space or add a drive"
+            )
+    return None

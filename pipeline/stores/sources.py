@@ -1,0 +1,258 @@
+"""Where the bytes for stores come from: other stores, shards, Deltafin's files or the Hub."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe import hub
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.model import meta_folder, scan_in_place
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.formats import shards
+from deltafin_pipe.readers.formats.headers import Header, parse_header, read_header
+from deltafin_pipe.readers.layout import Layout, Weight
+from deltafin_pipe.readers.placement import Extent, Holdings, Placement
+from deltafin_pipe.readers.store import layer_file, uncached
+from deltafin_pipe.readers.store.checksums import Checksums, is_layer_file
+from deltafin_pipe.readers.store.manifest import HEADERS, SMALL_FILES, Identity
+from deltafin_pipe.readers.tensors import ITEM_BYTES, Encoding, Form, Tensor
+from deltafin_pipe.readers.textfiles import decode_text, read_json_object
+from deltafin_pipe.readers.units import page_ceil, page_floor
+from deltafin_pipe.stores import identity
+from deltafin_pipe.stores.finding import StoreSet
+
+CONFIG = f"{SMALL_FILES}/config.json"
+_NOT_KEPT = (shards.INDEX, "tensor_inventory_offsets.json", ".*")
+_AS_BYTES = Form(1, 1, Encoding("float", "U8"))
+
+
+class Want(NamedTuple):
+    """Bytes of a range from `start`, enough to fill `into`."""
+
+    range: int
+    start: int
+    into: memoryview
+
+
+class Remote(Protocol):
+    """Shards on the Hub."""
+
+    holdings: Holdings
+
+    def fetch(self, shard: str, parts: list[tuple[int, memoryview]]) -> None:
+        """Fill buffers from their offsets."""
+
+    def stop(self) -> None:
+        """Make fetches in other threads give up soon."""
+
+
+@dataclass
+class Origin:
+    """A model that is to be placed."""
+
+    name: str
+    layout: Layout  # with the shards' unused tensors too, without which no hash could be checked
+    identity: Identity
+    model: str
+    dtypes: dict[str, str]
+    small_files: dict[str, bytes]  # by their path in a store
+    found: StoreSet
+    root: Path | None = None
+    stamp: str = ""
+    in_place: list[Holdings] = field(default_factory=list)
+    remote: Remote | None = None
+
+    def small_bytes(self) -> int:
+        return sum(map(len, self.small_files.values())) + 2 * len(self.dtypes) * 256
+
+
+def is_small_file(name: str) -> bool:
+    """Whether stores carry it."""
+    kept = any(fnmatch(name, pattern) for pattern in (*hub.SMALL_FILES, "LICENSE*"))
+    return kept and "/" not in name and not any(fnmatch(name, no) for no in _NOT_KEPT)
+
+
+def header_path(shard: str) -> str:
+    return f"{HEADERS}/{shard}.json"
+
+
+def stored_headers(small_files: Mapping[str, bytes]) -> dict[str, Header]:
+    return {
+        Path(name).stem: parse_header(text, name)
+        for name, text in small_files.items()
+        if name.startswith(HEADERS)
+    }
+
+
+def parse_config(data: bytes, origin: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(decode_text(data, origin), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ModelError(f"{origin} is not a JSON object ({error}): check the model") from None
+
+
+def local_origin(name: str, root: Path | None, more: Sequence[Path], found: StoreSet) -> Origin:
+    """From the checkpoint in `root`, if there is one, files in `more` folders, and stores."""
+    folders, small = [*([root] if root else []), *more], {}
+    if root and (meta := meta_folder(root)):
+        read_json_object(meta / "config.json")  # for its errors
+        for path in sorted(meta.iterdir()):
+            if path.is_file() and is_small_file(path.name):
+                small[f"{SMALL_FILES}/{path.name}"] = path.read_bytes()
+    headers = {}
+    for path in (path for folder in folders for path in shards.shard_files(folder)):
+        headers[path.name] = read_header(path)
+        with open(path, "rb") as file:
+            small[header_path(path.name)] = file.read(headers[path.name].data_start)[8:]
+    origin = describe(name, small, headers, found)
+
+    config = parse_config(origin.small_files[CONFIG], "config.json")
+    seen: list[tuple[Identity, object]] = [(s.manifest.identity, s.drive) for s in found.stores]
+    for folder in folders:
+        origin.in_place.append(scan_in_place(folder, origin.layout))
+        held = Placement(origin.layout, origin.in_place[-1:])
+        ours = identity.identify(config, folder, held)
+        for theirs, place in seen:
+            identity.require_same(theirs, place, ours, folder)
+        seen.append((ours, folder))
+    origin.root, origin.stamp = root, identity.stamp(root) if root else origin.stamp
+    settle_identity(origin, [one for one, _ in seen])
+    return origin
+
+
+def describe(
+    name: str, small: dict[str, bytes], headers: dict[str, Header], found: StoreSet
+) -> Origin:
+    """From a source's small files and headers. Stores supply those that it lacks."""
+    inherited = found.newest.small_files if found.stores else {}
+    carried = {path: found.small_file(path) for path in inherited if path not in small}
+    small, headers = small | carried, headers | stored_headers(carried)
+    config = parse_config(small[CONFIG], f"the config.json of {name}")
+    if found.stores:
+        ours = Identity(identity.config_digest(config), {})
+        identity.require_same(found.newest.identity, found.stores[0].drive, ours, name)
+    dtypes = {n: entry.dtype for header in headers.values() for n, entry in header.tensors.items()}
+    layout = load_family(config, lambda: dtypes).layout
+
+    used = {t.name for _, span in layout.trunk_ranges() for t in span.tensors}
+    sample = layout.layer_ranges(layout.experts.layers[0])
+    shown = used.union(t.name for t in next(sample)[1].tensors)
+    for layer in layout.experts.layers:
+        used.update(t.name for _, span in layout.layer_ranges(layer) for t in span.tensors)
+    unused = []
+    for shard, header in sorted(headers.items()):
+        if used.isdisjoint(header.tensors):  # K3's vision shards
+            del small[header_path(shard)]
+            continue
+        for tensor in sorted(header.tensors.keys() - used):
+            entry = header.tensors[tensor]
+            if entry.dtype in ITEM_BYTES and all(entry.shape):
+                planes = (Tensor(tensor, entry.dtype, entry.shape),)
+                unused.append(Weight(f"unused {tensor}", "vector", _AS_BYTES, planes, None))
+    return Origin(
+        name,
+        Layout([*layout.trunk.values(), *unused], layout.experts),
+        Identity(identity.config_digest(config), {}),
+        "",
+        {tensor: dtypes[tensor] for tensor in sorted(shown) if tensor in dtypes},
+        dict(sorted(small.items())),
+        found,
+        stamp=found.newest.stamp if found.stores else "",
+    )
+
+
+def settle_identity(origin: Origin, identities: list[Identity]) -> None:
+    """A new model's id rests on the probes that every kind of source gives."""
+    origin.identity = identity.merge(identities)
+    if origin.found.stores:
+        origin.model = origin.found.newest.model
+        return
+    spans = map(origin.layout.describe, identity.few_probes(origin.layout))
+    probes = [origin.identity.probes.get(span.tensors[0].name, "") for span in spans]
+    origin.model = xxh3_64_hexdigest("".join([origin.identity.config, *probes]).encode())
+
+
+class Source:
+    """Reads ranges from whichever holder has them intact. Several threads may use it.
+
+    What comes from a store is checked first: a bad page must not get a new, matching sum.
+    """
+
+    def __init__(self, origin: Origin, stores_only: bool = False) -> None:
+        holdings, self.damage = [Holdings() for _ in origin.found.stores], []
+        for store, held in zip(origin.found.stores, holdings, strict=True):
+            self.damage += layer_file.scan(store, origin.layout, held)
+        holdings += [] if stores_only else origin.in_place
+        self._local = len(holdings)
+        self._remote = None if stores_only else origin.remote
+        holdings += [self._remote.holdings] if self._remote else []
+        self.placement = Placement(origin.layout, holdings or [Holdings()])
+
+    def read(self, wants: Sequence[Want], scratch: memoryview) -> None:
+        """`scratch` is aligned, and the longest read that will be made."""
+        remote: dict[str, list[tuple[int, memoryview]]] = {}
+        for index, position, into in wants:
+            extents = sorted(self.placement.extents(index))  # stores first, the Hub last
+            failed: dict[Extent, str] = {}
+            while len(into):
+                holders = (e for e in extents if e.start <= position < e.stop and e not in failed)
+                if not (extent := next(holders, None)):
+                    raise self._lost(index, list(failed.values()))
+                path = self.placement.files[extent.drive][extent.file]
+                offset, part = (
+                    extent.offset + position - extent.start,
+                    into[: extent.stop - position],
+                )
+                if extent.drive == self._local:
+                    remote.setdefault(path, []).append((offset, part))
+                    count, problem = len(part), ""
+                else:
+                    count, problem = _read_file(path, offset, part, scratch)
+                if count:
+                    position, into, failed = position + count, into[count:], {}
+                if problem:
+                    failed[extent] = problem
+        if self._remote:
+            for shard, parts in remote.items():
+                self._remote.fetch(shard, parts)
+
+    def stop(self) -> None:
+        if self._remote:
+            self._remote.stop()
+
+    def _lost(self, index: int, problems: list[str]) -> ModelError:
+        name = self.placement.layout.describe(index).tensors[0].name
+        cause = next(iter(problems + self.damage), "no drive holds it all")
+        return ModelError(
+            f"there is no intact copy of {name} ({cause}): give the checkpoint as MODEL, or add "
+            "a drive that holds a copy"
+        )
+
+
+def _read_file(path: str, offset: int, into: memoryview, scratch: memoryview) -> tuple[int, str]:
+    """How many good bytes were read, and what stopped it, if anything went wrong."""
+    first = page_floor(offset)
+    skip = offset - first
+    pages = scratch[: page_ceil(skip + len(into))]
+    wanted, problem = min(len(into), len(pages) - skip), ""
+    try:
+        fd = uncached.open_uncached(path)
+        try:
+            good = uncached.read_into(fd, pages, first)
+            if good < skip + wanted:
+                problem = f"{path} is cut short"
+            if is_layer_file(path) and (bad := Checksums(path, fd).bad_pages(first, pages[:good])):
+                good, problem = bad[0] - first, f"bad checksum at byte {bad[0]:,} of {path}"
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return 0, f"cannot read {path}: {error.strerror}"
+    count = max(0, min(wanted, good - skip))
+    into[:count] = pages[skip : skip + count]
+    return count, problem

@@ -1,0 +1,61 @@
+"""Measuring how fast drives read, for want of a `limit=`."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from deltafin_pipe.readers.direct import drop_cached
+from deltafin_pipe.readers.drives import DEFAULT_READERS
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.store import uncached
+
+_READ = 2**22
+_SECONDS_A_GIB = 4.0
+
+
+def measure(folders: Sequence[Path], size: int) -> list[float]:
+    """Bytes a second of each, all reading at once, since drives may share a hub.
+
+    Each reads a scratch file of about `size` bytes that is written and read past the page cache.
+    """
+    blocks = max(DEFAULT_READERS, size // _READ)
+    with ExitStack() as stack, ThreadPoolExecutor(len(folders) * DEFAULT_READERS) as pool:
+        try:
+            fds = [stack.enter_context(tempfile.TemporaryFile(dir=f)).fileno() for f in folders]
+            list(pool.map(lambda fd: _fill(fd, blocks), fds))
+            seconds = _SECONDS_A_GIB * blocks * _READ / 2**30
+            runs = [
+                [pool.submit(_read, fd, n, blocks, seconds) for n in range(DEFAULT_READERS)]
+                for fd in fds
+            ]
+            return [sum(reader.result() for reader in readers) for readers in runs]
+        except OSError as error:
+            raise InputError(
+                f"cannot measure {' or '.join(map(str, folders))} ({error.strerror}): check that "
+                "each is writable and has room, or give its speed with limit="
+            ) from None
+
+
+def _fill(fd: int, blocks: int) -> None:
+    uncached.bypass_cache(fd)
+    buffer = uncached.aligned_buffer(_READ)
+    buffer[:] = os.urandom(_READ)  # zeros could be compressed away
+    for block in range(blocks):
+        uncached.write_all(fd, buffer, block * _READ)
+    uncached.sync(fd)
+    drop_cached(fd)
+
+
+def _read(fd: int, reader: int, blocks: int, seconds: float) -> float:
+    buffer, done, start = uncached.aligned_buffer(_READ), 0, time.perf_counter()
+    while True:
+        for block in range(reader, blocks, DEFAULT_READERS):
+            done += uncached.read_into(fd, buffer, block * _READ)
+            if (elapsed := time.perf_counter() - start) >= seconds:
+                return done / elapsed
+        if not uncached.is_uncached(fd):  # a second pass would come from memory
+            return done / elapsed

@@ -1,0 +1,201 @@
+"""A layer file: one drive's pieces of one layer, as safetensors.
+
+    header | pieces | padding | data | checksums
+
+Pieces name their bytes by tensor, so a file means the same under any layout.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.layout import Layout
+from deltafin_pipe.readers.placement import Holdings
+from deltafin_pipe.readers.store import FORMAT, VERSION
+from deltafin_pipe.readers.store.checksums import SUM_BYTES, Checksums
+from deltafin_pipe.readers.store.manifest import Store
+from deltafin_pipe.readers.tensors import Tensor
+from deltafin_pipe.readers.units import PAGE, page_ceil
+
+Table = NDArray[np.int64]
+TRUNK = -1
+"""In place of an expert's number."""
+
+
+class Run(msgspec.Struct, frozen=True):
+    """Tensors whose bytes follow each other. An expert's have `{expert}` in their names.
+
+    If it is `stacked`, the run is one expert's slice along the tensor's first axis.
+    """
+
+    tensors: tuple[Tensor, ...]
+    stacked: bool = False
+
+
+class LayerFile(NamedTuple):
+    model: str
+    layer: int | None  # None for what is outside the layers
+    runs: tuple[Run, ...]
+    pieces: Table  # expert, run, start, stop; in that order, as is the data
+
+    @property
+    def name(self) -> str:
+        """It follows from the content, so a file of the right name need not be written again."""
+        return f"{file_prefix(self.layer)}{xxh3_64_hexdigest(self.front())}.safetensors"
+
+    def offsets(self) -> Table:
+        """Where in the file each piece begins, and then where the checksums do."""
+        start = page_ceil(len(self._header())) + page_ceil(self.pieces.nbytes)
+        return np.cumsum(np.concatenate([[start], self._padded_sizes()]))
+
+    @property
+    def size(self) -> int:
+        covered = int(self.offsets()[-1])
+        return covered + covered // PAGE * SUM_BYTES
+
+    def front(self) -> bytes:
+        """All that comes before the data."""
+        table = self.pieces.astype("<i8").tobytes()
+        return self._header() + table.ljust(page_ceil(len(table)), b"\0")
+
+    def tensor_at(self, offset: int) -> str | None:
+        """What a page of the data belongs to, in words."""
+        offsets = self.offsets()
+        if not offsets[0] <= offset < offsets[-1]:
+            return None
+        row = int(np.searchsorted(offsets, offset, "right")) - 1
+        expert, run, start, _ = self.pieces[row].tolist()
+        tensors, position = self.runs[run].tensors, start + offset - int(offsets[row])
+        if self.runs[run].stacked:
+            return f"{tensors[0].name}[{expert}]"
+        names, end = [], 0
+        for tensor in tensors:
+            begin, end = end, end + tensor.nbytes
+            if begin < position + PAGE and position < end:
+                names.append(tensor.name.replace("{expert}", str(expert)))
+        return " or ".join(names)
+
+    def _padded_sizes(self) -> Table:
+        sizes: Table = -(-(self.pieces[:, 3] - self.pieces[:, 2]) // PAGE) * PAGE
+        return sizes
+
+    def _header(self) -> bytes:
+        table, data = self.pieces.nbytes, int(self._padded_sizes().sum())
+        start = page_ceil(table)
+        end, length = start + data, PAGE
+        metadata = {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "model": self.model,
+            "layer": "" if self.layer is None else str(self.layer),
+            "runs": msgspec.json.encode(self.runs).decode(),
+        }
+        while True:  # the sums cover the header, which counts them
+            pages = (length + end) // PAGE
+            text = msgspec.json.encode(
+                {
+                    "__metadata__": metadata,
+                    "pieces": _entry("I64", [len(self.pieces), 4], 0, table),
+                    "padding": _entry("U8", [start - table], table, start),
+                    "data": _entry("U8", [data], start, end),
+                    "checksums": _entry("U64", [pages], end, end + pages * SUM_BYTES),
+                }
+            )
+            if 8 + len(text) <= length:
+                return (length - 8).to_bytes(8, "little") + text.ljust(length - 8)
+            length += PAGE
+
+
+def _entry(dtype: str, shape: list[int], start: int, stop: int) -> dict[str, Any]:
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+
+
+def file_prefix(layer: int | None) -> str:
+    return "outer-" if layer is None else f"layer-{layer:03}-"
+
+
+def expert_runs(layout: Layout, layer: int | None) -> list[Run]:
+    if layer not in layout.experts.layers:
+        return []
+    return [
+        Run(
+            tuple(t._replace(name=t.name.replace("{layer}", str(layer))) for t in run.tensors),
+            run.stacked,
+        )
+        for run in layout.experts.runs
+    ]
+
+
+def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
+    """Its description and offsets, checked against their sums; the data is not read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size, sums = os.fstat(file.fileno()).st_size, Checksums(str(path), file.fileno())
+            if size != (whole := sums.covered() + sums.covered() // PAGE * SUM_BYTES):
+                raise ModelError(f"{path} has {size:,} bytes, not {whole:,}")
+            length = 8 + int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
+            text = os.pread(file.fileno(), length, 0)
+            sums.check(0, memoryview(text))
+            header = msgspec.json.decode(text[8:])
+            table = os.pread(file.fileno(), header["data"]["data_offsets"][0], length)
+            sums.check(length, memoryview(table))
+        metadata = header["__metadata__"]
+        found = LayerFile(
+            metadata["model"],
+            int(metadata["layer"]) if metadata["layer"] else None,
+            msgspec.json.decode(metadata["runs"], type=tuple[Run, ...]),
+            np.frombuffer(table, "<i8", header["pieces"]["shape"][0] * 4).reshape(-1, 4),
+        )
+    except (OSError, ValueError, LookupError, TypeError, msgspec.DecodeError) as error:
+        if isinstance(error, OSError) and not hasattr(error, "offset"):
+            raise ModelError(f"{path} cannot be read ({error.strerror})") from None
+        raise ModelError(f"{path} has a damaged header") from None
+    if found.model != model:
+        raise ModelError(f"{path} belongs to another model")
+    return found, np.cumsum(np.concatenate([[length + len(table)], found._padded_sizes()]))
+
+
+class RangeFinder:
+    """Gives a layout's range numbers to pieces."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._trunk = {Run(span.tensors): index for index, span in layout.trunk_ranges()}
+
+    def ranges(self, file: LayerFile) -> Table:
+        """One for each piece; negative where the layout has no such range."""
+        ours = expert_runs(self._layout, file.layer)
+        first = self._layout.first_expert(file.layer) if ours and file.layer is not None else 0
+        bases = np.array(
+            [
+                first * len(ours) + ours.index(run) if run in ours else self._trunk.get(run, -1)
+                for run in file.runs
+            ],
+            np.int64,
+        )[file.pieces[:, 1]]
+        return np.where(bases < 0, -1, bases + np.maximum(file.pieces[:, 0], 0) * len(ours))
+
+
+def scan(
+    store: Store, layout: Layout, holdings: Holdings, paths: Iterable[Path] | None = None
+) -> list[str]:
+    """Add what a store holds. Returns what is wrong with the files that had to be left out."""
+    finder, problems = RangeFinder(layout), []
+    for path in store.layer_files() if paths is None else paths:
+        try:
+            file, offsets = read_layer_file(path, store.manifest.model)
+        except ModelError as error:
+            problems.append(str(error))
+            continue
+        ranges = finder.ranges(file)
+        number = np.full(len(ranges), holdings.add_file(path))
+        columns = (ranges, file.pieces[:, 2], file.pieces[:, 3], number, offsets[:-1])
+        holdings.rows.extend(zip(*(c[ranges >= 0].tolist() for c in columns), strict=True))
+    return problems

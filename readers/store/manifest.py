@@ -1,0 +1,147 @@
+"""A store's manifest: which model it holds, which drive it is, and the plan that it follows."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.store import FOLDER, FORMAT, VERSION
+from deltafin_pipe.readers.store.uncached import write_atomically
+
+COPIES = ("manifest.json", "manifest-copy.json")  # so that one bad sector cannot cost a store
+SMALL_FILES = "model"
+HEADERS = "headers"
+WHOLE = 2**20
+"""The share of a drive that holds everything."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What tells one model from another, whatever form its files have."""
+
+    config: str
+    probes: dict[str, str]  # tensor -> digest of its first bytes
+    revision: str | None = None  # the Hub's commit
+    hashes: dict[str, str] = {}  # shard -> the Hub's SHA-256
+
+
+class Member(msgspec.Struct, frozen=True):
+    """One of the drives of a plan."""
+
+    id: str
+    path: str  # where it was mounted when the plan was last carried out
+    rate: float  # bytes a second; 0 for a lone drive, which is not measured
+    share: int = 0  # of every slab, out of WHOLE
+    spare: int = 0  # how many of the hottest experts it holds whole as well
+
+
+class Plan(msgspec.Struct, frozen=True):
+    members: tuple[Member, ...]
+    copies: int = 1
+    whole_experts: bool = False
+    experts: tuple[int, ...] | None = None  # of each layer; None is all
+    spare_bytes: int = 0  # the most that a drive gives to extra copies
+    hottest: tuple[tuple[int, int], ...] = ()  # layer, expert
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    model: str  # also in each layer file
+    name: str  # the Hub's id, or the folder that it came from
+    identity: Identity
+    stamp: str  # of the source's shards, so that an unchanged source is not probed again
+    dtypes: dict[str, str]
+    small_files: dict[str, str]  # path in the store -> digest
+    plan: Plan
+    serial: int  # the highest is the newest
+    drive: str
+    files: tuple[str, ...]  # the layer files that the plan gives this drive
+    complete: bool
+    leaving: tuple[Member, ...] = ()  # not in the plan, and needed until it is complete
+    unchecked: tuple[str, ...] = ()  # shards whose download has not yet matched its hash
+
+
+class _Envelope(msgspec.Struct):
+    format: str
+    version: int
+    checksum: str = ""
+    store: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class DamagedStoreError(ModelError):
+    pass
+
+
+class Store(NamedTuple):
+    drive: Path
+    manifest: Manifest
+
+    @property
+    def folder(self) -> Path:
+        return store_folder(self.drive)
+
+    def layer_files(self) -> list[Path]:
+        return layer_files(self.folder)
+
+    def small_file(self, name: str) -> bytes | None:
+        """Its content, if that is intact."""
+        with suppress(OSError):
+            data = (self.folder / name).read_bytes()
+            if xxh3_64_hexdigest(data) == self.manifest.small_files.get(name):
+                return data
+        return None
+
+    def save(self) -> None:
+        body = msgspec.json.encode(self.manifest)
+        envelope = _Envelope(FORMAT, VERSION, xxh3_64_hexdigest(body), msgspec.Raw(body))
+        for name in COPIES:
+            write_atomically(self.folder / name, msgspec.json.encode(envelope))
+
+
+def store_folder(drive: Path) -> Path:
+    return drive if drive.name == FOLDER else drive / FOLDER
+
+
+def layer_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.safetensors"))
+
+
+def find_store(drive: Path) -> Store | None:
+    folder = store_folder(drive)
+    for name in COPIES:
+        if manifest := read_manifest(folder / name):
+            return Store(drive, manifest)
+    if layer_files(folder) or any((folder / name).exists() for name in COPIES):
+        raise DamagedStoreError(
+            f"{folder} has no intact manifest: delete that folder, and fill the drive again with "
+            "`deltafin-pipe place`"
+        )
+    return None
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """None if it is absent or damaged."""
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        if envelope.format != FORMAT:
+            return None
+        if envelope.version > VERSION:
+            raise ModelError(
+                f"{path} is of store version {envelope.version}, and this release reads version "
+                f"{VERSION}: upgrade deltafin-pipe"
+            )
+        if envelope.version != VERSION or envelope.checksum != xxh3_64_hexdigest(
+            bytes(envelope.store)
+        ):
+            return None
+        manifest = msgspec.json.decode(envelope.store, type=Manifest)
+    except PermissionError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check its owner") from None
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    inside = all(
+        Path(name).parent.as_posix() in (SMALL_FILES, HEADERS) and Path(name).name != ".."
+        for name in manifest.small_files
+    )
+    return manifest if inside else None
