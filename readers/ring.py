@@ -54,31 +54,37 @@ class Ring:
         return self.memory[index * self.slot_bytes : (index + 1) * self.slot_bytes]
 
 
-def create_ring(slots: int, slot_bytes: int, mailbox_bytes: int = 0) -> RingSpec:
-    """The caller closes the descriptor."""
-    spec = RingSpec(-1, slots, slot_bytes, page_ceil(mailbox_bytes))
+def create_ring(
+    slots: int, slot_bytes: int, mailbox_bytes: int = 0, fd: int | None = None
+) -> RingSpec:
+    """Size `fd`, or a new object: macOS allows that once. The caller closes the descriptor."""
+    spec = RingSpec(
+        shared_memory() if fd is None else fd, slots, slot_bytes, page_ceil(mailbox_bytes)
+    )
     try:
-        return spec._replace(fd=_shared_memory(spec.nbytes))
-    except (OSError, ValueError, MemoryError, posix_ipc.Error) as error:
+        os.ftruncate(spec.fd, spec.nbytes)
+    except OSError as error:
+        if fd is None:
+            os.close(spec.fd)
         raise InputError(
-            f"cannot make a ring of {format_size(spec.nbytes)} in shared memory ({error}): "
-            "lower --cache or --memory"
+            f"cannot make a ring of {format_size(spec.nbytes)} in shared memory "
+            f"({error.strerror}): lower --cache or --memory"
         ) from None
+    return spec
 
 
-def _shared_memory(size: int) -> int:
-    if sys.platform == "linux":
-        # The same kind of object as shm_open's, but outside the quota of /dev/shm. That quota is
-        # 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
-        fd = os.memfd_create("deltafin-pipe-ring")
-    else:
+def shared_memory() -> int:
+    """An empty, nameless object, which a child can inherit before its size is known."""
+    try:
+        if sys.platform == "linux":
+            # The same kind of object as shm_open's, but outside the quota of /dev/shm. That quota
+            # is 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
+            return os.memfd_create("deltafin-pipe-ring")
         # macOS allows 31 bytes of name.
         memory = posix_ipc.SharedMemory(f"/dfp-{secrets.token_hex(8)}", posix_ipc.O_CREX)
         memory.unlink()
-        fd = int(memory.fd)
-    try:
-        os.ftruncate(fd, size)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+        return int(memory.fd)
+    except (OSError, posix_ipc.Error) as error:
+        raise InputError(
+            f"cannot make shared memory ({error}): run outside the sandbox that forbids it"
+        ) from None

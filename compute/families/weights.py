@@ -42,7 +42,8 @@ class Declarations:
             raise ModelError("config.json's quantization is not an object: download it again")
         self.weights: list[Weight] = []
         self.layer: int | None = None
-        self._dtype, self._quantization, self._prefix = dtype, quantization, prefix
+        self._dtype, self._prefix = dtype, prefix
+        self._quantization: Any = quantization
 
     def form(self, name: str, rows: int, cols: int) -> Form:
         return Form(rows, cols, self._encoding(self._prefix + name, cols))

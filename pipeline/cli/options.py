@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -81,6 +82,7 @@ engine_options = group(
     drive_option,
     click.option("--memory", type=SIZE, help="Budget for all processes.  [default: what is free]"),
     click.option("--cache", type=SIZE, help="Experts kept for reuse.  [default: the rest of it]"),
+    click.option("--ring", type=SIZE, help="Slots for reads and read-ahead.  [default: up to 1GB]"),
     click.option(
         "--backend",
         type=click.Choice(["auto", "mlx", "native"]),
@@ -113,5 +115,20 @@ engine_options = group(
         metavar="SECONDS",
         help="Give up on a silent drive that no other can replace.  [default: 30]",
     ),
+    click.option("--verify-reads", is_flag=True, help="Check a store's sums as reads arrive."),
+    click.option(
+        "--trace",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write a Perfetto trace of every read, wait and kernel.",
+    ),
     log_options,
+)
+
+# These are the fields of Sampling.
+sampling_options = group(
+    click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
+    click.option("--top-p", type=float, default=1.0, help="Keep this much of the probability."),
+    click.option("--top-k", type=int, default=0, help="Keep this many tokens."),
+    click.option("--min-p", type=float, default=0.0, help="Drop tokens this far below the best."),
+    click.option("--seed", type=int, help="Makes sampling repeatable."),
 )

@@ -1,19 +1,21 @@
 """Progress bars with the time left, on standard error and only on a terminal."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from deltafin_pipe.readers.logs import log
 
-Report = Callable[[float, float], None]
-"""Takes how much is done, and the total."""
+
+class Report(Protocol):
+    def __call__(self, done: float, total: float, note: str = "", /) -> None: ...
 
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Report]:
     if not sys.stderr.isatty() or log.settings.json:
-        yield lambda done, total: None
+        yield lambda done, total, note="": None
         return
     from rich import progress
     from rich.console import Console
@@ -26,12 +28,12 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Report]:
         progress.BarColumn(),
         *amount,
         progress.TimeRemainingColumn(),
-        "left",
+        "left  {task.fields[note]}",
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
         speed_estimate_period=600,  # one layer of a long prefill can take a minute
     ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(label, total=None, note="")
+        yield lambda done, total, note="": bar.update(task, completed=done, total=total, note=note)

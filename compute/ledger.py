@@ -1,0 +1,46 @@
+"""Counting what the passes used, for statistics and for the usage record."""
+
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Ids
+from deltafin_pipe.compute.messages import Counts
+from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.readers.layout import Layout
+from deltafin_pipe.readers.messages import Account, Counters
+
+
+class Ledger:
+    def __init__(self, layout: Layout, slabs: SlabClient) -> None:
+        self._slabs, self._per_layer = slabs, layout.experts.per_layer
+        self._usage = np.zeros(layout.expert_slabs, np.int64)
+        self._prefilled = np.zeros(layout.expert_slabs, bool)
+
+    def begin_prefill(self) -> None:
+        """Distinct experts are counted from here, over however many passes it takes."""
+        self._prefilled[:] = False
+
+    def count_pass(self, account: Account, routes: Ids) -> None:
+        """`routes` is [layers, T, K]."""
+        first = np.arange(len(routes))[:, None, None] * self._per_layer
+        slabs, uses = np.unique(routes + first, return_counts=True)
+        totals = self._slabs.totals
+        totals[f"{account}.passes"] += 1
+        totals[f"{account}.layer_passes"] += len(routes)
+        totals[f"{account}.expert_uses"] += len(slabs)
+        if account == "prefill":
+            totals["prefill.distinct_experts"] += int((~self._prefilled[slabs]).sum())
+            self._prefilled[slabs] = True
+        else:
+            self._usage[slabs] += uses
+
+    def since(self, start: Counters) -> Counts:
+        now = self._slabs.counters()
+        change = {key: value - start.totals.get(key, 0) for key, value in now.totals.items()}
+        return Counts(change, now.direct)
+
+    def take_usage(self) -> dict[int, int]:
+        """Decode's uses of each expert since the last call. Prefill reads them all alike."""
+        used = np.flatnonzero(self._usage)
+        usage = dict(zip(used.tolist(), self._usage[used].tolist(), strict=True))
+        self._usage[:] = 0
+        return usage

@@ -1,0 +1,107 @@
+"""The messages between the main process and compute, in the order in which they are sent."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin_pipe.compute.backends.base import Ids
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.readers.ring import RingSpec
+from deltafin_pipe.readers.tensors import Floats
+
+
+class Choose(NamedTuple):
+    """Main -> compute: the backend and dtype asked for, either of which may be "auto"."""
+
+    backend: str
+    dtype: str
+
+
+class Hardware(NamedTuple):
+    """Compute -> main: what was chosen, for the memory plan."""
+
+    backend: str
+    dtype: str
+    device: str  # "cpu", "metal" or "cuda"
+    device_bytes: int | None = None  # Metal's working set, or the free memory of a CUDA card
+
+    @property
+    def item(self) -> int:
+        """The bytes of one activation."""
+        return 2 if self.dtype == "bfloat16" else 4
+
+
+class Load(NamedTuple):
+    """Main -> compute. Answered by Progress, then Loaded."""
+
+    family: Family
+    ring: RingSpec
+    router_fd: int
+    streamed: frozenset[str]  # trunk matrices that are not kept
+    rows_per_pass: int
+    sequences: int
+    threads: int
+    predict: bool
+    trace: Path | None
+
+
+class Loaded(NamedTuple):
+    device: str
+
+
+class Submit(NamedTuple):
+    """Main -> compute. Answered by Progress, Tokens, and always one Finished."""
+
+    request: int
+    prompt: Sequence[int]
+    max_new: int
+    stop_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    logprobs: int | None = None  # how many of the best to report; None for not even the token's
+    live: bool = False  # send counts with each Progress and Token
+    record_routes: bool = False
+    record_logits: bool = False
+
+
+class Cancel(NamedTuple):
+    request: int
+
+
+class Counts(NamedTuple):
+    """What the whole engine did while one request ran, by dotted name."""
+
+    totals: Mapping[str, float]
+    direct: Sequence[bool]
+
+
+class Progress(NamedTuple):
+    request: int | None  # None while loading
+    done: int
+    total: int
+    counts: Counts | None = None
+
+
+class Token(NamedTuple):
+    request: int
+    token: int
+    logprob: float | None
+    top: Sequence[tuple[int, float]]
+    digest: str  # of the logits so far: the main process may stop before compute does
+    time: float  # by `time.monotonic`
+    counts: Counts | None = None
+
+
+class Recording(NamedTuple):
+    """For every position that was fed to the model."""
+
+    routes: Ids | None  # [layers with experts, T, K]
+    logits: Floats | None  # [T, V]
+
+
+class Finished(NamedTuple):
+    request: int
+    reason: str  # "stop", "length" or "cancelled"
+    counts: Counts
+    usage: Mapping[int, int]  # uses of each expert slab since the last Finished
+    recording: Recording

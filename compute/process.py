@@ -1,0 +1,60 @@
+"""The compute process: owns the trunk and sequence state, and runs the passes on one thread."""
+
+import threading
+import time
+from queue import SimpleQueue
+
+from deltafin_pipe.compute.backends.choose import choose_hardware, make_backend
+from deltafin_pipe.compute.backends.traced import trace_backend
+from deltafin_pipe.compute.batcher import Batcher
+from deltafin_pipe.compute.experts import StreamingExperts
+from deltafin_pipe.compute.forward import Runtime
+from deltafin_pipe.compute.mailbox import Mailbox
+from deltafin_pipe.compute.messages import Cancel, Hardware, Load, Loaded, Progress, Submit
+from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.compute.trunk import StreamingTrunk
+from deltafin_pipe.readers.channel import Channel, channel_from
+from deltafin_pipe.readers.child import child_main
+from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.trace import Tracer
+
+
+def serve(main: Channel) -> None:
+    hardware = choose_hardware(*main.receive())
+    main.send(hardware)
+    load: Load = main.receive()
+    runtime = _load(load, hardware, main)
+    main.send(Loaded(runtime.ops.device))
+    inbox: SimpleQueue[Submit | Cancel] = SimpleQueue()
+
+    def listen() -> None:
+        while True:
+            inbox.put(main.receive())
+
+    threading.Thread(target=listen, daemon=True).start()
+    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences).run()
+
+
+def _load(load: Load, hardware: Hardware, main: Channel) -> Runtime:
+    family, ring = load.family, Ring(load.ring)
+    ops = make_backend(hardware, ring, load.threads)
+    tracer = Tracer(load.trace, "compute") if load.trace else None
+    if tracer:
+        trace_backend(ops, tracer)
+    slabs = SlabClient(channel_from(load.router_fd), ops.wave, tracer)
+    trunk = StreamingTrunk(family, ops, slabs, load.streamed)
+    next_report = 0.0
+
+    def report(done: int, total: int) -> None:
+        nonlocal next_report
+        if time.monotonic() >= next_report:
+            next_report = time.monotonic() + 0.1
+            main.send(Progress(None, done, total))
+
+    trunk.load(ring, report)
+    mailbox = Mailbox(ring, family.hidden_size) if load.predict else None
+    return Runtime(family, ops, slabs, trunk, StreamingExperts(family, ops, trunk, slabs, mailbox))
+
+
+if __name__ == "__main__":
+    child_main(serve)

@@ -1,0 +1,35 @@
+"""What the commands that generate do first."""
+
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from deltafin_pipe import hub
+from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.engine import Engine
+from deltafin_pipe.readers.logs import log
+
+
+def take_sampling(options: dict[str, Any]) -> Sampling:
+    """Remove the `sampling_options` from a command's arguments."""
+    return Sampling(**{field.name: options.pop(field.name) for field in fields(Sampling)})
+
+
+def open_engine(**options: Any) -> Engine:
+    """From `engine_options`, saying what the user should know about the model."""
+    if options["model"] is None and not options["drives"]:
+        _notice(
+            f"No MODEL was given: using {hub.DEMO_MODEL}, a small demonstration model (2.7 GB)."
+        )
+    engine = Engine(**options)
+    if options["trunk"] == "int8":
+        _notice("The trunk is int8, which is lossy: this is not exactly the published model.")
+    return engine
+
+
+def _notice(text: str) -> None:
+    if log.settings.json:
+        log.warning(text)
+    else:
+        click.echo(text, err=True)

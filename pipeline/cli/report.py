@@ -1,0 +1,59 @@
+"""Statistics for people."""
+
+from typing import Any
+
+from deltafin_pipe.readers.units import format_size
+
+
+def describe_stats(stats: dict[str, Any]) -> str:
+    prefill, decode, guesses = stats["prefill"], stats["decode"], stats["prediction"]
+    memory = stats["memory"]
+    lines = [
+        f"backend     {stats['backend']} on {stats['device']}, {stats['dtype']} activations, "
+        f"{stats['trunk']} trunk{', synthetic weights' if stats['synthetic'] else ''}",
+        f"memory      {format_size(memory['trunk'])} of trunk kept, "
+        f"{format_size(memory['trunk_streamed'])} streamed, {format_size(memory['cache'])} of cache",
+        f"time        load {stats['load_s']:.2f} s, first token {_number(stats['ttft_s'])} s, "
+        f"{_number(stats['steady_tok_s'])} tok/s steady, "
+        f"{_number(stats['inclusive_tok_s'])} inclusive",
+        f"prefill     {prefill['passes']} x {prefill['rows_per_pass']:,} rows, "
+        f"{prefill['expert_reads']:,} reads of {prefill['distinct_experts']:,} experts, "
+        f"{_reads(prefill)}",
+        f"decode      {decode['expert_uses']:,} uses, {_hits(decode)} cache hits, {_reads(decode)}",
+        f"prediction  recall {_share(guesses['recall'])}, precision {_share(guesses['precision'])}, "
+        f"{format_size(guesses['wasted_bytes'])} wasted",
+    ]
+    lines += [
+        f"drive       {drive['path']}: {format_size(drive['bytes_read'])}, {drive['readers']} "
+        f"readers, {'direct' if drive['direct_io'] else 'buffered'}, last in "
+        f"{drive['finished_last']:,} layers"
+        for drive in stats["drives"]
+    ]
+    return "\n".join(lines)
+
+
+def describe_interval(now: dict[str, Any], before: dict[str, Any], seconds: float) -> str:
+    """One line on what happened between two readings."""
+    rates = " + ".join(
+        f"{format_size((new['bytes_read'] - old['bytes_read']) / seconds)}/s"
+        for new, old in zip(now["drives"], before["drives"], strict=True)
+    )
+    waited = sum(now[phase]["wait_s"] - before[phase]["wait_s"] for phase in ("prefill", "decode"))
+    waiting = _share(min(1.0, waited / seconds))
+    return f"drives {rates} | cache hits {_hits(now['decode'])} | waiting {waiting}"
+
+
+def _hits(decode: dict[str, Any]) -> str:
+    return _share(decode["cache_hits"] / decode["expert_uses"] if decode["expert_uses"] else None)
+
+
+def _reads(phase: dict[str, Any]) -> str:
+    return f"{format_size(phase['bytes_read'])} read, {phase['wait_s']:.2f} s waiting"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}" if value < 1 else f"{value:.2f}"
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"

@@ -1,0 +1,124 @@
+"""`deltafin-pipe run`."""
+
+import dataclasses
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from deltafin_pipe.cli.opening import open_engine, take_sampling
+from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options
+from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.cli.report import describe_stats
+from deltafin_pipe.cli.screen import Screen
+from deltafin_pipe.engine import DEFAULT_MAX_NEW, Prompt
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.textfiles import decode_text, read_text
+from deltafin_pipe.text import ChatOptions
+
+
+def _parse_ids(text: str) -> list[int]:
+    words = re.findall(r"[^\s,\[\]]+", text)
+    if bad := [word for word in words if not re.fullmatch(r"-?\d{1,18}", word)]:
+        raise InputError(f"{bad[0]!r} is not a token id: write them like 1,2,3")
+    return list(map(int, words))
+
+
+@click.command("run")
+@click.option("--prompt", help="The text to continue, or with --chat to answer.")
+@click.option("--prompt-file", metavar="FILE", help="The same from a file; - is standard input.")
+@click.option("--prompt-ids", type=Parsed("ids", _parse_ids), help="Token ids, like 1,2,3.")
+@click.option("--chat", is_flag=True, help="Send the prompt as a user's message.")
+@click.option("--system", help="With --chat: a system message.")
+@click.option(
+    "--thinking",
+    type=click.Choice(["off", "low", "high", "max"]),
+    help="With --chat: how hard a reasoning model thinks.  [default: max]",
+)
+@click.option("--max-new", type=click.IntRange(1), default=DEFAULT_MAX_NEW, show_default=True)
+@click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the model's own stop tokens.")
+@sampling_options
+@click.option("--logprobs", type=click.IntRange(0), metavar="K", help="The best K, for --json.")
+@click.option("--stats", is_flag=True, help="Show reads, hits and waiting; live on a terminal.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+@engine_options
+def command(
+    prompt: str | None,
+    prompt_file: str | None,
+    prompt_ids: list[int] | None,
+    chat: bool,
+    system: str | None,
+    thinking: str | None,
+    max_new: int,
+    stop: tuple[str, ...],
+    ignore_eos: bool,
+    logprobs: int | None,
+    stats: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Generate text from one prompt.
+
+    MODEL is a folder or a Hugging Face id. Without it, a small demonstration model is downloaded.
+    """
+    sampling = take_sampling(options)
+    request = _read_prompt(prompt, prompt_file, prompt_ids)
+    chat_options = None
+    if chat:
+        request, chat_options = _as_chat(request, system, thinking)
+    elif system is not None or thinking is not None:
+        raise click.UsageError("--system and --thinking need --chat")
+    if "" in stop:
+        raise click.UsageError("--stop is empty: give it some text")
+
+    with open_engine(**options) as engine:
+        ids = engine.encode(request, chat_options)
+        with progress_bar("loading", in_bytes=True) as report:
+            engine.load(len(ids), max_new, report)
+        with Screen(show_text=not as_json, live=stats) as screen:
+            generation = engine.stream(
+                ids,
+                max_new=max_new,
+                sampling=sampling,
+                stop=stop,
+                ignore_eos=ignore_eos,
+                logprobs=logprobs,
+                chat=chat_options,
+                progress=screen.prefilled,
+                _live=screen.live,
+            )
+            screen.follow(generation)
+        result = generation.result()
+    if as_json:
+        calls = [call._asdict() for call in result.tool_calls]
+        click.echo(json.dumps({**dataclasses.asdict(result), "tool_calls": calls}))
+    if stats:
+        click.echo(describe_stats(result.stats), err=True)
+
+
+def _read_prompt(text: str | None, file: str | None, ids: list[int] | None) -> Prompt:
+    given = [source for source in (text, file, ids) if source is not None]
+    if len(given) != 1:
+        raise click.UsageError("give exactly one of --prompt, --prompt-file and --prompt-ids")
+    prompt = given[0]
+    if file == "-":
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
+    elif file is not None:
+        prompt = read_text(Path(file))
+    if not prompt:
+        raise InputError("the prompt is empty: give at least one token")
+    return prompt
+
+
+def _as_chat(text: Prompt, system: str | None, thinking: str | None) -> tuple[Prompt, ChatOptions]:
+    if not isinstance(text, str):
+        raise click.UsageError("--chat formats text, so it cannot take --prompt-ids")
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    messages.append({"role": "user", "content": text})
+    if thinking == "off":
+        return messages, ChatOptions(thinking=False)
+    return messages, ChatOptions(thinking_effort=thinking or "max")

@@ -1,0 +1,87 @@
+"""What `run` shows while it generates: the prefill's bar, the text, and live statistics."""
+
+import shutil
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.cli.report import describe_interval
+from deltafin_pipe.generation import Generation, Piece
+
+_REFRESH_S = 0.5
+# Make a line below the cursor, save the cursor, and go there; then come back.
+_BELOW, _BACK, _CLEAR_BELOW = "\x1bD\x1bM\x1b7\x1bD\r", "\x1b8", "\x1b[J"
+
+
+class Screen(ExitStack):
+    """The answer goes to standard output. Thinking and all else go to standard error."""
+
+    def __init__(self, show_text: bool, live: bool) -> None:
+        super().__init__()
+        self._show_text, self.live = show_text, live and sys.stderr.isatty()
+        self._bar = self.enter_context(ExitStack())
+        self._report = self._bar.enter_context(progress_bar("prefill"))
+        self._generation: Generation | None = None
+        self._reading: tuple[float, dict[str, Any]] | None = None
+        self._status = ""
+        self._open_line = {False: False, True: False}  # by whether it is standard error's
+        self.callback(self._finish)
+
+    def follow(self, generation: Generation) -> None:
+        self._generation = generation
+        for piece in generation:
+            self._bar.close()
+            self._show(piece)
+
+    def prefilled(self, done: int, total: int) -> None:
+        self._report(done, total, self._read_status())
+
+    def _show(self, piece: Piece) -> None:
+        self._control(_CLEAR_BELOW)
+        if self._show_text:
+            self._write(piece.reasoning, err=True)
+            if piece.text:
+                self._end_line(err=True)
+            self._write(piece.text, err=False)
+        if status := self._read_status():
+            width = shutil.get_terminal_size().columns - 1
+            self._control(_BELOW + click.style(status[:width], dim=True) + _BACK)
+
+    def _read_status(self) -> str:
+        now = time.monotonic()
+        if self.live and self._generation:
+            if self._reading is None:
+                self._reading = now, self._generation._stats()
+            elif now - self._reading[0] >= _REFRESH_S:
+                (then, before), stats = self._reading, self._generation._stats()
+                self._reading, self._status = (
+                    (now, stats),
+                    describe_interval(stats, before, now - then),
+                )
+        return self._status
+
+    def _write(self, text: str, err: bool) -> None:
+        if text:
+            stream = sys.stderr if err else sys.stdout
+            stream.write(click.style(text, dim=True) if err and stream.isatty() else text)
+            stream.flush()
+            self._open_line[err] = not text.endswith("\n")
+
+    def _end_line(self, err: bool) -> None:
+        if self._open_line[err]:
+            self._write("\n", err)
+            self._open_line[err] = False
+
+    def _control(self, codes: str) -> None:
+        if self.live:
+            sys.stderr.write(codes)
+            sys.stderr.flush()
+
+    def _finish(self) -> None:
+        self._control(_CLEAR_BELOW)
+        self._end_line(err=True)
+        self._end_line(err=False)

@@ -1,0 +1,59 @@
+"""Which experts keep their slots after use.
+
+Each layer has its own share, because one global order gets no hits on a cyclic scan. Within a
+layer, an expert's score is its count of uses in decode, fading with time. A newcomer displaces
+only a lower score, so a prefill, which scores nothing, fills empty places and flushes nothing.
+"""
+
+from typing import Generic, TypeVar
+
+_HALF_LIFE = 16  # decode steps
+_Place = TypeVar("_Place")
+
+
+class ExpertCache(Generic[_Place]):
+    """Keys are expert slabs: layer position * `per_layer` + expert."""
+
+    def __init__(self, slots: int, layers: int, per_layer: int) -> None:
+        self._per_layer = per_layer
+        self._shares = [slots * (n + 1) // layers - slots * n // layers for n in range(layers)]
+        self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
+        self._scores = [0.0] * (layers * per_layer)
+        self._worth = [1.0] * layers  # of one use now; it grows, so that older ones fade
+
+    def __contains__(self, slab: int) -> bool:
+        return slab in self._kept[slab // self._per_layer]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept))
+
+    def pins(self, slab: int) -> bool:
+        """Whether its layer has room for every expert, so that none is ever evicted."""
+        return self._shares[slab // self._per_layer] >= self._per_layer
+
+    def count_uses(self, slabs: list[int]) -> None:
+        """One decode step's experts in one layer."""
+        layer = slabs[0] // self._per_layer
+        worth = self._worth[layer] = self._worth[layer] * 2 ** (1 / _HALF_LIFE)
+        for slab in slabs:
+            self._scores[slab] += worth
+        if worth > 1e100:
+            span = slice(layer * self._per_layer, (layer + 1) * self._per_layer)
+            self._scores[span] = [score / worth for score in self._scores[span]]
+            self._worth[layer] = 1.0
+
+    def take(self, slab: int) -> _Place | None:
+        """Remove it while it is in use, so that it cannot be evicted."""
+        return self._kept[slab // self._per_layer].pop(slab, None)
+
+    def offer(self, slab: int, place: _Place) -> _Place | None:
+        """Returns the place that this frees, if any: another expert's, or the one offered."""
+        layer = slab // self._per_layer
+        kept, freed = self._kept[layer], None
+        if len(kept) >= self._shares[layer]:
+            weakest = min(kept, key=self._scores.__getitem__, default=slab)
+            if self._scores[weakest] >= self._scores[slab]:
+                return place
+            freed = kept.pop(weakest)
+        kept[slab] = place
+        return freed

@@ -1,0 +1,39 @@
+"""Starting a router, and with it the readers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.readers.child import Child
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.ring import RingSpec
+
+
+class RouterSetup(NamedTuple):
+    """Main -> router, once."""
+
+    family: Family
+    placement: Placement
+    drives: Sequence[Drive]
+    ring: RingSpec
+    compute_fd: int  # the router's end of its channel to whoever uses the slabs
+    cache_slots: int = 0
+    predict: bool = False
+    verify: bool = False
+    read_deadline: float = 30.0
+    trace: Path | None = None
+
+
+def start_router(setup: RouterSetup) -> Child:
+    """The caller still holds its own copies of the descriptors, and closes them."""
+    child = Child("router", "deltafin_pipe.router.process", [setup.ring.fd, setup.compute_fd])
+    try:
+        child.channel.send(setup)
+    except EOFError:
+        pass  # whoever watches its channel will report it
+    except BaseException:
+        child.kill()
+        raise
+    return child

@@ -1,0 +1,54 @@
+"""Joins the predictor to the scheduler: asks for predictions, scores them and passes on guesses."""
+
+from itertools import pairwise
+
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.readers.messages import Need
+from deltafin_pipe.router.guesses import GuessPolicy
+from deltafin_pipe.router.predictor import Prediction, Predictor
+from deltafin_pipe.router.scheduler import Scheduler
+
+
+class Lookahead:
+    def __init__(self, family: Family, scheduler: Scheduler, predictor: Predictor) -> None:
+        self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
+        self._next = dict(pairwise(family.layout.experts.layers))
+        self._policy = GuessPolicy(family.top_k, family.layout.experts.per_layer)
+        self._serial = 0
+        self._last = Need((), "load")
+        self._ranked: list[int] = []  # one row's prediction for the layer after `_last`
+        self._idle_since: float | None = None
+
+    def on_need(self, need: Need, now: float) -> None:
+        if need.layer is None:
+            self._idle_since = None
+            return
+        if self._last.layer is not None and self._next.get(self._last.layer) == need.layer:
+            if self._idle_since is not None:
+                self._policy.saw_gap(need.account, now - self._idle_since)
+            if self._ranked:
+                totals = self._scheduler.totals
+                totals["prediction.found"] += self._policy.saw_outcome(self._ranked, need.slabs)
+                totals["prediction.sought"] += len(self._ranked)
+        self._serial += 1
+        self._last, self._ranked, self._idle_since = need, [], None
+        if need.layer in self._next and self._policy.wants_prediction(need.account):
+            self.predictor.request(self._serial, need.layer, need.rows, self._next[need.layer])
+
+    def on_satisfied(self, now: float) -> None:
+        if self._idle_since is None:
+            self._idle_since = now
+
+    def on_prediction(self, prediction: Prediction) -> None:
+        need, scheduler = self._last, self._scheduler
+        if prediction.serial != self._serial or need.layer is None:
+            return  # too late
+        first = self._layout.first_expert(self._next[need.layer])
+        if need.rows == 1:
+            self._ranked = (first + prediction.ranked[0]).tolist()
+        rate = sum(drive.rate for drive in scheduler.drives if drive.alive) or 1.0
+        seconds = self._layout.expert_bytes / rate
+        slabs = self._policy.choose(
+            prediction.ranked, need.rows, need.account, first, scheduler.cache, seconds
+        )
+        scheduler.guess(slabs, need.account)

@@ -1,0 +1,210 @@
+"""The router process: a loop that connects the scheduler to compute, readers and predictor."""
+
+import selectors
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from deltafin_pipe.compute.mailbox import Mailbox
+from deltafin_pipe.readers.channel import Channel, channel_from
+from deltafin_pipe.readers.child import child_main
+from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.messages import (
+    Count,
+    Counters,
+    Done,
+    Expect,
+    Failed,
+    Need,
+    Ready,
+    Release,
+    Started,
+)
+from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.trace import Tracer
+from deltafin_pipe.router.health import DriveHealth
+from deltafin_pipe.router.launch import RouterSetup
+from deltafin_pipe.router.lookahead import Lookahead
+from deltafin_pipe.router.predictor import Predictor
+from deltafin_pipe.router.readers import Reader
+from deltafin_pipe.router.scheduler import Scheduler
+
+_CHECK_S = 0.2
+
+
+class Router:
+    def __init__(self, setup: RouterSetup, main: Channel) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(main, selectors.EVENT_READ, lambda now: sys.exit(0))
+        self._tracer = Tracer(setup.trace, "router") if setup.trace else None
+        self._readers = [
+            Reader(drive, paths, setup.ring, setup.verify)
+            for drive, paths in zip(setup.drives, setup.placement.files, strict=True)
+        ]
+        self._starting = set(range(len(self._readers)))
+        for index in self._starting:
+            self._start_reader(index)
+        health = [
+            DriveHealth(str(r.drive.path), r.threads, r.drive.limit, r.drive.read_size)
+            for r in self._readers
+        ]
+        self._scheduler = Scheduler(
+            setup.placement, health, setup.ring.slots, setup.cache_slots, setup.read_deadline
+        )
+        self._compute = channel_from(setup.compute_fd)
+        self._compute.socket.setblocking(False)
+        self._selector.register(self._compute, selectors.EVENT_READ, self._on_compute)
+        self._lookahead = None
+        if setup.predict:
+            mailbox = Mailbox(Ring(setup.ring), setup.family.hidden_size)
+            predictor = Predictor(setup.family, setup.placement, mailbox)
+            self._lookahead = Lookahead(setup.family, self._scheduler, predictor)
+            self._selector.register(
+                predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
+            )
+        self._warned: set[int] = set()
+
+    def run(self) -> None:
+        """Until the main process closes its channel."""
+        try:
+            self._loop()
+        finally:
+            self._compute.close()
+            for reader in self._readers:
+                reader.kill()
+            for reader in self._readers:
+                reader.reap(0.2)
+
+    def _loop(self) -> None:
+        next_check = 0.0
+        while True:
+            self._flush()
+            events = self._selector.select(_CHECK_S)
+            now = time.monotonic()
+            for key, _ in events:
+                handle: Callable[[float], None] = key.data
+                handle(now)
+            if now >= next_check:
+                next_check = now + _CHECK_S
+                self._check(now)
+            if not self._starting:  # or a reader's start-up would count against its drive's rate
+                self._scheduler.advance(now)
+            if self._lookahead and self._scheduler.satisfied:
+                self._lookahead.on_satisfied(now)
+
+    def _flush(self) -> None:
+        scheduler = self._scheduler
+        for drive, read in scheduler.reads:
+            if child := self._readers[drive].child:
+                child.channel.post(read)
+        scheduler.reads.clear()
+        for index, reader in enumerate(self._readers):
+            if reader.child and not reader.dying:
+                try:
+                    self._send(reader.child.channel)
+                except EOFError:
+                    self._lose_reader(index, time.monotonic())
+        if scheduler.ready:
+            self._compute.post(Ready(scheduler.ready))
+            scheduler.ready = []
+        self._send(self._compute)
+
+    def _send(self, channel: Channel) -> None:
+        events = selectors.EVENT_READ | (0 if channel.flush() else selectors.EVENT_WRITE)
+        key = self._selector.get_key(channel.fileno())
+        if key.events != events:
+            self._selector.modify(channel, events, key.data)
+
+    def _on_compute(self, now: float) -> None:
+        for message in self._compute.drain():
+            match message:
+                case Release():
+                    self._scheduler.release(message.slabs)
+                case Need():
+                    self._scheduler.need(message)
+                    if self._lookahead:
+                        self._lookahead.on_need(message, now)
+                case Expect():
+                    self._scheduler.expect(*message)
+                case Count():
+                    direct = [reader.direct for reader in self._readers]
+                    self._compute.post(Counters(dict(self._scheduler.totals), direct))
+
+    def _on_predictor(self, lookahead: Lookahead, now: float) -> None:
+        for prediction in lookahead.predictor.results():
+            lookahead.on_prediction(prediction)
+            if self._tracer:
+                self._tracer.span("predict", "predict", prediction.began, prediction.ended)
+
+    def _on_reader(self, index: int, now: float) -> None:
+        reader = self._readers[index]
+        if not (child := reader.child) or reader.dying:
+            return
+        try:
+            messages = child.channel.drain()
+        except EOFError:
+            messages = [Failed("")]
+        for message in messages:
+            match message:
+                case Done():
+                    self._scheduler.done(message, now)
+                    if not message.direct:
+                        reader.saw_buffered_read()
+                    if self._tracer:
+                        where = message.began, message.ended, child.process.pid, message.thread
+                        self._tracer.span("read", "read", *where, bytes=message.nbytes)
+                case Started():
+                    self._starting.discard(index)
+                    self._scheduler.reader_started(index)
+                case Failed():
+                    self._scheduler.drives[index].problem = message.reason
+                    self._lose_reader(index, now)
+                    return
+
+    def _start_reader(self, index: int) -> None:
+        child = self._readers[index].start()
+        handler = partial(self._on_reader, index)
+        self._selector.register(child.channel, selectors.EVENT_READ, handler)
+        log.debug("reader started", drive=str(self._readers[index].drive.path))
+        if self._tracer:
+            self._tracer.name_process(child.process.pid, child.name)
+
+    def _lose_reader(self, index: int, now: float) -> None:
+        reader, drive = self._readers[index], self._scheduler.drives[index]
+        if reader.child and not reader.dying:
+            self._selector.unregister(reader.child.channel)
+            self._starting.discard(index)
+            drive.alive = False
+            reader.kill()
+            if obituary := reader.reap(0.05):
+                self._scheduler.reader_lost(index, drive.problem or obituary, now)
+        elif obituary := reader.reap():
+            self._scheduler.reader_lost(index, drive.problem or obituary, now)
+        drive.problem = drive.problem or f"the reader of {drive.name} has stopped"
+
+    def _check(self, now: float) -> None:
+        hung = self._scheduler.check(now)
+        for index, reader in enumerate(self._readers):
+            drive = self._scheduler.drives[index]
+            if index in hung or reader.dying:
+                self._lose_reader(index, now)
+            elif not reader.child and drive.may_restart(now):
+                self._start_reader(index)
+            if drive.problem and not drive.trusted(now) and index not in self._warned:
+                self._warned.add(index)
+                log.info("drive set aside", drive=drive.name, cause=drive.problem)
+            elif drive.trusted(now):
+                self._warned.discard(index)
+
+
+def serve(main: Channel) -> None:
+    # The predictor's thread must not keep a demand read waiting for the default 5 ms.
+    sys.setswitchinterval(2e-4)
+    with suppress(SystemExit):
+        Router(main.receive(), main).run()
+
+
+if __name__ == "__main__":
+    child_main(serve)

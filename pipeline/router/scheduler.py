@@ -1,0 +1,340 @@
+"""The slot table, and which drive reads what and when.
+
+This is a plain state machine. It does no I/O and has no clock: events come in as calls, `advance`
+starts what can be started, and the results collect in `reads` and `ready` for the caller to send.
+
+Work is of three kinds, in order of priority. *Demands* are what compute is waiting for.
+*Expected* slabs are trunk that it will certainly need. *Guesses* are experts that it may need.
+The last two, together "ahead", may never take the slots that demands need to make progress.
+
+A read that fails or hangs is not repaired. Its slot is set aside until every read into it has
+returned, and the slab starts again in another slot, from other drives.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, NamedTuple
+
+from deltafin_pipe.readers.errors import EngineError
+from deltafin_pipe.readers.messages import Account, Done, Lent, Need, Read
+from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.router.cache import ExpertCache
+from deltafin_pipe.router.health import DriveHealth
+from deltafin_pipe.router.split import Split, as_reads, split_slab
+
+FEWEST_SLOTS = 4
+_GUESSES_IN_FLIGHT = 2  # one being read and one behind it; a demand waits for no more
+_TRIES = 2  # for each slab on each drive
+
+Kind = Literal["demand", "expected", "guess"]
+
+
+@dataclass(eq=False, slots=True)
+class _Fill:
+    """One attempt to fill a slot. When `abandoned`, it only waits for its reads to return."""
+
+    slab: int
+    slot: int
+    offsets: tuple[int, ...]
+    kind: Kind
+    account: Account
+    tickets: set[int] = field(default_factory=set)
+    nbytes: int = 0
+    abandoned: bool = False
+
+
+class _Flight(NamedTuple):
+    fill: _Fill
+    drive: int
+    nbytes: int
+
+
+class Scheduler:
+    def __init__(
+        self,
+        placement: Placement,
+        drives: Sequence[DriveHealth],
+        slots: int,
+        cache_slots: int,
+        deadline: float,
+    ) -> None:
+        self._placement, self._layout = placement, placement.layout
+        self.drives, self._deadline = drives, deadline
+        experts = self._layout.experts
+        self.cache = ExpertCache[Lent](cache_slots, len(experts.layers), experts.per_layer)
+        self._working = slots - cache_slots
+        self._free = list(range(slots))[::-1]  # a stack, so that untouched pages stay untouched
+
+        self._need = Need((), "load")
+        self._queues: dict[Kind, deque[int]] = {k: deque() for k in ("demand", "expected", "guess")}
+        self._accounts: dict[Kind, Account] = {}
+        self._fills: dict[int, _Fill] = {}  # by slab: being read, or read ahead and not yet needed
+        self._set_aside: set[_Fill] = set()
+        self._flights: dict[int, _Flight] = {}
+        self._landed: list[Lent] = []  # demands that wait for their wave
+        self._owed = 0  # demands that have not landed
+        self._lent: dict[int, Lent] = {}
+        self._errors: dict[int, Counter[int]] = {}  # slab -> drive -> failed reads
+        self._tickets = count()
+
+        self.reads: list[tuple[int, Read]] = []  # by drive
+        self.ready: list[Lent] = []
+        self.totals: Counter[str] = Counter()
+
+    @property
+    def satisfied(self) -> bool:
+        """Whether everything needed has landed."""
+        return not self._owed
+
+    @property
+    def reading(self) -> bool:
+        return bool(self._flights)
+
+    # From compute and the predictor
+
+    def need(self, need: Need) -> None:
+        self._need, self._accounts["demand"] = need, need.account
+        wanted = set(need.slabs)
+        if need.layer is None:
+            queue = self._queues["expected"]
+            while queue and queue[0] in wanted:
+                queue.popleft()
+        else:
+            self._settle_guesses(wanted)
+            if need.account == "decode":
+                self.cache.count_uses(list(need.slabs))
+        for slab in need.slabs:
+            if need.layer is not None and (kept := self.cache.take(slab)):
+                self.totals[f"{need.account}.cache_hits"] += 1
+                self._lend(kept)
+                continue
+            self._owed += 1
+            if fill := self._fills.get(slab):
+                fill.kind = "demand"
+                if not fill.tickets:
+                    self._land(fill)
+            else:
+                self._queues["demand"].append(slab)
+                if need.layer is not None:
+                    self.totals[f"{need.account}.expert_reads"] += 1
+
+    def expect(self, slabs: Iterable[int], account: Account) -> None:
+        for fill in [fill for fill in self._fills.values() if fill.kind == "expected"]:
+            self._abandon(fill)
+        self._queues["expected"], self._accounts["expected"] = deque(slabs), account
+
+    def guess(self, slabs: Iterable[int], account: Account) -> None:
+        """Experts for the next layer that is needed, the likeliest first."""
+        self._queues["guess"], self._accounts["guess"] = deque(slabs), account
+
+    def release(self, slabs: Iterable[int]) -> None:
+        for slab in slabs:
+            place: Lent | None = self._lent.pop(slab)
+            if place and slab < self._layout.expert_slabs:
+                place = self.cache.offer(slab, place)
+            if place:
+                self._free.append(place.slot)
+
+    def _settle_guesses(self, wanted: set[int]) -> None:
+        self.totals["prediction.cancelled"] += len(set(self._queues["guess"]) - wanted)
+        self._queues["guess"].clear()
+        for fill in [fill for fill in self._fills.values() if fill.kind == "guess"]:
+            self.totals["prediction.fetched"] += 1
+            if fill.slab in wanted:
+                self.totals["prediction.used"] += 1
+            else:
+                self.totals["prediction.wasted_bytes"] += fill.nbytes
+                self._abandon(fill)
+
+    # From the readers
+
+    def done(self, done: Done, now: float) -> None:
+        fill, drive, nbytes = self._flights[done.ticket]
+        self.totals[f"drive.{drive}.bytes_read"] += done.nbytes
+        self.totals[f"{fill.account}.bytes_read"] += done.nbytes
+        if done.error:
+            self.drives[drive].failed(f"cannot read {done.error}", now)
+            if fill.kind == "demand" and not fill.abandoned:
+                self._errors.setdefault(fill.slab, Counter())[drive] += 1
+            self._restart(fill)
+        else:
+            self.drives[drive].succeeded(nbytes, done.ended)
+        self._returned(done.ticket)
+        if not fill.tickets and not fill.abandoned and fill.kind == "demand":
+            self._land(fill)
+            if not self._owed and self._need.layer is not None:
+                self.totals[f"drive.{drive}.finished_last"] += 1
+
+    def reader_lost(self, drive: int, problem: str, now: float) -> None:
+        """Its reader is dead and reaped, so nothing more of it can reach the ring."""
+        self.drives[drive].alive = False
+        self.drives[drive].failed(problem, now)
+        for ticket, flight in list(self._flights.items()):
+            if flight.drive == drive:
+                self._restart(flight.fill)
+                self._returned(ticket)
+
+    def reader_started(self, drive: int) -> None:
+        self.drives[drive].alive = True
+
+    def check(self, now: float) -> list[int]:
+        """Move overdue reads to other holders. Returns the drives whose readers should be killed.
+
+        Call it a few times a second.
+        """
+        hung = []
+        for index, drive in enumerate(self.drives):
+            drive.hope(now)
+            drive.silent = drive.overdue(now)
+            expired = drive.silence(now) > self._deadline
+            if not drive.silent and not expired:
+                continue
+            drive.problem = f"drive {drive.name} has not answered for {self._deadline:g} s"
+            others = [i for i, d in enumerate(self.drives) if i != index and d.alive]
+            others = [i for i in others if not self.drives[i].overdue(now)]
+            for fill in {flight.fill for flight in self._flights.values() if flight.drive == index}:
+                if fill.abandoned:
+                    continue
+                if split_slab(self._placement, fill.slab, self.drives, others, others):
+                    self._restart(fill)
+                elif expired and fill.kind == "demand":
+                    raise self._stuck([drive])
+            if expired:
+                hung.append(index)
+        if hung and self._queues["demand"] and not (self._free or self._lent or self._fills):
+            raise self._stuck([self.drives[index] for index in hung])
+        return hung
+
+    # Starting reads
+
+    def advance(self, now: float) -> None:
+        if any(self._queues.values()):
+            self._start_reads(now)
+        waiting_on_reads = any(fill.kind == "demand" for fill in self._fills.values())
+        if len(self._landed) >= min(self._need.wave, self._owed) or not waiting_on_reads:
+            for place in self._landed:
+                self._lend(place)
+            self._landed.clear()
+
+    def _start_reads(self, now: float) -> None:
+        # Half of the working slots at most are being read, so a drive that hangs leaves spares.
+        depth = max(1, (self._working - len(self._set_aside)) // 2)
+        reading = sum(1 for fill in self._fills.values() if fill.tickets)
+        demands = self._queues["demand"]
+        if demands and not self._free and not self._lent and not self._landed:
+            self._reclaim()
+        while demands and self._free and (reading < depth or not self._demand_in_flight()):
+            slab = demands.popleft()
+            if not self._start(slab, "demand", now):
+                raise self._stuck([self.drives[i] for i in self._holders(slab)])
+            reading += 1
+        if demands:
+            return
+        room = self._working * 3 // 4 - len(self._set_aside)
+        room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
+        busy = max(drive.readers for drive in self.drives) + 1
+        guesses = _GUESSES_IN_FLIGHT if self._accounts.get("guess") == "decode" else busy
+        kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("guess", guesses))
+        for kind, limit in kinds:
+            queue = self._queues[kind]
+            while queue and self._free and room > 0 and reading < min(limit, depth):
+                slab = queue.popleft()
+                held = slab in self._fills or slab in self._lent
+                if held or (kind == "guess" and slab in self.cache):
+                    continue
+                if self._start(slab, kind, now):
+                    room, reading = room - 1, reading + 1
+
+    def _demand_in_flight(self) -> bool:
+        return any(fill.kind == "demand" for fill in self._fills.values())
+
+    def _start(self, slab: int, kind: Kind, now: float) -> bool:
+        errors = self._errors.get(slab) or Counter()
+        allowed = [i for i, d in enumerate(self.drives) if d.alive and errors[i] < _TRIES]
+        trusted = [i for i in allowed if self.drives[i].trusted(now) and not errors[i]]
+        split: Split | None = split_slab(
+            self._placement, slab, self.drives, trusted, allowed if kind == "demand" else trusted
+        )
+        if split is None:
+            return False
+        fill = _Fill(slab, self._free.pop(), split.offsets, kind, self._accounts[kind])
+        self._fills[slab] = fill
+        if kind == "guess":
+            self.totals[f"{fill.account}.expert_reads"] += 1
+        base = fill.slot * self._layout.slot_bytes
+        for drive, pieces in split.pieces.items():
+            placed = [(file, offset, base + at, size) for file, offset, at, size in pieces]
+            for part in as_reads(placed, self.drives[drive].read_size):
+                ticket, nbytes = next(self._tickets), sum(piece[3] for piece in part)
+                self._flights[ticket] = _Flight(fill, drive, nbytes)
+                fill.tickets.add(ticket)
+                fill.nbytes += nbytes
+                self.drives[drive].sent(nbytes, now)
+                self.reads.append((drive, Read(ticket, part)))
+        return True
+
+    def _reclaim(self) -> None:
+        """Slots set aside have left a demand with none: give up the furthest slab read ahead."""
+        if not self._demand_in_flight():
+            ahead = [fill for fill in self._fills.values() if not fill.tickets]
+            if ahead:
+                self._abandon(ahead[-1])
+
+    # Slots changing hands
+
+    def _returned(self, ticket: int) -> None:
+        fill, drive, nbytes = self._flights.pop(ticket)
+        self.drives[drive].returned(nbytes)
+        fill.tickets.remove(ticket)
+        if fill.abandoned and not fill.tickets:
+            self._set_aside.remove(fill)
+            self._free.append(fill.slot)
+
+    def _land(self, fill: _Fill) -> None:
+        del self._fills[fill.slab]
+        self._errors.pop(fill.slab, None)
+        self._owed -= 1
+        pinned = fill.slab < self._layout.expert_slabs and self.cache.pins(fill.slab)
+        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned))
+
+    def _lend(self, place: Lent) -> None:
+        if place.pinned:
+            self.cache.offer(place.slab, place)
+        else:
+            self._lent[place.slab] = place
+        self.ready.append(place)
+
+    def _abandon(self, fill: _Fill) -> None:
+        del self._fills[fill.slab]
+        fill.abandoned = True
+        if fill.tickets:
+            self._set_aside.add(fill)
+        else:
+            self._free.append(fill.slot)
+
+    def _restart(self, fill: _Fill) -> None:
+        """Work ahead is just dropped: if it is needed after all, it becomes a demand."""
+        if not fill.abandoned:
+            self._abandon(fill)
+            if fill.kind == "demand":
+                self.totals["reads_moved"] += 1
+                self._queues["demand"].appendleft(fill.slab)
+
+    def _holders(self, slab: int) -> list[int]:
+        """The drives that hold some of a slab and cannot serve it."""
+        errors = self._errors.get(slab) or Counter()
+        holders = {
+            extent.drive
+            for window in self._layout.windows(slab)
+            for extent in self._placement.extents(window.range)
+        }
+        return [i for i in sorted(holders) if errors[i] >= _TRIES or not self.drives[i].alive]
+
+    def _stuck(self, drives: Sequence[DriveHealth]) -> EngineError:
+        names = " and ".join(drive.name for drive in drives)
+        causes = "; ".join(drive.problem for drive in drives)
+        return EngineError(
+            f"{causes}, and no other drive holds those weights: check {names}, then run again"
+        )

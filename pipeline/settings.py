@@ -1,0 +1,47 @@
+"""An engine's settings, checked once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deltafin_pipe.readers.errors import InputError
+
+_CHOICES = {
+    "backend": ("auto", "mlx", "native"),
+    "dtype": ("auto", "float32", "bfloat16"),
+    "trunk": ("exact", "int8"),
+}
+_LEAST = {
+    **dict.fromkeys(("memory", "prefill_rows", "threads", "context", "sequences"), 1),
+    **dict.fromkeys(("cache", "ring"), 0),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `Engine` for their meanings."""
+
+    memory: int | None
+    cache: int | None
+    ring: int | None
+    backend: str
+    dtype: str
+    trunk: str
+    predict: bool
+    prefill_rows: int | None
+    threads: int | None
+    context: int | None
+    sequences: int
+    read_deadline: float
+    verify_reads: bool
+    trace: Path | None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} is {value!r}: it must be one of {', '.join(choices)}")
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise InputError(f"{name} is {value!r}: it must be a whole number, {least} or more")
+        if not self.read_deadline > 0:
+            raise InputError(f"read_deadline is {self.read_deadline!r}: it must be above 0")

@@ -1,0 +1,222 @@
+"""Starting the processes, passing on their messages, and stopping all when one fails."""
+
+import os
+import selectors
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
+from typing import Any
+
+from deltafin_pipe import limits
+from deltafin_pipe.compute.mailbox import mailbox_bytes
+from deltafin_pipe.compute.messages import (
+    Cancel,
+    Choose,
+    Finished,
+    Hardware,
+    Load,
+    Loaded,
+    Submit,
+)
+from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, plan_memory
+from deltafin_pipe.model import Model
+from deltafin_pipe.readers.channel import channel_pair
+from deltafin_pipe.readers.child import Child
+from deltafin_pipe.readers.errors import EngineError
+from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.messages import Failed
+from deltafin_pipe.readers.ring import create_ring, shared_memory
+from deltafin_pipe.readers.trace import begin_trace, end_trace
+from deltafin_pipe.readers.units import format_size
+from deltafin_pipe.router.launch import RouterSetup, start_router
+from deltafin_pipe.settings import Settings
+
+Sink = Callable[[Any], None]
+"""Takes one request's messages, on the supervisor's thread. The last is Finished or Failed."""
+
+
+class Supervisor:
+    """Returns from its constructor with the model loaded."""
+
+    hardware: Hardware
+    plan: MemoryPlan
+    device: str
+
+    def __init__(
+        self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
+    ) -> None:
+        self._settings = settings
+        self._children: list[Child] = []
+        self._lock = threading.Lock()
+        self._loading: SimpleQueue[Any] = SimpleQueue()
+        self._sinks: dict[int | None, Sink] = {None: self._loading.put}
+        self._watcher: threading.Thread | None = None
+        self.failure: str | None = None
+        self.usage: Counter[int] = Counter()
+        if settings.trace:
+            begin_trace(settings.trace)
+        try:
+            self._start(model, work)
+            while not isinstance(message := self._loading.get(), Loaded):
+                if isinstance(message, Failed):
+                    raise EngineError(message.reason)
+                report(message.done, message.total)
+        except BaseException:
+            self.close()
+            raise
+        self.device = message.device
+
+    def submit(self, submit: Submit, sink: Sink) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(self.failure)
+            self._sinks[submit.request] = sink
+        self._send(submit)
+
+    def cancel(self, request: int) -> None:
+        self._send(Cancel(request))
+
+    def close(self) -> None:
+        self._fail("the engine was closed")
+        if self._watcher is None:
+            self._stop_children()
+        elif self._watcher is not threading.current_thread():
+            with suppress(OSError):
+                self._compute.channel.socket.shutdown(socket.SHUT_RDWR)  # wakes the watcher
+            self._watcher.join()
+
+    def _start(self, model: Model, work: Workload) -> None:
+        settings, family = self._settings, model.family
+        with ExitStack() as ours:
+            ring_fd = shared_memory()
+            ours.callback(os.close, ring_fd)
+            to_router, to_compute = channel_pair()
+            ours.callback(to_router.close)
+            ours.callback(to_compute.close)
+            fds = [ring_fd, to_router.fileno()]
+            self._compute = Child("compute", "deltafin_pipe.compute.process", fds)
+            self._children.append(self._compute)
+            available = limits.available_memory()
+            self.hardware = self._choose_hardware()
+            budget = _budget(settings.memory, available, self.hardware)
+            plan = self.plan = plan_memory(family, self.hardware, budget, work)
+            _note_plan(plan, work, family.layout.slot_bytes, family.layout.expert_slabs)
+            slots, mailbox = plan.ring_slots + plan.cache_slots, mailbox_bytes(family.hidden_size)
+            ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
+            self._send(
+                Load(
+                    family=family,
+                    ring=ring,
+                    router_fd=to_router.fileno(),
+                    streamed=plan.streamed,
+                    rows_per_pass=plan.rows_per_pass,
+                    sequences=settings.sequences,
+                    threads=settings.threads or limits.usable_cores(),
+                    predict=settings.predict,
+                    trace=settings.trace,
+                )
+            )
+            setup = RouterSetup(
+                family=family,
+                placement=model.placement,
+                drives=model.drives,
+                ring=ring,
+                compute_fd=to_compute.fileno(),
+                cache_slots=plan.cache_slots,
+                predict=settings.predict,
+                verify=settings.verify_reads,
+                read_deadline=settings.read_deadline,
+                trace=settings.trace,
+            )
+            self._children.append(start_router(setup))
+        watcher = threading.Thread(target=self._watch, name="deltafin-pipe", daemon=True)
+        watcher.start()
+        self._watcher = watcher
+
+    def _choose_hardware(self) -> Hardware:
+        self._send(Choose(self._settings.backend, self._settings.dtype))
+        try:
+            answer: Hardware | Failed = self._compute.channel.receive()
+        except EOFError:
+            raise EngineError(_death(self._compute)) from None
+        if isinstance(answer, Failed):
+            raise EngineError(answer.reason)
+        return answer
+
+    def _send(self, message: object) -> None:
+        with suppress(EOFError):  # the watcher reports a death
+            self._compute.channel.send(message)
+
+    def _watch(self) -> None:
+        try:
+            with selectors.DefaultSelector() as selector:
+                for child in self._children:
+                    selector.register(child.channel, selectors.EVENT_READ, child)
+                while not self.failure:
+                    for key, _ in selector.select():
+                        self._dispatch(key.data)
+        finally:
+            self._fail("the engine stopped unexpectedly: please report it")
+            self._stop_children()
+
+    def _dispatch(self, child: Child) -> None:
+        try:
+            messages = child.channel.drain()
+        except EOFError:
+            messages = [] if self.failure else [Failed(_death(child))]
+        for message in messages:
+            if isinstance(message, Failed):
+                self._fail(message.reason)
+                return
+            request = getattr(message, "request", None)
+            with self._lock:
+                sink = self._sinks.get(request)
+                if isinstance(message, Finished):
+                    self._sinks.pop(request, None)
+                    self.usage.update(message.usage)
+            if sink:
+                sink(message)
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+            sinks, self._sinks = self._sinks, {}
+        for sink in sinks.values():
+            sink(Failed(self.failure))
+
+    def _stop_children(self) -> None:
+        children, self._children = self._children, []
+        if children:
+            self._compute.kill()
+            for child in children:
+                child.stop()
+            if self._settings.trace:
+                end_trace(self._settings.trace)
+
+
+def _death(child: Child) -> str:
+    return f"{child.obituary()}: if the system ran out of memory, lower --memory; else run again"
+
+
+def _budget(asked: int | None, available: int, hardware: Hardware) -> int:
+    if hardware.device == "metal" and hardware.device_bytes:
+        available = min(available, hardware.device_bytes)
+    if asked is None:
+        return default_budget(available)
+    if asked > available:
+        log.warning(f"only {format_size(available)} of memory is free, so that is the budget")
+    return min(asked, available)
+
+
+def _note_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:
+    log.info("memory plan", budget=plan.budget, streamed=plan.streamed_bytes, **plan.parts)
+    if work.cache and plan.cache_slots < min(work.cache // slot_bytes, experts):
+        log.warning(f"the memory budget leaves only {format_size(plan.parts['cache'])} of cache")
+    if work.prompt and not work.prefill_rows and plan.rows_per_pass < work.prompt:
+        log.warning(
+            f"the prompt takes {-(-work.prompt // plan.rows_per_pass)} passes of up to "
+            f"{plan.rows_per_pass:,} rows, each of which reads the experts again: raise --memory"
+        )

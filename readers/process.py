@@ -1,0 +1,122 @@
+"""The reader process: one drive's files, and a pool of threads that read them into the ring.
+
+It serves reads in the order given. Priorities, splitting and cancelling are the router's, which
+keeps the queue here short. It imports neither NumPy nor MLX.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from deltafin_pipe.readers import direct
+from deltafin_pipe.readers.channel import Channel
+from deltafin_pipe.readers.child import child_main
+from deltafin_pipe.readers.messages import Done, File, Piece, Read, ReaderSetup, Started
+from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.units import page_ceil
+
+
+class Pacer:
+    """Paces as a drive does: requests queue, and idle time earns no credit."""
+
+    def __init__(self, rate: float | None) -> None:
+        self._rate, self._busy_until = rate, 0.0
+
+    def finish_time(self, nbytes: int, now: float) -> float:
+        if self._rate is None:
+            return now
+        self._busy_until = max(now, self._busy_until) + nbytes / self._rate
+        return self._busy_until
+
+
+class _Worker:
+    """One thread. It keeps one file open, so that no limit on open files is ever near."""
+
+    direct = True  # for the whole drive, until it is refused
+
+    def __init__(self, setup: ReaderSetup, ring: Ring) -> None:
+        self._setup, self._ring = setup, ring
+        self._open: tuple[File, bool] | None = None
+        self._fd = -1
+        self._check: Callable[[int, memoryview], None] | None = None
+
+    def run(self, number: int, queue: "SimpleQueue[tuple[Read, float]]", router: Channel) -> None:
+        while True:
+            read, finish = queue.get()
+            began, nbytes, problem = time.monotonic(), 0, None
+            for piece in read.pieces:
+                try:
+                    nbytes += self._read(piece)
+                except OSError as error:
+                    self._close()
+                    problem = f"{self._setup.files[piece[0]].path}: {error.strerror or error}"
+                    break
+            if (early := finish - time.monotonic()) > 0 and not problem:
+                time.sleep(early)
+            ended = time.monotonic()
+            router.send(Done(read.ticket, problem, nbytes, began, ended, number, _Worker.direct))
+
+    def _read(self, piece: Piece) -> int:
+        was_direct = _Worker.direct
+        try:
+            return self._attempt(piece, was_direct)
+        except OSError as error:
+            if not was_direct or error.errno not in direct.REFUSALS:
+                raise
+        _Worker.direct = False
+        return self._attempt(piece, False)
+
+    def _attempt(self, piece: Piece, bypass: bool) -> int:
+        number, offset, target, size = piece
+        file = self._setup.files[number]
+        if self._open != (file, bypass):
+            self._reopen(file, bypass)
+        buffer = self._ring.memory[target : target + page_ceil(size)]
+        wanted = min(len(buffer), file.size - offset)
+        count = direct.read_into(self._fd, buffer, offset, wanted)
+        if count < max(size, wanted):
+            raise OSError("it was cut short after the model was opened")
+        if not bypass:
+            direct.drop_cached(self._fd, offset, count)
+        if self._check:
+            self._check(offset, buffer[:count])
+        return count
+
+    def _reopen(self, file: File, bypass: bool) -> None:
+        self._close()
+        self._fd = direct.open_direct(file.path) if bypass else os.open(file.path, os.O_RDONLY)
+        found = os.fstat(self._fd)
+        if found.st_size < file.size:
+            raise OSError("it was cut short after the model was opened")
+        if (found.st_size, found.st_mtime_ns) != (file.size, file.modified_ns):
+            raise OSError("it was changed or replaced after the model was opened")
+        if self._setup.verify:
+            from deltafin_pipe.readers.store.checksums import checker
+
+            self._check = checker(file.path, self._fd)
+        self._open = (file, bypass)
+
+    def _close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._open, self._fd = None, -1
+
+
+def serve(router: Channel) -> None:
+    setup: ReaderSetup = router.receive()
+    ring, pacer = Ring(setup.ring), Pacer(setup.limit)
+    queue: SimpleQueue[tuple[Read, float]] = SimpleQueue()
+    for number in range(setup.threads):
+        worker = _Worker(setup, ring)
+        threading.Thread(target=worker.run, args=(number, queue, router), daemon=True).start()
+    router.send(Started())
+    while True:
+        read: Read = router.receive()
+        nbytes = sum(page_ceil(piece[3]) for piece in read.pieces)
+        queue.put((read, pacer.finish_time(nbytes, time.monotonic())))
+
+
+if __name__ == "__main__":
+    child_main(serve)
