@@ -51,6 +51,9 @@ class Engine:
     threads        of the native backend; by default one a core
     context        tokens to reserve for each sequence; by default 8,192, or the first request's
     sequences      how many requests may share a pass; the others wait
+    state_memory   for the state of past requests, so that a prompt that goes on from one prefills
+                   only what is new; 0 keeps none, and None chooses a size
+    state_dir      also keep that state in this folder, and save long generations there as they go
     read_deadline  seconds to wait for a silent drive that no other can replace
     verify_reads   check a store's sums as reads arrive
     trace          write a Perfetto trace to this file
@@ -72,6 +75,8 @@ class Engine:
         threads: int | None = None,
         context: int | None = None,
         sequences: int = 1,
+        state_memory: int | str | None = 0,
+        state_dir: str | os.PathLike[str] | None = None,
         read_deadline: float = 30.0,
         verify_reads: bool = False,
         trace: str | os.PathLike[str] | None = None,
@@ -89,6 +94,8 @@ class Engine:
             threads=threads,
             context=context,
             sequences=sequences,
+            state_memory=_size(state_memory),
+            state_dir=None if state_dir is None else Path(state_dir).expanduser().absolute(),
             read_deadline=read_deadline,
             verify_reads=verify_reads,
             trace=None if trace is None else Path(trace).absolute(),
@@ -159,6 +166,7 @@ class Engine:
         logprobs: int | None = None,
         chat: ChatOptions | None = None,
         progress: Progress | None = None,
+        resume: bool = False,
         _live: bool = False,
     ) -> Generation:
         """Start a request. It also ends, with "length", when the context is full.
@@ -168,6 +176,7 @@ class Engine:
         logprobs    report this many of the best tokens at each step
         chat        send text as a user's message, and part the reply's thinking from its answer
         progress    is told how far the prefill is
+        resume      replay what the same request left unfinished in `state_dir`, and go on from there
         """
         if chat is None and _is_chat(prompt):
             chat = ChatOptions()

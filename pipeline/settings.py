@@ -12,7 +12,7 @@ _CHOICES = {
 }
 _LEAST = {
     **dict.fromkeys(("memory", "prefill_rows", "threads", "context", "sequences"), 1),
-    **dict.fromkeys(("cache", "ring"), 0),
+    **dict.fromkeys(("cache", "ring", "state_memory"), 0),
 }
 
 
@@ -31,6 +31,8 @@ class Settings:
     threads: int | None
     context: int | None
     sequences: int
+    state_memory: int | None
+    state_dir: Path | None
     read_deadline: float
     verify_reads: bool
     trace: Path | None

@@ -51,7 +51,7 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing) -> dict[str, Any]:
         else None,
         "prefill": {
             "rows_per_pass": setup.plan.rows_per_pass,
-            **phase("prefill", "passes", "layer_passes", "distinct_experts"),
+            **phase("prefill", "passes", "layer_passes", "distinct_experts", "cached_tokens"),
         },
         "decode": phase("decode", "passes", "expert_uses"),
         "prediction": {

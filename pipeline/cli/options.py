@@ -124,6 +124,22 @@ engine_options = group(
     log_options,
 )
 
+state_dir_option = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Save sequence state here, to reuse it after a restart and to resume long answers.",
+)
+
+# Also keyword arguments of Engine.
+state_options = group(
+    click.option(
+        "--state-memory",
+        type=SIZE,
+        help="State of past requests kept for reuse.  [default: up to a tenth of --memory]",
+    ),
+    state_dir_option,
+)
+
 # These are the fields of Sampling.
 sampling_options = group(
     click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
