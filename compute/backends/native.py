@@ -1,6 +1,5 @@
 """The CPU backend: float32 NumPy arrays, and compiled kernels that read the ring in place."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -31,14 +30,6 @@ def _empty(*shape: int) -> Floats:
 def _dense_rows(x: Floats) -> Floats:
     """Keys or values as attention reads them, which for a slice of a cache takes no copy."""
     return x if x.strides[-1] == x.itemsize and min(x.strides) >= 0 else _dense(x)
-
-
-@functools.lru_cache(maxsize=64)
-def _turns(position: int, rows: int, width: int, theta: float) -> Floats:
-    """[rows, 2, width / 2]: cosines and sines, which every layer of a pass shares."""
-    speeds = theta ** (np.arange(0, width, 2) / -width)
-    angles = np.arange(position, position + rows)[:, None] * speeds
-    return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 
 class NativeBackend(Backend):
@@ -173,7 +164,7 @@ class NativeBackend(Backend):
 
     def rope(self, x: Floats, position: int, theta: float) -> Floats:
         out = _empty(*x.shape)
-        self._kernels.rope(_dense(x), _turns(position, len(x), x.shape[2], theta), out)
+        self._kernels.rope(_dense(x), position, theta, out)
         return out
 
     def attention(self, q: Floats, k: Floats, v: Floats, scale: float) -> Floats:

@@ -83,8 +83,8 @@ class Remote:
     def mix(self, values, weight, eps, out):
         self.call("mix", [*out.shape, eps], weight, *values, out)
 
-    def rope(self, x, turns, out):
-        self.call("rope", x.shape, x, turns, out)
+    def rope(self, x, position, theta, out):
+        self.call("rope", [*x.shape, position, theta], x, out)
 
     def conv(self, y, history, taps, out):
         self.call("conv", [*y.shape, len(taps)], y, history, taps, out)

@@ -10,7 +10,8 @@ static void detect(void) {
 #if defined(__x86_64__)
     /* Every CPU with AVX2 and FMA has F16C too, and some compilers cannot ask for it. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) *next++ = &isa_avx512;
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl"))
+            *next++ = &isa_avx512;
         *next++ = &isa_avx2;
     }
 #elif defined(__aarch64__)

@@ -12,7 +12,10 @@
 /* The float kinds also name the type of an affine matrix's scales and biases. */
 typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8 } Kind;
 
+/* These let each thread's scratch have a fixed size. */
 #define MAX_COLS (1 << 20)
+#define MAX_HEAD_WIDTH 16384
+#define MAX_MIXED 1024
 
 typedef struct {
     size_t rows, cols;
@@ -94,8 +97,6 @@ typedef struct {
     float *out;
 } Glu;
 
-#define MAX_MIXED 1024
-
 typedef struct {
     const float *const *values;
     const float *weight;
@@ -105,8 +106,9 @@ typedef struct {
 } Mix;
 
 typedef struct {
-    const float *x, *turns; /* turns [rows, 2, width / 2]: cosines, then sines */
-    size_t rows, heads, width;
+    const float *x;
+    size_t rows, heads, width, position;
+    double theta;
     float *out;
 } Rope;
 
@@ -120,8 +122,6 @@ typedef struct {
     const float *at;
     size_t position_stride, group_stride, width;
 } Cache;
-
-#define MAX_HEAD_WIDTH 16384
 
 typedef struct {
     const float *q;

@@ -161,6 +161,8 @@ void pool_free(Pool *pool) {
     free(pool);
 }
 
+size_t pool_threads(const Pool *pool) { return pool->threads; }
+
 void pool_run(Pool *pool, Task task, const void *job, size_t items) {
     float *scratch = pool->workers[0].scratch;
     if (items < 2 || pool->threads < 2) {

@@ -13,6 +13,7 @@ typedef void (*Task)(const void *job, size_t item, float *scratch);
 /* The caller counts as one of `threads`. NULL if memory or threads ran out. */
 Pool *pool_new(int threads);
 void pool_free(Pool *pool);
+size_t pool_threads(const Pool *pool);
 
 /* Returns when every item is done. One caller at a time. */
 void pool_run(Pool *pool, Task task, const void *job, size_t items);

@@ -12,6 +12,8 @@
 #define PAGE 65536
 #define MOST 128
 
+static const Isa *const isa = &SERVED;
+
 static size_t mapped_bytes(size_t size) { return (size + PAGE - 1) / PAGE * PAGE + PAGE; }
 
 static size_t read_size(void) {
@@ -42,36 +44,36 @@ static void run(Pool *pool, const char *name, const double *n, void **a, size_t 
         Tile tiles[MOST];
         for (size_t i = 0; i < count / 3; i++)
             tiles[i] = (Tile){planes(a + 1 + 3 * i), n[6 + 2 * i], n[7 + 2 * i]};
-        SERVED.linear(pool, &(Linear){a[0], n[0], form(n + 1), tiles, count / 3, out});
+        isa->linear(pool, &(Linear){a[0], n[0], form(n + 1), tiles, count / 3, out});
     } else if (!strcmp(name, "head_linear")) {
-        SERVED.head_linear(pool, &(HeadLinear){a[0], n[0], n[1], n[2], n[3], n[4], form(n + 5),
-                                            {{a[1]}}, out});
+        isa->head_linear(pool, &(HeadLinear){a[0], n[0], n[1], n[2], n[3], n[4], form(n + 5),
+                                             {{a[1]}}, out});
     } else if (!strcmp(name, "experts")) {
         Expert list[MOST];
         for (size_t i = 0; i < count / 10; i++) {
             void **e = a + 1 + 10 * i;
             list[i] = (Expert){planes(e), planes(e + 3), planes(e + 6), e[9], n[18 + i]};
         }
-        SERVED.experts(pool, &(Experts){a[0], n[0], form(n + 1), form(n + 6), form(n + 11),
-                                     {n[16], n[17]}, list, count / 10, out});
+        isa->experts(pool, &(Experts){a[0], n[0], form(n + 1), form(n + 6), form(n + 11),
+                                      {n[16], n[17]}, list, count / 10, out});
     } else if (!strcmp(name, "combine")) {
-        SERVED.combine(pool, &(Combine){a[0], a[1], n[0], n[1], n[2], out});
+        isa->combine(pool, &(Combine){a[0], a[1], n[0], n[1], n[2], out});
     } else if (!strcmp(name, "norm")) {
-        SERVED.norm(pool, &(Norm){a[0], a[1], count == 4 ? a[2] : NULL, n[0], n[1], n[2], out});
+        isa->norm(pool, &(Norm){a[0], a[1], count == 4 ? a[2] : NULL, n[0], n[1], n[2], out});
     } else if (!strcmp(name, "glu")) {
-        SERVED.glu(pool, &(Glu){a[0], a[1], n[0], {n[1], n[2]}, n[3], out});
+        isa->glu(pool, &(Glu){a[0], a[1], n[0], {n[1], n[2]}, n[3], out});
     } else if (!strcmp(name, "mix")) {
-        SERVED.mix(pool, &(Mix){(const float *const *)a + 1, a[0], count - 2, n[0], n[1], n[2], out});
+        isa->mix(pool, &(Mix){(const float *const *)a + 1, a[0], count - 2, n[0], n[1], n[2], out});
     } else if (!strcmp(name, "rope")) {
-        SERVED.rope(pool, &(Rope){a[0], a[1], n[0], n[1], n[2], out});
+        isa->rope(pool, &(Rope){a[0], n[0], n[1], n[2], n[3], n[4], out});
     } else if (!strcmp(name, "conv")) {
-        SERVED.conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], out});
+        isa->conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], out});
     } else if (!strcmp(name, "attention")) {
         Cache k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
-        SERVED.attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], out});
+        isa->attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], out});
     } else if (!strcmp(name, "delta")) {
-        SERVED.delta(pool, &(Delta){a[0], a[1], a[2], a[3], a[4], a[5], a[6], n[0], n[1], n[2], n[3],
-                                 a[7], out});
+        isa->delta(pool, &(Delta){a[0], a[1], a[2], a[3], a[4], a[5], a[6], n[0], n[1], n[2], n[3],
+                                  a[7], out});
     } else {
         exit(1);
     }
@@ -79,7 +81,7 @@ static void run(Pool *pool, const char *name, const double *n, void **a, size_t 
 
 int main(void) {
     Pool *pool = pool_new(2);
-    SERVED.init();
+    isa->init();
     for (;;) {
         size_t count = read_size(), sizes[MOST];
         void *strings[MOST];

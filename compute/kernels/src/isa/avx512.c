@@ -3,7 +3,7 @@
 
 #define ISA isa_avx512
 #define ISA_NAME "avx512"
-#define TARGET __attribute__((target("avx512f,avx2,fma,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512vl,avx2,fma,f16c")))
 #define LANES 16
 #define TILE 6
 #define PANEL_ROWS 96

@@ -36,6 +36,13 @@ INLINE void soften(float *scores, size_t visible, float *best, float *total, flo
     *total += sum(added);
 }
 
+/* One group's rows lie too far apart for the CPU to see them coming. */
+INLINE void prefetch_rows(const float *at, Cache cache, size_t first, size_t end) {
+    for (size_t s = first; s < end; s++)
+        for (size_t i = 0; i < cache.width; i += 16)
+            __builtin_prefetch(at + s * cache.position_stride + i, 0, 2);
+}
+
 FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
     const Attending *j = job;
     const Attention op = *j->op;
@@ -63,6 +70,10 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
     const float *k = op.k.at + group * op.k.group_stride, *v = op.v.at + group * op.v.group_stride;
     for (size_t s = 0; s < seen[count - 1]; s += KEYS) {
         size_t keys = least(KEYS, seen[count - 1] - s);
+        if (op.groups > 1 && op.rows == 1) {
+            prefetch_rows(v, op.v, s, s + keys);
+            prefetch_rows(k, op.k, s + keys, least(s + 2 * KEYS, op.positions));
+        }
         memset(scores, 0, count * KEYS * sizeof(float));
         add_dots((Rows){q, q_stride, count},
                  (Rows){k + s * op.k.position_stride, op.k.position_stride, keys}, op.k.width,
@@ -82,9 +93,10 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
 }
 
 static void attention(Pool *pool, const Attention *op) {
+    if (!op->rows || !op->heads) return;
     size_t fit = SCRATCH_FLOATS / (KEYS + round_up(op->k.width, 16) + round_up(op->v.width, 16));
-    /* One row makes few queries: smaller items keep more threads busy. */
-    size_t step = least(fit, op->rows == 1 ? 4 * TILE : MAX_QUERIES);
+    size_t even_share = round_up(ceil_div(op->rows * op->heads, pool_threads(pool)), TILE);
+    size_t step = least(least(fit, MAX_QUERIES), even_share);
     Attending job = {op, op->rows * (op->heads / op->groups), step};
     pool_run(pool, attention_item, &job, op->groups * ceil_div(job.queries, step));
 }

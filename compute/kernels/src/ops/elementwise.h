@@ -85,10 +85,14 @@ static void mix(Pool *pool, const Mix *op) {
     for_rows(pool, mix_row, op, op->rows, op->count * op->width);
 }
 
-FUNCTION void rope_row(const void *job, size_t row, float *scratch) {
+FUNCTION void rope_row(const void *job, size_t row, float *turns) {
     const Rope op = *(const Rope *)job;
     size_t half = op.width / 2;
-    const float *turns = op.turns + row * op.width;
+    double angle = op.position + row, ratio = pow(op.theta, -1.0 / half);
+    for (size_t i = 0; i < half; i++, angle *= ratio) {
+        turns[i] = cos(angle);
+        turns[half + i] = sin(angle);
+    }
     for (size_t head = 0; head < op.heads; head++) {
         size_t start = (row * op.heads + head) * op.width;
         FOR_VECTORS(i, left, half) {

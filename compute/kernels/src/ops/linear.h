@@ -93,8 +93,9 @@ FUNCTION bool head_linear(Pool *pool, const HeadLinear *op) {
         if (!x) return false;
         for (size_t head = 0; head < op->heads; head++, x += tokens * arranged_stride(form)) {
             float *out = op->out + t * width + head * op->count;
+            Planes planes = head_planes(op, head);
             batch_add(pool, &batch,
-                      (Product){form, head_planes(op, head), op->count, x, tokens, out, width, NULL});
+                      (Product){form, planes, op->count, x, tokens, out, width, NULL});
         }
         batch_run(pool, &batch);
     }

@@ -9,7 +9,8 @@
 
 #define STREAM_TOKENS 4
 #define STREAM_ROWS 2
-#define STREAM_ITEM_BYTES (128 * 1024)
+#define STREAM_AHEAD 768 /* bytes */
+#define STREAM_ITEM_BYTES (256 * 1024)
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
 #define PANEL_STRIDE (PANEL_COLS + 16)
@@ -31,6 +32,7 @@ typedef struct {
 /* Products that the threads share as one job. */
 typedef struct {
     Product products[MAX_PRODUCTS];
+    size_t item_rows[MAX_PRODUCTS];
     size_t ends[MAX_PRODUCTS]; /* the items up to and including each product's */
     size_t count;
 } Batch;
@@ -53,25 +55,27 @@ INLINE void stream_step(int n, int chains, const vf w[BLOCK_VECTORS], const floa
     }
 }
 
-INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end, float *scratch) {
+INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end,
+                      float *scratch) {
     const Form *form = p->form;
     /* Independent sums for each output, to hide the latency of adding. */
     const int chains = least(4 / n, BLOCK_VECTORS);
     const size_t blocks = form->cols / BLOCK, x_stride = arranged_stride(form);
-    for (; first < end; first += STREAM_ROWS) {
+    /* Each row of a pair comes from its own half, so that memory is read in two straight runs. */
+    const size_t apart = ceil_div(end - first, STREAM_ROWS);
+    for (size_t row = first; row < first + apart; row++) {
         Planes rows[STREAM_ROWS];
         vf total[STREAM_ROWS][STREAM_TOKENS][4], w[BLOCK_VECTORS];
         UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
-            rows[r] = open_row(kind, form, p->planes, least(first + r, end - 1), 0, blocks,
+            rows[r] = open_row(kind, form, p->planes, least(row + r * apart, end - 1), 0, blocks,
                                scratch + r * 2 * blocks);
             UNROLL for (int i = 0; i < n * chains; i++) total[r][i / chains][i % chains] = splat(0);
         }
         const float *x = p->x;
-        uintptr_t ahead = (uintptr_t)rows[0].at[0] + STREAM_ROWS * form->row_bytes[0];
         for (size_t block = 0; block < blocks; block++, x += BLOCK) {
-            prefetch(ahead, STREAM_ROWS * block_bytes(kind));
-            ahead += STREAM_ROWS * block_bytes(kind);
             UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
+                prefetch((uintptr_t)rows[r].at[0] + block * block_bytes(kind) + STREAM_AHEAD,
+                         block_bytes(kind));
                 decode_block(kind, form, rows[r], block, w);
                 stream_step(n, chains, w, x, x_stride, total[r]);
             }
@@ -83,7 +87,7 @@ INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t e
             }
             UNROLL for (int t = 0; t < n; t++) {
                 UNROLL for (int i = 1; i < chains; i++) total[r][t][0] += total[r][t][i];
-                out_row(p, t)[least(first + r, end - 1)] = sum(total[r][t][0]);
+                out_row(p, t)[least(row + r * apart, end - 1)] = sum(total[r][t][0]);
             }
         }
     }
@@ -115,17 +119,13 @@ FUNCTION void panel(const Product *p, size_t first, size_t end, float *scratch) 
         memcpy(out_row(p, t) + first, totals + t * PANEL_ROWS, rows * sizeof(float));
 }
 
-static inline size_t item_rows(const Product *p) {
-    if (p->tokens > STREAM_TOKENS) return PANEL_ROWS;
-    return round_up(ceil_div(STREAM_ITEM_BYTES, p->form->row_bytes[0]), 16);
-}
-
 FUNCTION void product_item(const void *job, size_t item, float *scratch) {
     const Batch *batch = job;
     size_t index = 0;
     while (item >= batch->ends[index]) index++;
     const Product *p = &batch->products[index];
-    size_t rows = item_rows(p), first = (item - (index ? batch->ends[index - 1] : 0)) * rows;
+    size_t rows = batch->item_rows[index];
+    size_t first = (item - (index ? batch->ends[index - 1] : 0)) * rows;
     size_t end = least(first + rows, p->rows);
     if (p->tokens > STREAM_TOKENS)
         panel(p, first, end, scratch);
@@ -133,14 +133,28 @@ FUNCTION void product_item(const void *job, size_t item, float *scratch) {
         stream(p, first, end, scratch);
 }
 
+/* Cuts the products into items of 1/divisor of the most efficient size, and counts them. */
+static size_t batch_cut(Batch *batch, size_t divisor) {
+    size_t items = 0;
+    for (size_t i = 0; i < batch->count; i++) {
+        const Product *p = &batch->products[i];
+        size_t streamed = ceil_div(STREAM_ITEM_BYTES, p->form->row_bytes[0]);
+        size_t best = p->tokens > STREAM_TOKENS ? PANEL_ROWS : streamed;
+        batch->item_rows[i] = round_up(ceil_div(best, divisor), 4);
+        batch->ends[i] = items += ceil_div(p->rows, batch->item_rows[i]);
+    }
+    return items;
+}
+
 static void batch_run(Pool *pool, Batch *batch) {
-    if (batch->count) pool_run(pool, product_item, batch, batch->ends[batch->count - 1]);
+    size_t items = batch_cut(batch, 1);
+    for (size_t divisor = 2; divisor <= 8 && items < 2 * pool_threads(pool); divisor *= 2)
+        items = batch_cut(batch, divisor);
+    pool_run(pool, product_item, batch, items);
     batch->count = 0;
 }
 
 static void batch_add(Pool *pool, Batch *batch, Product p) {
     if (batch->count == MAX_PRODUCTS) batch_run(pool, batch);
-    size_t before = batch->count ? batch->ends[batch->count - 1] : 0;
-    batch->products[batch->count] = p;
-    batch->ends[batch->count++] = before + ceil_div(p.rows, item_rows(&p));
+    batch->products[batch->count++] = p;
 }

@@ -3,7 +3,10 @@
 
 #include <stdatomic.h>
 
+#include "products.h"
+
 #define SCAN_ITEM_BYTES (1024 * 1024)
+#define SCAN_RUNS 2 /* side by side: one alone does not keep the memory busy */
 
 typedef struct {
     const uint8_t *bytes;
@@ -14,15 +17,19 @@ typedef struct {
 FUNCTION void scan_item(const void *job, size_t item, float *scratch) {
     const Scanning *j = job;
     const uint8_t *p = j->bytes + item * SCAN_ITEM_BYTES;
-    size_t size = least(SCAN_ITEM_BYTES, j->size - item * SCAN_ITEM_BYTES), i = 0;
+    size_t size = least(SCAN_ITEM_BYTES, j->size - item * SCAN_ITEM_BYTES);
+    size_t run = size / (SCAN_RUNS * 64) * 64;
     vu lanes = {0};
-    for (; i + 64 <= size; i += 64) {
-        __builtin_prefetch((const void *)((uintptr_t)p + i + 2048));
-        UNROLL for (int k = 0; k < 64; k += sizeof lanes) lanes += (vu)load(p + i + k);
+    for (size_t i = 0; i < run; i += 64) {
+        UNROLL for (int r = 0; r < SCAN_RUNS; r++) {
+            const uint8_t *line = p + r * run + i;
+            prefetch((uintptr_t)line + STREAM_AHEAD, 64);
+            UNROLL for (size_t k = 0; k < 64; k += sizeof lanes) lanes += (vu)load(line + k);
+        }
     }
     uint32_t total = 0;
     for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
-    for (; i < size; i++) total += (uint32_t)p[i] << i % 4 * 8;
+    for (size_t i = SCAN_RUNS * run; i < size; i++) total += (uint32_t)p[i] << i % 4 * 8;
     *j->total += total;
 }
 

@@ -9,7 +9,8 @@ typedef struct {
 } Rows;
 
 /* Runs `call` with a constant N equal to `count`, which is at most TILE. */
-#define COUNT_CASE(n, call) case n: { enum { N = n < TILE ? n : TILE }; if (n <= TILE) call; } break;
+#define COUNT_CASE(n, call)                                                                        \
+    case n: { enum { N = n < TILE ? n : TILE }; if (n <= TILE) call; } break;
 #define FOR_COUNT(count, call)                                                                     \
     switch (count) {                                                                               \
         COUNT_CASE(1, call) COUNT_CASE(2, call) COUNT_CASE(3, call)                                \

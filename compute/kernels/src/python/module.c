@@ -189,13 +189,16 @@ static PyObject *mix(Kernels *self, PyObject *args) {
 }
 
 static PyObject *rope(Kernels *self, PyObject *args) {
-    PyObject *x, *turns, *out;
-    if (!PyArg_ParseTuple(args, "OOO", &x, &turns, &out)) return NULL;
+    PyObject *x, *position, *out;
+    double theta;
+    if (!PyArg_ParseTuple(args, "OOdO", &x, &position, &theta, &out)) return NULL;
     Call call = {0};
     Floats rows = floats_in(&call, x, 3);
     Rope op = {.x = rows.at, .rows = rows.shape[0], .heads = rows.shape[1], .width = rows.shape[2]};
     require(&call, op.width % 2 == 0, "rotation needs an even width");
-    op.turns = sized_in(&call, turns, op.rows * op.width);
+    require(&call, op.width <= MAX_HEAD_WIDTH, "the heads are too wide");
+    op.position = size_in(&call, position);
+    op.theta = theta;
     op.out = sized_out(&call, out, rows.size);
     RUN(self->isa->rope(self->pool, &op))
     return call_end(&call);
