@@ -1,6 +1,7 @@
 """`place`: stripe a model over drives, or move it when they change."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,17 +79,16 @@ def command(
         if not known.forget(model):
             raise InputError(f"no drives are remembered for {model}: check the name")
         return
-    with progress_bar("Placing", in_bytes=True) as report:
-        outcome = place(
-            model,
-            drives,
-            Options(**options),
-            add=add,
-            retire=[drive.path for drive in retire],
-            sources=[drive.path for drive in sources],
-            dry_run=dry_run,
-            report=report,
-        )
+    outcome = place(
+        model,
+        drives,
+        Options(**options),
+        add=add,
+        retire=[drive.path for drive in retire],
+        sources=[drive.path for drive in sources],
+        dry_run=dry_run,
+        stage=partial(progress_bar, in_bytes=True),
+    )
     show(outcome, dry_run, as_json)
 
 

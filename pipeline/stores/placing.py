@@ -7,7 +7,7 @@ file gets its name only when it is whole. So at any moment the drives hold all t
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -41,11 +41,9 @@ from deltafin_pipe.readers.store.uncached import PARTIAL, write_atomically
 from deltafin_pipe.stores import known
 from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
+from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.writer import Writer, writing_to
-
-Report = Callable[[float, float], None]
-"""Takes the bytes done, and the total."""
 
 
 class Outcome(NamedTuple):
@@ -53,10 +51,6 @@ class Outcome(NamedTuple):
     plan: Plan
     sizes: list[int]  # of each drive's store
     to_write: list[int]  # what each drive lacked at the start
-
-
-def quiet(done: float, total: float) -> None:
-    pass
 
 
 def place(
@@ -69,7 +63,7 @@ def place(
     sources: Sequence[Path] = (),
     dry_run: bool = False,
     remember: bool = True,
-    report: Report = quiet,
+    stage: Stage = no_stages,
 ) -> Outcome:
     """Stripe a model over `drives`, or over the drives that it has, and `add`, less `retire`.
 
@@ -90,7 +84,8 @@ def place(
         move = Move(origin, make_plan(origin, targets, options or Options()), remember)
         if not dry_run:
             move.begin()
-            move.write(report)
+            with stage("Placing") as report:
+                move.write(report)
             move.finish(retire)
         return move.outcome
 
@@ -279,18 +274,12 @@ class Move:
                 store.save()
 
     def write(self, report: Report) -> None:
-        done, total = 0, sum(self.outcome.to_write)
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            report(done, total)
-
+        tally = Tally(report, sum(self.outcome.to_write))
         with Writer(self._source) as writer:
             for layer, lacking in zip(self.layers, self._lacking, strict=True):
                 if lacking:
-                    writer.write([(self.stores[n].folder, file) for n, file in lacking], advance)
-                    log.info("layer written", layer=layer[0].layer, bytes=done, of=total)
+                    writer.write([(self.stores[n].folder, file) for n, file in lacking], tally.add)
+                    log.info("layer written", layer=layer[0].layer, done=tally.done)
                 for store in self.stores:
                     for path in layer_files(store.folder):
                         old = path.name not in store.manifest.files

@@ -1,0 +1,70 @@
+"""`verify`: check a model's stores, and repair them."""
+
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from deltafin_pipe.cli.options import drive_option, log_options
+from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.units import format_size
+
+if TYPE_CHECKING:
+    from deltafin_pipe.stores.verifying import Finding, Verdict
+
+
+@click.command()
+@click.argument("model", required=False)
+@drive_option
+@click.option("--repair", is_flag=True, help="Mend from a copy, the checkpoint or the Hub.")
+@click.option("--hashes", is_flag=True, help="Also compute the published shards' SHA-256.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@log_options
+def command(
+    model: str | None, drives: tuple[Drive, ...], repair: bool, hashes: bool, as_json: bool
+) -> None:
+    """Check every checksum of a model's stores, and name what is bad."""
+    from deltafin_pipe.stores.verifying import verify
+
+    stage = partial(progress_bar, in_bytes=True)
+    verdict = verify(model, drives, repair=repair, hashes=hashes, stage=stage)
+    if as_json:
+        click.echo(json.dumps({"ok": verdict.ok, **asdict(verdict)}))
+    else:
+        _show(verdict)
+    if left := [finding for finding in verdict.findings if not finding.repaired]:
+        remedy = "see above"
+        if any(finding.drive and finding.file for finding in left):
+            remedy = "give its checkpoint as MODEL" if repair else "run this again with --repair"
+        count = "1 fault" if len(left) == 1 else f"{len(left):,} faults"
+        raise ModelError(f"{verdict.model} has {count} in its stores: {remedy}")
+
+
+def _show(verdict: "Verdict") -> None:
+    for finding in verdict.findings:
+        click.echo(_describe(finding))
+    for shard, digests in verdict.hashes.items():
+        known = {digests["sha256"]: "as published", None: "no published hash was recorded"}
+        click.echo(f"{digests['sha256']}  {shard}  ({known.get(digests['published'], 'WRONG')})")
+    if verdict.ok:
+        drives = "1 drive" if len(verdict.drives) == 1 else f"{len(verdict.drives)} drives"
+        click.echo(f"{verdict.model} is intact: {format_size(verdict.bytes_checked)} on {drives}.")
+
+
+def _describe(finding: "Finding") -> str:
+    from deltafin_pipe.readers.store.manifest import store_folder
+
+    place = finding.file or f"drive {finding.drive}"
+    if finding.drive and finding.file:
+        place = str(store_folder(Path(finding.drive)) / finding.file)
+    tensors = ", ".join(finding.tensors[:3]) + (" and more" if len(finding.tensors) > 3 else "")
+    return (
+        f"{place} {finding.problem}"
+        + (f" ({tensors})" if tensors else "")
+        + (": repaired" if finding.repaired else "")
+    )

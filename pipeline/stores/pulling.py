@@ -1,0 +1,197 @@
+"""Downloading a model straight into stores: placing, with the Hub as the source.
+
+Pieces arrive in the stores' order, not the shards', so hashes are checked afterwards, from the
+stores. Until then the manifests list the shards as unchecked, and the model does not open.
+"""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from fnmatch import fnmatch
+
+from deltafin_pipe import hub
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.formats import shards
+from deltafin_pipe.readers.formats.headers import parse_header
+from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.store.layer_file import file_prefix
+from deltafin_pipe.readers.store.manifest import SMALL_FILES, Identity
+from deltafin_pipe.stores import identity
+from deltafin_pipe.stores.finding import StoreSet
+from deltafin_pipe.stores.hashes import shard_hashes
+from deltafin_pipe.stores.placing import (
+    Move,
+    Outcome,
+    check_targets,
+    choose_targets,
+    find_stores,
+    locked,
+)
+from deltafin_pipe.stores.planning import Options, make_plan
+from deltafin_pipe.stores.progress import Report, Stage, no_stages
+from deltafin_pipe.stores.remote import Repository
+from deltafin_pipe.stores.sources import (
+    CONFIG,
+    Origin,
+    describe,
+    header_path,
+    is_small_file,
+    parse_config,
+    settle_identity,
+)
+
+
+def pull(
+    repo: str,
+    drives: Sequence[Drive] = (),
+    options: Options | None = None,
+    *,
+    revision: str | None = None,
+    dry_run: bool = False,
+    remember: bool = True,
+    stage: Stage = no_stages,
+) -> Outcome:
+    """Without `revision`, stores keep the commit that they were begun with."""
+    if not hub.is_hub_id(repo):
+        raise InputError(
+            f"{repo} is not a Hugging Face id such as {hub.DEMO_MODEL}: for a folder, use "
+            "`deltafin-pipe place`"
+        )
+    named = [drive.path for drive in drives]
+    check_targets(named)
+    targets = choose_targets(find_stores(repo, named), drives, (), ())
+    with locked([] if dry_run else [drive.path for drive in targets]):
+        found = find_stores(repo, named)
+        if revision is None and found.stores and found.is_named(repo):
+            revision = found.newest.identity.revision
+        with closing(Repository(repo, revision)) as repository:
+            origin = remote_origin(repository, found)
+            move = Move(origin, make_plan(origin, targets, options or Options()), remember)
+            if dry_run:
+                return move.outcome
+            layers = _layers_by_shard(origin, repository)
+            unchecked = _to_check(origin, move, layers)
+            move.begin(unchecked)
+            with stage("Downloading") as report:
+                move.write(report)
+        if unchecked:
+            with stage("Checking hashes") as report:
+                _check(origin, move, layers, unchecked, report)
+        move.finish()
+        return move.outcome
+
+
+def remote_origin(repository: Repository, found: StoreSet) -> Origin:
+    repo, names = repository.repo, list(filter(is_small_file, repository.files))
+    if "config.json" not in names:
+        raise ModelError(f"{repo} has no config.json: check the name")
+    files = _shard_names(repository)
+    with ThreadPoolExecutor(6) as pool:
+        try:
+            contents = list(pool.map(repository.small_file, names))
+            texts = dict(zip(files, pool.map(repository.header, files), strict=True))
+            hashes = dict(zip(files, pool.map(repository.sha256, files), strict=True))
+        except BaseException:
+            repository.stop()
+            raise
+    small = {f"{SMALL_FILES}/{name}": data for name, data in zip(names, contents, strict=True)}
+    small |= {header_path(name): text for name, text in texts.items()}
+    headers = {name: parse_header(text, f"{name} of {repo}") for name, text in texts.items()}
+    origin = describe(repo, small, headers, found)
+    origin.remote, layout, held = repository, origin.layout, repository.holdings
+
+    files = [name for name in files if header_path(name) in origin.small_files]
+    for name in files:
+        number = held.add_file(name)
+        for index, size, offset in shards.locate(headers[name], layout, f"{name} of {repo}"):
+            held.add(index, 0, size, number, offset)
+    placement = Placement(layout, [held])
+    if missing := placement.missing():
+        raise ModelError(
+            f"no shard of {repo} holds {layout.describe(missing[0]).tensors[0].name}, which its "
+            "config.json calls for: check the revision"
+        )
+
+    def read(index: int, start: int, stop: int) -> bytes:
+        extent = placement.extents(index)[0]
+        return repository.read(held.files[extent.file], extent.offset + start, stop - start)
+
+    ours = Identity(
+        identity.config_digest(parse_config(small[CONFIG], repo)),
+        identity.probe(layout, identity.few_probes(layout), read),
+        repository.commit,
+        {name: digest for name in files if (digest := hashes[name])},
+    )
+    theirs = [store.manifest.identity for store in found.stores]
+    for store, other in zip(found.stores, theirs, strict=True):
+        if other.revision != ours.revision:  # or else a probe that differs was damaged on its way
+            identity.require_same(other, store.drive, ours, repo)
+    settle_identity(origin, [*theirs, ours])
+    return origin
+
+
+def _shard_names(repository: Repository) -> list[str]:
+    names = sorted(n for n in repository.files if fnmatch(n, "model*.safetensors") and "/" not in n)
+    series = {re.sub(r"\d+-of", "", name) for name in names}
+    if len(series) != 1 and shards.INDEX in repository.files:  # K3's is 60 MB, and not needed
+        index = parse_config(repository.small_file(shards.INDEX), shards.INDEX).get("weight_map")
+        listed = set(map(str, index.values())) if isinstance(index, dict) else set()
+        names = sorted(n for n in repository.files if n in listed and "/" not in n)
+    elif "model.safetensors" in names:
+        names = ["model.safetensors"]
+    if not names:
+        raise ModelError(f"{repository.repo} has no safetensors weights: check the name")
+    return names
+
+
+def _layers_by_shard(origin: Origin, repository: Repository) -> dict[str, set[int | None]]:
+    layout, held = origin.layout, repository.holdings
+    layer_of = {index: span.layer for index, span in layout.trunk_ranges()}
+    per_layer = layout.expert_ranges // len(layout.experts.layers)
+    layers: dict[str, set[int | None]] = {name: set() for name in held.files}
+    for index, _, _, file, _ in held.rows:
+        layer = layer_of[index] if index in layer_of else layout.experts.layers[index // per_layer]
+        layers[held.files[file]].add(layer)
+    return layers
+
+
+def _to_check(origin: Origin, move: Move, layers: dict[str, set[int | None]]) -> list[str]:
+    unwritten = move.unwritten_layers()
+    names = {name for name, held in layers.items() if held & unwritten}
+    names.update(name for store in origin.found.stores for name in store.manifest.unchecked)
+    if names and move.outcome.plan.experts is not None:
+        log.warning("a share of the experts cannot be checked against the Hub's hashes")
+        return []
+    if unknown := sorted(names - origin.identity.hashes.keys()):
+        log.warning(f"the Hub gives no hash for {unknown[0]}, so its download is not checked")
+    return sorted(names.intersection(origin.identity.hashes))
+
+
+def _check(
+    origin: Origin,
+    move: Move,
+    layers: dict[str, set[int | None]],
+    unchecked: list[str],
+    report: Report,
+) -> None:
+    written = replace(origin, found=StoreSet(tuple(move.stores)))
+    left = list(unchecked)
+    for name, digest in shard_hashes(written, unchecked, report):
+        if digest == origin.identity.hashes[name]:
+            left.remove(name)
+            move.update(unchecked=tuple(left))
+    if not left:
+        return
+    prefixes = tuple(file_prefix(layer) for name in left for layer in layers[name])
+    for store in (*move.stores, *(s for s in origin.found.stores if s.manifest.unchecked)):
+        for path in store.layer_files():
+            if path.name.startswith(prefixes):
+                path.unlink()
+    raise ModelError(
+        f"{', '.join(left)} did not match the Hub's SHA-256, and was discarded: run this again "
+        "to fetch that part anew"
+    )

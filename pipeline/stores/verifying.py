@@ -1,0 +1,216 @@
+"""Checking every byte of a model's stores, and writing damaged files again."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deltafin_pipe import hub
+from deltafin_pipe.model import ModelName, checkpoint_root
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.store import uncached
+from deltafin_pipe.readers.store.checksums import Checksums
+from deltafin_pipe.readers.store.layer_file import file_prefix, read_layer_file
+from deltafin_pipe.readers.store.manifest import COPIES, Store, find_store, read_manifest
+from deltafin_pipe.stores.finding import StoreSet, store_named
+from deltafin_pipe.stores.hashes import shard_hashes
+from deltafin_pipe.stores.placing import find_stores, locked, resolve_origin
+from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
+from deltafin_pipe.stores.sources import Origin, Source, local_origin
+from deltafin_pipe.stores.striping import layers_of, stripe_layer
+from deltafin_pipe.stores.writer import Writer, writing_to
+
+_CHUNK = 2**24
+_THREADS_A_DRIVE = 2
+
+
+@dataclass
+class Finding:
+    drive: str | None
+    file: str | None  # in the store's folder
+    problem: str
+    tensors: list[str] = field(default_factory=list)
+    repaired: bool = False
+
+
+@dataclass
+class Verdict:
+    model: str
+    drives: list[str]
+    bytes_checked: int
+    findings: list[Finding]
+    hashes: dict[str, dict[str, str | None]]  # shard -> `sha256` as computed, and as `published`
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.repaired for finding in self.findings)
+
+
+def verify(
+    name: ModelName | None,
+    drives: Sequence[Drive] = (),
+    *,
+    repair: bool = False,
+    hashes: bool = False,
+    stage: Stage = no_stages,
+) -> Verdict:
+    name = None if name is None else os.fspath(name)
+    for drive in drives:
+        if not find_store(drive.path):
+            raise InputError(
+                f"drive {drive.path} has no store: check that it is mounted, or fill it with "
+                "`deltafin-pipe place`"
+            )
+    found = find_stores(name, [drive.path for drive in drives])
+    if not found.stores:
+        raise InputError(
+            f"no stores of {name or 'a model'} were found: give the MODEL that was placed, or "
+            "its drives with --drive"
+        )
+    if name is not None and not store_named(name) and not found.is_named(name):
+        resolve_origin(name, (), found)  # refuses another model
+
+    with locked([store.drive for store in found.stores] if repair else []):
+        with stage("Verifying") as report:
+            findings, size = _examine(found, report)
+        paths = [str(store.drive) for store in found.stores]
+        verdict = Verdict(found.newest.name, paths, size, findings, {})
+        if repair:
+            with stage("Repairing") as report:
+                hashes |= _repair(name, found, findings, report)
+        if hashes and verdict.ok:
+            with stage("Checking hashes") as report:
+                _compare_hashes(found, verdict, report)
+    return verdict
+
+
+def _examine(found: StoreSet, report: Report) -> tuple[list[Finding], int]:
+    findings = [
+        Finding(path, None, "is absent or empty: mount it, or `place --retire` it")
+        for path in found.absent
+    ]
+    files = [(path, store) for store in found.stores for path in store.layer_files()]
+    files.sort(key=lambda file: file[0].name)  # so that all drives are busy
+    tally = Tally(report, sum(path.stat().st_size for path, _ in files))
+    for store in found.stores:
+        findings += _examine_small_files(store)
+    with ThreadPoolExecutor(_THREADS_A_DRIVE * len(found.stores)) as pool:
+        try:
+            findings += filter(None, pool.map(lambda file: _examine_file(*file, tally), files))
+        finally:
+            tally.stopped = True
+    return findings, tally.total
+
+
+def _examine_small_files(store: Store) -> Iterator[Finding]:
+    drive, manifest = str(store.drive), store.manifest
+    for name in COPIES:
+        if not read_manifest(store.folder / name):
+            yield Finding(drive, name, "is damaged or missing")
+    for name in manifest.small_files:
+        if store.small_file(name) is None:
+            yield Finding(drive, name, "is damaged or missing")
+    if not manifest.complete:
+        yield Finding(drive, None, "is not finished: run the same `place` or `pull` again")
+        return
+    for name in manifest.files:
+        if not (store.folder / name).exists():
+            yield Finding(drive, name, "is missing")
+
+
+def _examine_file(path: Path, store: Store, tally: Tally) -> Finding | None:
+    try:
+        file, _ = read_layer_file(path, store.manifest.model)
+    except ModelError as error:
+        return Finding(str(store.drive), path.name, str(error).removeprefix(f"{path} "))
+    buffer, bad = uncached.aligned_buffer(_CHUNK), []
+    try:
+        with open(uncached.open_uncached(path), "rb", buffering=0) as opened:
+            sums = Checksums(str(path), opened.fileno())
+            for offset in range(0, sums.covered(), _CHUNK):
+                if tally.stopped:
+                    break
+                count = uncached.read_into(opened.fileno(), buffer, offset)
+                bad += sums.bad_pages(offset, buffer[:count])
+                tally.add(count)
+    except OSError as error:
+        return Finding(str(store.drive), path.name, f"cannot be read ({error.strerror})")
+    if not bad:
+        return None
+    pages = "a bad page at" if len(bad) == 1 else f"{len(bad):,} bad pages from"
+    tensors = dict.fromkeys(filter(None, map(file.tensor_at, bad[:: len(bad) // 1000 + 1])))
+    return Finding(str(store.drive), path.name, f"has {pages} byte {bad[0]:,}", list(tensors))
+
+
+def _repair(name: str | None, found: StoreSet, findings: list[Finding], report: Report) -> bool:
+    """From the stores if they can, then the checkpoint, then the Hub. True if it came to that."""
+    stores = {str(store.drive): store for store in found.stores}
+    left = [(stores[f.drive], f) for f in findings if f.drive in stores and f.file]
+    manifest = found.newest
+    if name is None or store_named(name):
+        name = manifest.name
+
+    def attempt(origin: Origin) -> None:
+        with Writer(Source(origin)) as writer:
+            for store, finding in list(left):
+                with suppress(ModelError):
+                    if _rewrite(origin, writer, store, str(finding.file), report):
+                        finding.repaired = True
+                        left.remove((store, finding))
+
+    roots = [None, checkpoint_root(name, manifest.identity.revision)]
+    for root in dict.fromkeys(roots):
+        with suppress(ModelError):
+            if left:
+                attempt(local_origin(manifest.name, root, (), found))
+    note, unrepaired = "", len(left)
+    if left and hub.is_hub_id(manifest.name) and manifest.identity.revision:
+        from deltafin_pipe.stores.pulling import remote_origin
+        from deltafin_pipe.stores.remote import Repository
+
+        try:
+            with closing(Repository(manifest.name, manifest.identity.revision)) as repository:
+                attempt(remote_origin(repository, found))
+        except ModelError as error:
+            note = f"; {error}"
+    for _, finding in left:
+        finding.problem += f", and no intact copy was found{note}"
+    return len(left) < unrepaired and manifest.plan.experts is None
+
+
+def _rewrite(origin: Origin, writer: Writer, store: Store, name: str, report: Report) -> bool:
+    manifest = store.manifest
+    with writing_to(store.folder):
+        if name in COPIES:
+            store.save()
+            return True
+        if name in origin.small_files:
+            uncached.write_atomically(store.folder / name, origin.small_files[name])
+            return store.small_file(name) is not None
+    number = [member.id for member in manifest.plan.members].index(manifest.drive)
+    for layer in layers_of(origin.layout):
+        if name.startswith(file_prefix(layer)):
+            file = stripe_layer(origin.layout, manifest.plan, manifest.model, layer)[number]
+            if file.name == name:
+                writer.write([(store.folder, file)], Tally(report, file.size).add)
+                return not _examine_file(store.folder / name, store, Tally(report, file.size))
+    return False
+
+
+def _compare_hashes(found: StoreSet, verdict: Verdict, report: Report) -> None:
+    manifest = found.newest
+    if manifest.plan.experts is not None:
+        raise InputError("a share of the experts cannot give the shards' hashes: omit --hashes")
+    for shard, digest in shard_hashes(local_origin(manifest.name, None, (), found), None, report):
+        published = manifest.identity.hashes.get(shard)
+        verdict.hashes[shard] = {"sha256": digest, "published": published}
+        if published not in (None, digest):
+            problem = "does not match the Hub's SHA-256: place or pull it again on empty drives"
+            verdict.findings.append(Finding(None, shard, problem))
+    if not verdict.hashes:
+        raise InputError(
+            f"{manifest.name} was not placed from shards, so it has no hashes: omit --hashes"
+        )

@@ -1,0 +1,85 @@
+"""Making stores, looking into them, and interrupting whatever writes them."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+
+from deltafin_pipe.model import open_model, scan_in_place
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.store import FOLDER
+
+RATES = (136e6, 71e6, 71e6, 57e6)
+CHANGES = ("pwrite", "replace", "unlink", "fsync", "ftruncate", "rmdir")
+
+
+def drives_in(folder, count=3):
+    return [Drive(folder / f"drive{n}", limit=RATES[n]) for n in range(count)]
+
+
+def layer_paths(drive, prefix=""):
+    return sorted((drive.path / FOLDER).glob(f"{prefix}*.safetensors"))
+
+
+def contents(placement):
+    sizes = placement.layout.range_sizes()
+    return [placement.read(index, 0, size) for index, size in enumerate(sizes)]
+
+
+def assert_holds(drives, source, name=None):
+    """The drives alone give every byte of the checkpoint in `source`."""
+    model = open_model(name, drives)
+    assert source not in [drive.path for drive in model.drives]
+    layout = model.family.layout
+    assert contents(model.placement) == contents(Placement(layout, [scan_in_place(source, layout)]))
+    return model
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def run_and_kill(action, point, hub=None):
+    """Run `action` in another process, which gets SIGKILL at that change to a file.
+
+    Returns the number of changes if it lived.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["deltafin_pipe.stores.pulling", "pytest", "httpx2", "httpcore2"]
+    )
+    results = context.SimpleQueue()
+    child = context.Process(target=_victim, args=(action, point, dict(os.environ), hub, results))
+    child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return None if child.exitcode else results.get()
+
+
+def _victim(action, point, environment, hub, results):
+    from huggingface_hub import constants
+
+    os.environ.update(environment)
+    vars(constants).update(hub or {})
+    counter = itertools.count()
+
+    def counted(function):
+        def call(*args, **kwargs):
+            if next(counter) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*args, **kwargs)
+
+        return call
+
+    os.fsync = lambda fd: None  # what is written outlives a process without it
+    for name in CHANGES:
+        setattr(os, name, counted(getattr(os, name)))
+    action()
+    results.put(next(counter))
