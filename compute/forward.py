@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Backend, Ids
+from deltafin_pipe.compute.backends.base import Array, Backend, Ids
 from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.families.base import Family, Pass, Segment, State
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.messages import Account
 from deltafin_pipe.readers.tensors import Floats
 
@@ -27,11 +26,28 @@ class Runtime(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """One sequence's part in a pass: its next tokens, and for how many of the last to get logits."""
+    """One sequence's part in a pass: its next tokens, and how many of the last get logits."""
 
     state: State
     ids: Sequence[int]
     logits: int
+    fork: int = 0  # also wanted: the state after this many of `ids`
+
+
+class _Inherited(dict[str, Array]):
+    def __init__(self, source: dict[str, Array]) -> None:
+        self._source = source
+
+    def get(self, name: str, default: Array = None, /) -> Array:
+        return self._source[name] * 1.0  # a copy, because a backend may overwrite it
+
+
+class _Tail(State):
+    """Goes on, in each layer, from where `head` has just got to. A fork so costs no second pass."""
+
+    def __init__(self, head: State, rows: int) -> None:
+        self.length, self.growing = head.length + rows, head.growing
+        self.fixed = _Inherited(head.fixed)
 
 
 class Forward:
@@ -44,13 +60,26 @@ class Forward:
         self._runtime, self.feeds, self.account = runtime, feeds, account
         edges = accumulate((len(feed.ids) for feed in feeds), initial=0)
         self.rows = [slice(*pair) for pair in pairwise(edges)]
-        segments = [Segment(f.state, rows) for f, rows in zip(feeds, self.rows, strict=True)]
+        self.forks: dict[int, State] = {}  # by feed; whole after `finish`, until the next pass
+        segments = []
+        for place, (feed, rows) in enumerate(zip(feeds, self.rows, strict=True)):
+            middle = rows.start + feed.fork if feed.fork else rows.stop
+            segments.append(Segment(feed.state, slice(rows.start, middle)))
+            if feed.fork:
+                self.forks[place] = _Tail(feed.state, feed.fork)
+                segments.append(Segment(self.forks[place], slice(middle, rows.stop)))
         self._pass = Pass(runtime.ops, runtime.trunk, runtime.experts, segments)
         self.routes: list[Ids] = []  # [T, K] for each layer with experts
         self.layers_done = 0
         runtime.slabs.account = account
         ids = np.array([token for feed in feeds for token in feed.ids], np.intp)
         self._hidden = runtime.family.embed(self._pass, ids)
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds between layers, beside the feeds' states."""
+        forked = [array for fork in self.forks.values() for array in fork.fixed.values()]
+        return sum(array.nbytes for array in (*self._hidden, *self.routes, *forked))
 
     def layers(self) -> Iterator[int]:
         """Run the layers that are left, yielding the number done after each."""
@@ -65,6 +94,9 @@ class Forward:
     def finish(self) -> list[Floats]:
         """Each feed's logits."""
         family, ops = self._runtime.family, self._runtime.ops
+        for place, fork in self.forks.items():
+            state = self.feeds[place].state
+            state.fixed, fork.fixed = dict(fork.fixed), state.fixed
         wanted: list[int] = []
         for feed, rows in zip(self.feeds, self.rows, strict=True):
             feed.state.length += len(feed.ids)
@@ -73,10 +105,5 @@ class Forward:
         if wanted:
             hidden = [ops.take(h, np.array(wanted, np.intp)) for h in self._hidden]
             (logits,) = ops.to_host(family.head(self._pass, hidden))
-        if not np.isfinite(logits).all():
-            raise ModelError(
-                "the model gave logits that are not finite, so its weights are probably damaged: "
-                "run `deltafin-pipe verify`, or download it again"
-            )
         ends = accumulate((feed.logits for feed in self.feeds), initial=0)
         return [logits[start:stop] for start, stop in pairwise(ends)]

@@ -32,6 +32,23 @@ class Hardware(NamedTuple):
         return 2 if self.dtype == "bfloat16" else 4
 
 
+class SavedState(NamedTuple):
+    root: Path
+    identity: str  # of the weights, and of the settings that change the numbers
+    limit: int  # bytes under `root`, for all models
+
+    @property
+    def folder(self) -> Path:
+        return self.root / f"model-{self.identity}"
+
+
+class Keeping(NamedTuple):
+    """Where state may stay after its request."""
+
+    memory: int = 0
+    saved: SavedState | None = None
+
+
 class Load(NamedTuple):
     """Main -> compute. Answered by Progress, then Loaded."""
 
@@ -44,6 +61,7 @@ class Load(NamedTuple):
     threads: int
     predict: bool
     trace: Path | None
+    keeping: Keeping = Keeping()
 
 
 class Loaded(NamedTuple):
@@ -62,10 +80,19 @@ class Submit(NamedTuple):
     live: bool = False  # send counts with each Progress and Token
     record_routes: bool = False
     record_logits: bool = False
+    spare_seed: int | None = None  # for sampling that names none
+    keep_at: int = 0  # also keep the state after this many tokens of the prompt
+    resume: bool = False
+
+    @property
+    def records(self) -> bool:
+        """A recording needs every position, so it starts from nothing."""
+        return self.record_routes or self.record_logits
 
 
 class Cancel(NamedTuple):
     request: int
+    answered: bool = False  # it met a stop string, so there is nothing to resume
 
 
 class Counts(NamedTuple):
@@ -82,6 +109,14 @@ class Progress(NamedTuple):
     counts: Counts | None = None
 
 
+class Choice(NamedTuple):
+    """Saved answers hold these fields, in this order."""
+
+    token: int
+    logprob: float | None
+    top: Sequence[tuple[int, float]]
+
+
 class Token(NamedTuple):
     request: int
     token: int
@@ -90,6 +125,7 @@ class Token(NamedTuple):
     digest: str  # of the logits so far: the main process may stop before compute does
     time: float  # by `time.monotonic`
     counts: Counts | None = None
+    replayed: bool = False  # from a saved answer
 
 
 class Recording(NamedTuple):
@@ -101,7 +137,8 @@ class Recording(NamedTuple):
 
 class Finished(NamedTuple):
     request: int
-    reason: str  # "stop", "length" or "cancelled"
+    reason: str  # "stop", "length", "cancelled" or "error"
     counts: Counts
     usage: Mapping[int, int]  # uses of each expert slab since the last Finished
     recording: Recording
+    error: str | None = None  # this request failed, and the engine goes on

@@ -32,7 +32,7 @@ def serve(main: Channel) -> None:
             inbox.put(main.receive())
 
     threading.Thread(target=listen, daemon=True).start()
-    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences).run()
+    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping).run()
 
 
 def _load(load: Load, hardware: Hardware, main: Channel) -> Runtime:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from typing import Any
 from deltafin_pipe.compute.messages import Recording, Submit
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.generation import Generation, Result
+from deltafin_pipe.keeping import passing_tokens, prepare_root
 from deltafin_pipe.memory import Workload
 from deltafin_pipe.model import Model, open_model
 from deltafin_pipe.readers.drives import Drive
@@ -21,6 +23,7 @@ from deltafin_pipe.readers.errors import EngineError, InputError
 from deltafin_pipe.readers.units import parse_size
 from deltafin_pipe.settings import Settings
 from deltafin_pipe.stats import Setup
+from deltafin_pipe.stores.usage import record_usage
 from deltafin_pipe.supervisor import Supervisor
 from deltafin_pipe.text import ChatOptions, load_codec
 
@@ -30,6 +33,8 @@ Progress = Callable[[int, int], None]
 """Takes how much is done, and the total."""
 
 DEFAULT_MAX_NEW = 256
+_STATE_DISK = 20_000_000_000
+_RECORD_USAGE_S = 600
 
 
 class Engine:
@@ -54,6 +59,7 @@ class Engine:
     state_memory   for the state of past requests, so that a prompt that goes on from one prefills
                    only what is new; 0 keeps none, and None chooses a size
     state_dir      also keep that state in this folder, and save long generations there as they go
+    state_disk     the most that `state_dir` may hold; by default 20 GB
     read_deadline  seconds to wait for a silent drive that no other can replace
     verify_reads   check a store's sums as reads arrive
     trace          write a Perfetto trace to this file
@@ -77,6 +83,7 @@ class Engine:
         sequences: int = 1,
         state_memory: int | str | None = 0,
         state_dir: str | os.PathLike[str] | None = None,
+        state_disk: int | str | None = None,
         read_deadline: float = 30.0,
         verify_reads: bool = False,
         trace: str | os.PathLike[str] | None = None,
@@ -96,6 +103,7 @@ class Engine:
             sequences=sequences,
             state_memory=_size(state_memory),
             state_dir=None if state_dir is None else Path(state_dir).expanduser().absolute(),
+            state_disk=_STATE_DISK if (disk := _size(state_disk)) is None else disk,
             read_deadline=read_deadline,
             verify_reads=verify_reads,
             trace=None if trace is None else Path(trace).absolute(),
@@ -109,6 +117,9 @@ class Engine:
                 f"a context of {context:,} tokens is more than the model's "
                 f"{self._model.family.context:,}: lower it"
             )
+        if self._settings.state_dir:
+            prepare_root(self._settings.state_dir)
+        self._usage_recorded = began
         self._open_s = time.monotonic() - began
         self._running: tuple[Supervisor, Setup] | None = None
         self._shut_down: Callable[[], object] = lambda: None
@@ -176,14 +187,27 @@ class Engine:
         logprobs    report this many of the best tokens at each step
         chat        send text as a user's message, and part the reply's thinking from its answer
         progress    is told how far the prefill is
-        resume      replay what the same request left unfinished in `state_dir`, and go on from there
+        resume      replay what the same request left unfinished in `state_dir`, and go on
         """
         if chat is None and _is_chat(prompt):
             chat = ChatOptions()
         stop_ids = frozenset() if ignore_eos else self._codec.stop_ids
         ids = self.encode(prompt, chat)
         submit = Submit(0, ids, max_new, stop_ids, sampling or Sampling(), logprobs, _live)
+        if resume and not self._settings.state_dir:
+            raise InputError("there is nothing to resume from without a state_dir: give one")
+        submit = submit._replace(
+            spare_seed=secrets.randbits(63), keep_at=self._keep_at(ids, chat), resume=resume
+        )
         return self._submit(submit, chat, [stop] if isinstance(stop, str) else stop, progress)
+
+    def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> int:
+        """Where the next turn will part from this prompt, if state cannot be rewound to there."""
+        keeps = self._settings.state_memory != 0 or self._settings.state_dir
+        if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
+            return 0
+        passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
+        return max(0, len(ids) - passing)
 
     def _record(self, ids: Sequence[int], max_new: int = 1) -> Recording:
         """The logits and routes of every position, for tests and measurements."""
@@ -212,6 +236,9 @@ class Engine:
             )
         max_new = min(submit.max_new, setup.plan.context - tokens)
         submit = submit._replace(request=next(self._requests), max_new=max_new)
+        if time.monotonic() - self._usage_recorded > _RECORD_USAGE_S:
+            self._usage_recorded = time.monotonic()
+            record_usage(self._model, supervisor.take_usage())
         generation = Generation(supervisor, setup, submit, reply, progress)
         weakref.finalize(generation, id, self)  # a generation keeps its engine alive
         return generation
@@ -276,6 +303,7 @@ class Engine:
 
 def _shut_down(supervisor: Supervisor, model: Model) -> None:
     supervisor.close()
+    record_usage(model, supervisor.take_usage())
 
 
 def _is_chat(prompt: Any) -> bool:

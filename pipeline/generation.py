@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import deltafin_pipe
 from deltafin_pipe.compute.messages import Counts, Finished, Progress, Recording, Submit, Token
-from deltafin_pipe.readers.errors import EngineError
+from deltafin_pipe.readers.errors import EngineError, ModelError
 from deltafin_pipe.readers.messages import Failed
 from deltafin_pipe.stats import Setup, Timing, build_stats
 from deltafin_pipe.supervisor import Supervisor
@@ -17,7 +17,7 @@ from deltafin_pipe.text import ReplyStream, ToolCall
 
 
 class Piece(NamedTuple):
-    """What one token adds. Text may lag behind tokens; the last piece, with no token, has the rest."""
+    """What one token adds. Text may lag behind; the last piece, with no token, has the rest."""
 
     token: int | None
     text: str
@@ -36,7 +36,7 @@ class Result:
     tool_calls: list[ToolCall]
     finish_reason: str  # "stop", "length" or "cancelled"
     logprobs: list[list[tuple[int, float]]] | None  # for each token, the best as (id, logprob)
-    logits_sha256: str  # of the float32 logits of every generated token
+    logits_sha256: str  # of the float32 logits of every token but those replayed
     stats: dict[str, Any]
 
 
@@ -56,6 +56,7 @@ class Generation:
         self._messages: SimpleQueue[Progress | Token | Finished | Failed] = SimpleQueue()
         self._pieces: list[Piece] = []
         self._times: list[float] = []
+        self._replayed = 0
         self._digest = hashlib.sha256().hexdigest()
         self._counts = Counts({}, ())
         self._finished: Finished | None = None
@@ -71,7 +72,7 @@ class Generation:
     def cancel(self) -> None:
         """Stops within a layer. Any thread may call it; `result` then has what was generated."""
         if not self._finished:
-            self._supervisor.cancel(self._submit.request)
+            self._supervisor.cancel(self._submit.request, self._reply.stopped)
 
     def __iter__(self) -> Iterator[Piece]:
         while not self._finished:
@@ -100,7 +101,7 @@ class Generation:
 
     def _stats(self) -> dict[str, Any]:
         timing = Timing(deltafin_pipe._STARTED, self._submitted, self._times)
-        return build_stats(self._setup, self._counts, timing)
+        return build_stats(self._setup, self._counts, timing, self._replayed)
 
     def _recording(self) -> Recording:
         self.result()
@@ -110,6 +111,9 @@ class Generation:
         if isinstance(message, Failed):
             self._messages.put(message)  # for whoever asks again
             raise EngineError(message.reason)
+        if isinstance(message, Finished) and message.error and not self._reply.stopped:
+            self._messages.put(message)
+            raise ModelError(message.error)
         self._counts = message.counts or self._counts
         if isinstance(message, Finished):
             self._finished = message
@@ -121,7 +125,10 @@ class Generation:
             return None
         if self._reply.stopped:  # compute ran ahead of the stop string
             return None
-        self._times.append(message.time)
+        if message.replayed:
+            self._replayed += 1
+        else:
+            self._times.append(message.time)
         self._digest = message.digest
         delta = self._reply.push(message.token)
         if self._reply.stopped:

@@ -12,7 +12,7 @@ _CHOICES = {
 }
 _LEAST = {
     **dict.fromkeys(("memory", "prefill_rows", "threads", "context", "sequences"), 1),
-    **dict.fromkeys(("cache", "ring", "state_memory"), 0),
+    **dict.fromkeys(("cache", "ring", "state_memory", "state_disk"), 0),
 }
 
 
@@ -33,6 +33,7 @@ class Settings:
     sequences: int
     state_memory: int | None
     state_dir: Path | None
+    state_disk: int
     read_deadline: float
     verify_reads: bool
     trace: Path | None

@@ -28,7 +28,7 @@ class Timing(NamedTuple):
     tokens: Sequence[float]
 
 
-def build_stats(setup: Setup, counts: Counts, timing: Timing) -> dict[str, Any]:
+def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0) -> dict[str, Any]:
     def total(name: str) -> float:
         return counts.totals.get(name, 0)
 
@@ -49,6 +49,7 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing) -> dict[str, Any]:
         "inclusive_tok_s": _ratio(len(times), times[-1] - timing.process_started)
         if times
         else None,
+        "replayed_tokens": replayed,
         "prefill": {
             "rows_per_pass": setup.plan.rows_per_pass,
             **phase("prefill", "passes", "layer_passes", "distinct_experts", "cached_tokens"),

@@ -11,17 +11,20 @@ from queue import SimpleQueue
 from typing import Any
 
 from deltafin_pipe import limits
+from deltafin_pipe.awake import Awake
 from deltafin_pipe.compute.mailbox import mailbox_bytes
 from deltafin_pipe.compute.messages import (
     Cancel,
     Choose,
     Finished,
     Hardware,
+    Keeping,
     Load,
     Loaded,
     Submit,
 )
-from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, plan_memory
+from deltafin_pipe.keeping import open_saved_state, plan_with_state
+from deltafin_pipe.memory import MemoryPlan, Workload, default_budget
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.channel import channel_pair
 from deltafin_pipe.readers.child import Child
@@ -56,6 +59,8 @@ class Supervisor:
         self._watcher: threading.Thread | None = None
         self.failure: str | None = None
         self.usage: Counter[int] = Counter()
+        self._awake = Awake()
+        self._awake.hold(True)
         if settings.trace:
             begin_trace(settings.trace)
         try:
@@ -68,16 +73,25 @@ class Supervisor:
             self.close()
             raise
         self.device = message.device
+        with self._lock:
+            self._sinks.pop(None, None)
+            self._awake.hold(False)
 
     def submit(self, submit: Submit, sink: Sink) -> None:
         with self._lock:
             if self.failure:
                 raise EngineError(self.failure)
             self._sinks[submit.request] = sink
+            self._awake.hold(True)
         self._send(submit)
 
-    def cancel(self, request: int) -> None:
-        self._send(Cancel(request))
+    def cancel(self, request: int, answered: bool = False) -> None:
+        self._send(Cancel(request, answered))
+
+    def take_usage(self) -> Counter[int]:
+        with self._lock:
+            usage, self.usage = self.usage, Counter()
+        return usage
 
     def close(self) -> None:
         self._fail("the engine was closed")
@@ -102,7 +116,8 @@ class Supervisor:
             available = limits.available_memory()
             self.hardware = self._choose_hardware()
             budget = _budget(settings.memory, available, self.hardware)
-            plan = self.plan = plan_memory(family, self.hardware, budget, work)
+            plan, kept = plan_with_state(family, self.hardware, budget, work, settings)
+            self.plan = plan
             _note_plan(plan, work, family.layout.slot_bytes, family.layout.expert_slabs)
             slots, mailbox = plan.ring_slots + plan.cache_slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
@@ -117,6 +132,7 @@ class Supervisor:
                     threads=settings.threads or limits.usable_cores(),
                     predict=settings.predict,
                     trace=settings.trace,
+                    keeping=Keeping(kept, open_saved_state(model, self.hardware, settings)),
                 )
             )
             setup = RouterSetup(
@@ -177,6 +193,7 @@ class Supervisor:
                 if isinstance(message, Finished):
                     self._sinks.pop(request, None)
                     self.usage.update(message.usage)
+                    self._awake.hold(bool(self._sinks))
             if sink:
                 sink(message)
 
@@ -184,6 +201,7 @@ class Supervisor:
         with self._lock:
             self.failure = self.failure or reason
             sinks, self._sinks = self._sinks, {}
+            self._awake.hold(False)
         for sink in sinks.values():
             sink(Failed(self.failure))
 

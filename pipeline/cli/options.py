@@ -124,10 +124,13 @@ engine_options = group(
     log_options,
 )
 
-state_dir_option = click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Save sequence state here, to reuse it after a restart and to resume long answers.",
+state_dir_option = group(
+    click.option(
+        "--state-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Save sequence state here, to reuse it after a restart and to resume long answers.",
+    ),
+    click.option("--state-disk", type=SIZE, help="The most to keep there.  [default: 20GB]"),
 )
 
 # Also keyword arguments of Engine.

@@ -12,11 +12,13 @@ def describe_stats(stats: dict[str, Any]) -> str:
         f"backend     {stats['backend']} on {stats['device']}, {stats['dtype']} activations, "
         f"{stats['trunk']} trunk{', synthetic weights' if stats['synthetic'] else ''}",
         f"memory      {format_size(memory['trunk'])} of trunk kept, "
-        f"{format_size(memory['trunk_streamed'])} streamed, {format_size(memory['cache'])} of cache",
+        f"{format_size(memory['trunk_streamed'])} streamed, "
+        f"{format_size(memory['cache'])} of cache",
         f"time        load {stats['load_s']:.2f} s, first token {_number(stats['ttft_s'])} s, "
         f"{_number(stats['steady_tok_s'])} tok/s steady, "
         f"{_number(stats['inclusive_tok_s'])} inclusive",
         f"prefill     {prefill['passes']} x {prefill['rows_per_pass']:,} rows, "
+        f"{prefill['cached_tokens']:,} tokens reused, "
         f"{prefill['expert_reads']:,} reads of {prefill['distinct_experts']:,} experts, "
         f"{_reads(prefill)}",
         f"decode      {decode['expert_uses']:,} uses, {_hits(decode)} cache hits, {_reads(decode)}",

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from deltafin_pipe.cli.opening import open_engine, take_sampling
-from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options
+from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, state_dir_option
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
@@ -45,6 +45,8 @@ def _parse_ids(text: str) -> list[int]:
 @click.option("--logprobs", type=click.IntRange(0), metavar="K", help="The best K, for --json.")
 @click.option("--stats", is_flag=True, help="Show reads, hits and waiting; live on a terminal.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+@state_dir_option
+@click.option("--resume", is_flag=True, help="Go on with the answer saved in --state-dir.")
 @engine_options
 def command(
     prompt: str | None,
@@ -59,6 +61,7 @@ def command(
     logprobs: int | None,
     stats: bool,
     as_json: bool,
+    resume: bool,
     **options: Any,
 ) -> None:
     """Generate text from one prompt.
@@ -72,6 +75,8 @@ def command(
         request, chat_options = _as_chat(request, system, thinking)
     elif system is not None or thinking is not None:
         raise click.UsageError("--system and --thinking need --chat")
+    if resume and options["state_dir"] is None:
+        raise click.UsageError("--resume needs the --state-dir of the run that was cut short")
     if "" in stop:
         raise click.UsageError("--stop is empty: give it some text")
 
@@ -89,6 +94,7 @@ def command(
                 logprobs=logprobs,
                 chat=chat_options,
                 progress=screen.prefilled,
+                resume=resume,
                 _live=screen.live,
             )
             screen.follow(generation)

@@ -1,0 +1,123 @@
+"""The two kinds of file in a state folder. Later releases must go on reading format 1.
+
+Both are safetensors, whose metadata has `format`, `identity` (of the model and its settings) and
+`checksum`. A state has the tensors `tokens`, `growing/NAME`, `fixed/NAME` and perhaps `logits`. An
+unfinished answer has one tensor, `answer`, which holds JSON.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+from xxhash import xxh3_64
+
+from deltafin_pipe.compute.messages import Choice
+from deltafin_pipe.compute.state.snapshot import Label, Packed, Snapshot
+from deltafin_pipe.readers.store.uncached import PARTIAL, sync, sync_folder
+
+FORMAT = "1"
+
+
+class DamagedError(Exception):
+    pass
+
+
+class OtherFormatError(Exception):
+    pass
+
+
+class Answer(msgspec.Struct):
+    """What a request has generated so far."""
+
+    seed: int | None
+    choices: list[Choice]
+
+
+def write_state(path: Path, identity: str, snapshot: Snapshot) -> None:
+    tensors: dict[str, Packed] = {"tokens": snapshot.tokens}
+    tensors |= {f"growing/{name}": rows for name, rows in snapshot.growing.items()}
+    tensors |= {f"fixed/{name}": values for name, values in snapshot.fixed.items()}
+    if snapshot.logits is not None:
+        tensors["logits"] = snapshot.logits
+    _write(path, identity, tensors)
+
+
+def read_label(path: Path, identity: str) -> Label:
+    """Without reading the state itself, or checking its sum."""
+    with _opened(path, identity) as file:
+        names = file.keys()
+        rewindable = not any(name.startswith("fixed/") for name in names)
+        return Label(file.get_tensor("tokens").ravel(), rewindable, "logits" in names)
+
+
+def read_state(path: Path, identity: str) -> Snapshot:
+    tensors = _read(path, identity)
+    growing, fixed = (
+        {name.removeprefix(kind): t for name, t in tensors.items() if name.startswith(kind)}
+        for kind in ("growing/", "fixed/")
+    )
+    return Snapshot(tensors["tokens"], growing, fixed, tensors.get("logits"))
+
+
+def write_answer(path: Path, identity: str, answer: Answer) -> None:
+    _write(path, identity, {"answer": np.frombuffer(msgspec.json.encode(answer), np.uint8)})
+
+
+def read_answer(path: Path, identity: str) -> Answer:
+    try:
+        return msgspec.json.decode(_read(path, identity)["answer"].tobytes(), type=Answer)
+    except (KeyError, msgspec.DecodeError):
+        raise DamagedError("it holds no answer") from None
+
+
+def _write(path: Path, identity: str, tensors: dict[str, Packed]) -> None:
+    metadata = {"format": FORMAT, "identity": identity, "checksum": _checksum(tensors)}
+    draft = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        save_file(tensors, draft, metadata)
+        draft.chmod(0o600)
+        with open(draft, "rb+") as file:
+            sync(file.fileno())
+        draft.replace(path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def _read(path: Path, identity: str) -> dict[str, Packed]:
+    with _opened(path, identity) as file:
+        names, checksum = file.keys(), file.metadata().get("checksum")
+        tensors = {name: file.get_tensor(name) for name in names}
+    if _checksum(tensors) != checksum:
+        raise DamagedError("its checksum is wrong")
+    return tensors
+
+
+@contextmanager
+def _opened(path: Path, identity: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call,unused-ignore]
+            metadata = file.metadata() or {}
+            if metadata.get("format", FORMAT) != FORMAT:
+                raise OtherFormatError(metadata["format"])
+            if metadata.get("identity") != identity:
+                raise DamagedError("it is not of this model and these settings")
+            yield file
+    except (SafetensorError, TypeError, ValueError) as error:
+        raise DamagedError(str(error)) from None
+
+
+def _checksum(tensors: Mapping[str, Packed]) -> str:
+    digest = xxh3_64()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype.str} {list(tensor.shape)}".encode())
+        digest.update(tensor.data)
+    return digest.hexdigest()

@@ -1,0 +1,104 @@
+"""A copy of a sequence's state in host memory, the same for every backend."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.compute.backends.base import Array, Backend
+from deltafin_pipe.compute.families.base import State
+from deltafin_pipe.readers.tensors import Floats
+
+Tokens = NDArray[np.int32]
+Packed = NDArray[Any]
+"""float32, or the bits of bfloat16 as uint16."""
+
+
+def as_tokens(ids: Sequence[int]) -> Tokens:
+    return np.array(ids, np.int32)
+
+
+def common_prefix(one: Tokens, other: Tokens) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Label(NamedTuple):
+    """What a snapshot is good for."""
+
+    tokens: Tokens
+    rewindable: bool
+    has_logits: bool
+
+    def reach(self, tokens: Tokens) -> int:
+        """How many of `tokens` it saves feeding. Without its logits, the last must be fed."""
+        common = common_prefix(self.tokens, tokens)
+        whole = common == len(self.tokens)
+        if common == len(tokens) and not (whole and self.has_logits):
+            return common - 1 if self.rewindable else 0
+        return common if whole or self.rewindable else 0
+
+    def covers(self, other: "Label") -> bool:
+        """Whether the other adds nothing worth its room."""
+        if common_prefix(self.tokens, other.tokens) < len(other.tokens):
+            return False
+        if len(self.tokens) > len(other.tokens):
+            return self.rewindable
+        return self.has_logits or not other.has_logits
+
+
+class Snapshot(NamedTuple):
+    tokens: Tokens
+    growing: dict[str, Packed]
+    fixed: dict[str, Packed]
+    logits: Floats | None  # that follow the last token
+
+    @property
+    def label(self) -> Label:
+        return Label(self.tokens, not self.fixed, self.logits is not None)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.tokens, self.logits, *self.growing.values(), *self.fixed.values()]
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def restore(self, ops: Backend, length: int) -> State:
+        """A state of its own, for as many tokens as `Label.reach` allows."""
+        state = State()
+        state.length = length
+        state.growing = {name: _unpack(ops, rows[:length]) for name, rows in self.growing.items()}
+        state.fixed = {name: _unpack(ops, values) for name, values in self.fixed.items()}
+        return state
+
+
+class _NotFiniteError(Exception):
+    pass
+
+
+def capture(ops: Backend, state: State, tokens: Tokens, logits: Floats | None) -> Snapshot | None:
+    """None if the state is not finite: a bad read must not spoil later requests too."""
+    try:
+        growing = {name: _pack(ops, rows[: state.length]) for name, rows in state.growing.items()}
+        fixed = {name: _pack(ops, values) for name, values in state.fixed.items()}
+    except _NotFiniteError:
+        return None
+    return Snapshot(tokens, growing, fixed, None if logits is None else logits.copy())
+
+
+def _pack(ops: Backend, array: Array) -> Packed:
+    (values,) = ops.to_host(array)
+    if not np.isfinite(values).all():
+        raise _NotFiniteError
+    if array.itemsize == 2:
+        return (np.ascontiguousarray(values).view(np.uint32) >> 16).astype(np.uint16)
+    return np.array(values, order="C")
+
+
+def _unpack(ops: Backend, packed: Packed) -> Array:
+    if packed.dtype != np.uint16:
+        return ops.vector(packed)
+    array = ops.activations((packed.astype(np.uint32) << 16).view(np.float32))
+    ops.start(array)  # so that the wide copy is freed
+    return array

@@ -1,0 +1,30 @@
+"""Keeping a Mac from sleeping while there is work."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+
+class Awake:
+    """Does nothing on other systems. The hold also ends when this process does."""
+
+    def __init__(self) -> None:
+        self._program = shutil.which("caffeinate") if sys.platform == "darwin" else None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def hold(self, wanted: bool) -> None:
+        if wanted and self._program and not self._process:
+            with suppress(OSError):
+                self._process = subprocess.Popen(
+                    [self._program, "-i", "-w", str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,  # out of the reach of Ctrl-C
+                )
+        elif not wanted and self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None

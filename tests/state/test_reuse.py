@@ -1,0 +1,121 @@
+"""A prompt that goes on from an earlier one prefills only what is new."""
+
+import pytest
+
+from deltafin_pipe import ChatOptions, Engine, Sampling
+
+FIRST = [{"role": "user", "content": "Hello world, the first question"}]
+SECOND = [
+    *FIRST,
+    {"role": "assistant", "content": "Not what the model said"},
+    {"role": "user", "content": "and you?"},
+]
+JSON = ChatOptions(response_format={"type": "json_object"})
+
+
+def ask(engine, prompt, **options):
+    return engine.generate(prompt, **{"max_new": 5, "ignore_eos": True, **options})
+
+
+def cached(result):
+    return result.stats["prefill"]["cached_tokens"]
+
+
+def common(one, other):
+    return next(n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+
+
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.parametrize("family", ["k3", "granite"])
+def test_a_second_turn_prefills_what_is_new_and_matches_a_cold_run(
+    models, tmp_path, family, backend
+):
+    def engine(**options):
+        return Engine(models[family], backend=backend, dtype="float32", threads=1, **options)
+
+    chat = ChatOptions(thinking_effort=None)
+    with engine(state_dir=tmp_path) as before_restart:
+        first = ask(before_restart, FIRST, chat=chat)
+    longer = [*first.prompt_ids, *first.ids, 7, 8, 9]
+    prompts = [before_restart.encode(SECOND, chat), longer]
+    with engine() as cold:
+        expected = [ask(cold, prompt, logprobs=1) for prompt in prompts]
+    assert list(map(cached, [first, *expected])) == [0, 0, 0]
+
+    with engine(state_dir=tmp_path) as restarted, engine(state_memory=None) as warm:
+        ask(warm, FIRST, chat=chat)
+        for source in (restarted, warm):
+            results = [ask(source, prompt, logprobs=1) for prompt in prompts]
+            assert list(map(cached, results)) == [len(first.prompt_ids), len(longer) - 4]
+            for result, wanted in zip(results, expected, strict=True):
+                assert result.ids == wanted.ids
+                best = [[top[0][1] for top in r.logprobs] for r in (result, wanted)]
+                assert best[0] == pytest.approx(best[1], abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def k3(models):
+    with (
+        Engine(models["k3"], backend="native", threads=1, state_memory=None) as warm,
+        Engine(models["k3"], backend="native", threads=1) as cold,
+    ):
+        yield warm, cold
+
+
+def test_an_identical_prompt_needs_no_prefill_and_can_be_sampled_anew(k3):
+    warm, cold = k3
+    prompt, sampling = list(range(30, 50)), Sampling(temperature=1.5, seed=3)
+    ask(warm, prompt)
+    again = ask(warm, prompt, sampling=sampling)
+    assert (cached(again), again.stats["prefill"]["passes"]) == (20, 0)
+    assert again.logits_sha256 == ask(cold, prompt, sampling=sampling).logits_sha256
+    assert ask(warm, prompt, max_new=1).finish_reason == "length"
+
+
+def test_state_that_cannot_be_rewound_is_not_used_for_a_shorter_or_edited_prompt(k3):
+    warm, cold = k3
+    ask(warm, list(range(60, 80)))
+    for prompt in (list(range(60, 75)), [*range(60, 70), 1, *range(71, 90)]):
+        result = ask(warm, prompt)
+        assert (cached(result), result.ids) == (0, ask(cold, prompt).ids)
+
+
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+def test_state_is_kept_before_a_notice_that_the_next_turn_drops(models, k3, backend):
+    with Engine(models["k3"], backend=backend, dtype="float32", state_memory=None) as warm:
+        first, second = ask(warm, FIRST, chat=JSON), ask(warm, SECOND, chat=JSON)
+    assert first.stats["prefill"]["passes"] == 1
+    assert cached(second) == common(first.prompt_ids, second.prompt_ids) < len(first.prompt_ids)
+    assert [first.ids, second.ids] == [ask(k3[1], m, chat=JSON).ids for m in (FIRST, SECOND)]
+
+
+def test_keys_and_values_are_rewound_to_any_common_prefix(models):
+    prompts = [list(range(10, 40)), [*range(10, 25), 1, 2], list(range(10, 20))]
+    with Engine(models["granite"], state_memory="10MB") as warm, Engine(models["granite"]) as cold:
+        results = [ask(warm, prompt) for prompt in prompts]
+        assert [r.ids for r in results] == [ask(cold, prompt).ids for prompt in prompts]
+    assert list(map(cached, results)) == [0, 15, 9]
+    assert results[0].stats["memory"]["kept_state"] >= 10_000_000
+
+
+def test_the_state_unused_for_longest_makes_room(models):
+    a, b, c = ([n] * 40 for n in (1, 2, 3))  # with its reply, each takes 90 kB
+    with Engine(models["granite"], dtype="float32", state_memory=200_000) as engine:
+        reused = [cached(ask(engine, prompt)) > 0 for prompt in (a, b, a, c, a, b)]
+    assert reused == [False, False, True, False, True, False]
+
+
+def test_with_room_for_one_state_the_prompts_is_kept_rather_than_the_replys(models, k3):
+    one = k3[0]._model.family.state_bytes(30, 4) + 4096
+    with Engine(models["k3"], backend="native", state_memory=one) as engine:
+        ask(engine, [5] * 20)
+        assert cached(ask(engine, [5] * 20 + [6, 7])) == 20
+
+
+def test_bfloat16_state_comes_back_bit_for_bit(models, tmp_path):
+    results = []
+    for _ in range(2):
+        with Engine(models["k3"], backend="mlx", dtype="bfloat16", state_dir=tmp_path) as engine:
+            results.append(ask(engine, list(range(12))))
+    assert list(map(cached, results)) == [0, 12]
+    assert results[0].logits_sha256 == results[1].logits_sha256
