@@ -1,0 +1,44 @@
+"""`doctor`: check everything that a run depends on, and say what to do."""
+
+import json
+from typing import Any
+
+import click
+
+from deltafin_pipe.cli.options import SIZE, drive_option, log_options
+from deltafin_pipe.readers.drives import Drive
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+@click.command()
+@click.argument("model", required=False)
+@drive_option
+@click.option("--memory", type=SIZE, help="The budget to check.  [default: what is free]")
+@click.option("--backend", type=click.Choice(["auto", "mlx", "native"]), default="auto")
+@click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto")
+@click.option("--trunk", type=click.Choice(["exact", "int8"]), default="exact")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@log_options
+def command(model: str | None, drives: tuple[Drive, ...], as_json: bool, **options: Any) -> int:
+    """Check the model, the drives and this machine.
+
+    It downloads and changes nothing, and exits with 1 if a check fails. Give it the options that
+    you give to run. To check the weights' checksums, use verify.
+    """
+    from deltafin_pipe.doctor.examine import examine
+
+    findings = []
+    for finding in examine(model, drives, **options):
+        findings.append(finding)
+        if not as_json:
+            status = click.style(f"{finding.status:<4}", fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.check:<13}  {finding.detail}")
+            if finding.remedy:
+                click.echo(f"{'':<21}To fix: {finding.remedy}")
+    failed = any(finding.status == "fail" for finding in findings)
+    if as_json:
+        click.echo(json.dumps({"ok": not failed, "checks": [f._asdict() for f in findings]}))
+    elif not any(finding.check == "model" for finding in findings):
+        click.echo("No model was checked: name one, or a --drive that holds one.")
+    return int(failed)

@@ -1,0 +1,110 @@
+"""`tune`: find the reader count and read size that suit each drive."""
+
+import json
+from pathlib import Path
+
+import click
+
+from deltafin_pipe.cli.options import Parsed, drive_option, log_options
+from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.logs import log
+
+
+def _counts(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 4 and 1 <= int(part) <= 256 for part in parts):
+        raise InputError(f"{text!r} is not a list of counts from 1 to 256: write it like 1,2,4")
+    return list(map(int, parts))
+
+
+def _sizes(text: str) -> list[int | None]:
+    from deltafin_pipe.tuning.saved import parse_read_size
+
+    try:
+        return [parse_read_size(part) for part in text.split(",")]
+    except InputError:
+        raise InputError(
+            f"{text!r} is not a list of sizes of 16KiB or more: write it like whole,1MiB"
+        ) from None
+
+
+@click.command()
+@click.argument("model", required=False)
+@drive_option
+@click.option(
+    "--readers",
+    type=Parsed("counts", _counts),
+    default="1,2,4,8,16,32",
+    show_default=True,
+    help="Reader counts to try.",
+)
+@click.option(
+    "--read-sizes",
+    type=Parsed("sizes", _sizes),
+    default="whole,4MiB,1MiB,256KiB",
+    show_default=True,
+    help="Largest single reads to try.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.01, 600),
+    default=0.5,
+    show_default=True,
+    help="For each measurement.",
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(1, 99),
+    default=3,
+    show_default=True,
+    help="Measurements of each setting that is near the best.",
+)
+@click.option("--dry-run", is_flag=True, help="Measure, and save nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@log_options
+def command(
+    model: str | None,
+    drives: tuple[Drive, ...],
+    readers: list[int],
+    read_sizes: list[int | None],
+    seconds: float,
+    rounds: int,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Find and save the best reader count and read size for each drive.
+
+    It reads the model's own experts, past the page cache, and takes about a minute a drive. Later
+    runs use the saved file, unless --drive has readers= or read_size=.
+    """
+    from deltafin_pipe.local_model import open_local_model
+    from deltafin_pipe.tuning import report, saved, sweep
+    from deltafin_pipe.tuning.meter import Meter
+
+    if not seconds > 0:
+        raise click.BadParameter("it must be a number", param_hint="--seconds")
+    if not dry_run:
+        saved.load()  # a bad file should stop us before the sweep, not after
+    if not (opened := open_local_model(model, drives)):
+        raise InputError("tune reads a model's own files: give MODEL, or drives that hold one")
+    meter, tuned = Meter(opened, seconds), opened.drives
+    largest = meter.largest_reads()
+    for number, drive in enumerate(tuned):
+        if number not in largest:
+            log.warning(f"{drive.path} holds no experts, so it is not tuned")
+    grids = {n: sweep.grid(tuned[n], size, readers, read_sizes) for n, size in largest.items()}
+    with progress_bar("Tuning") as progress:
+        results = sweep.sweep(meter, grids, rounds, progress)
+
+    if not as_json:
+        click.echo("\n".join(report.lines(tuned, results)))
+    file: Path | None = None
+    if not dry_run:
+        file = saved.save({tuned[n].path: report.to_save(tuned[n], r) for n, r in results.items()})
+    if as_json:
+        facts = report.facts(tuned, results)
+        click.echo(json.dumps({"model": opened.name, "file": file and str(file), **facts}))
+    elif file:
+        click.echo(f"Saved in {file}")

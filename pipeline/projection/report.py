@@ -1,0 +1,179 @@
+"""A projection for programs and for people, always with what it assumes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.projection import routing
+from deltafin_pipe.projection.machine import Speed
+from deltafin_pipe.projection.speed import Cost, Projection, Target
+from deltafin_pipe.readers.units import format_size
+
+_PARTS = {
+    "processes": "Processes",
+    "state": "Sequence state",
+    "working": "Working space",
+    "ring": "Ring",
+    "trunk": "Trunk",
+    "cache": "Expert cache",
+}
+
+
+def facts(
+    family: Family,
+    target: Target,
+    speeds: Sequence[Speed],
+    result: Projection,
+    *,
+    trunk: str,
+    prompt: int,
+    sequences: int,
+) -> dict[str, Any]:
+    layout, memory = family.layout, result.memory
+    return {
+        "projected": True,
+        "family": family.name,
+        "trunk": trunk,
+        "weight_bytes": layout.trunk_bytes + layout.expert_slabs * layout.expert_bytes,
+        **target.hardware._asdict(),
+        "machines": target.machines,
+        "drives": [
+            {"path": str(d.path) if d.path.exists() else d.path.name, "rate": rate, "source": how}
+            for d, rate, how in speeds
+        ],
+        "memory": {
+            "budget": memory.budget,
+            "parts": memory.parts,
+            "streamed_bytes": memory.streamed_bytes,
+            "cache_slots": memory.cache_slots,
+            "context": memory.context,
+        },
+        "decode": {
+            "sequences": sequences,
+            "tok_s": result.tok_s,
+            "bytes_per_token": round(result.bytes_per_token),
+            "hit_rate": result.hit_rate,
+            "step": result.step._asdict(),
+        },
+        "prefill": {
+            "tokens": prompt,
+            "ttft_s": result.ttft_s,
+            "bytes_read": round(result.prefill.nbytes),
+            "passes": result.passes,
+            "rows_per_pass": memory.rows_per_pass,
+            **result.prefill._asdict(),
+        },
+        "load_s": result.load_s,
+        "assumptions": _assumptions(target, result, trunk),
+    }
+
+
+def lines(found: dict[str, Any]) -> list[str]:
+    """Of `facts`."""
+    memory, decode, prefill = found["memory"], found["decode"], found["prefill"]
+    machines = f"each of {found['machines']} machines" if found["machines"] > 1 else "one machine"
+    text = [
+        f"{found['family']}, {format_size(found['weight_bytes'])} as published, with the "
+        f"{found['trunk']} trunk, on {machines}: {found['backend']}, {found['device']}, "
+        f"{found['dtype']}",
+        "",
+        f"Memory: a budget of {format_size(memory['budget'])}",
+    ]
+    notes = {
+        "state": f"{decode['sequences']} x {memory['context']:,} tokens",
+        "cache": f"{memory['cache_slots']:,} experts",
+    }
+    if memory["streamed_bytes"]:
+        notes["trunk"] = f"{format_size(memory['streamed_bytes'])} more is read on every pass"
+    for part, size in memory["parts"].items():
+        if size or part in _PARTS:
+            label = _PARTS.get(part, part.replace("_", " ").capitalize())
+            text.append(_row(label, format_size(size), notes.get(part, "")))
+    if found["drives"]:
+        text += ["", f"Drives: {_rate(sum(drive['rate'] for drive in found['drives']))} together"]
+        text += [
+            _row(d["source"].capitalize(), _rate(d["rate"]), d["path"]) for d in found["drives"]
+        ]
+
+    step, count = Cost(**decode["step"]), decode["sequences"]
+    trunk = f", {format_size(step.trunk_bytes / count)} of it trunk" if step.trunk_bytes else ""
+    passes = "1 pass" if prefill["passes"] == 1 else f"{prefill['passes']:,} passes"
+    text += [
+        "",
+        "Projected, not measured",
+        _row(
+            "Read per token",
+            format_size(decode["bytes_per_token"]),
+            f"{decode['hit_rate']:.0%} cache hits{trunk}",
+        ),
+        _row(
+            "Read in prefill",
+            format_size(prefill["bytes_read"]),
+            f"{prefill['tokens']:,} tokens in {passes}",
+        ),
+    ]
+    if not found["drives"]:
+        text.append("  For speeds, name the drives, like --drive ssd1,limit=7GB/s")
+    else:
+        text += [
+            _decode_row(decode["tok_s"], count, step),
+            _row("First token", _seconds(prefill["ttft_s"]), _spent(prefill)),
+            _row("Loading", _seconds(found["load_s"]), "once, before that"),
+        ]
+    return [*text, "", "Assumptions", *(f"  - {line}" for line in found["assumptions"])]
+
+
+def _decode_row(tok_s: float | None, sequences: int, step: Cost) -> str:
+    if tok_s is None:
+        return _row("Decode", "-", "nothing is read, so compute decides: give --memory-bandwidth")
+    notes = [f"{tok_s / sequences:.2f} for each of {sequences} sequences"] if sequences > 1 else []
+    notes += filter(None, [_spent(step._asdict())])
+    return _row("Decode", f"{tok_s:.2f} tok/s", "; ".join(notes))
+
+
+def _spent(cost: dict[str, Any]) -> str:
+    names = {"read_s": "reads", "compute_s": "compute", "link_s": "link"}
+    parts = [f"{name} {_seconds(cost[key])}" for key, name in names.items() if cost[key]]
+    return ", ".join(parts) if cost["compute_s"] or cost["link_s"] else ""
+
+
+def _row(label: str, value: str, note: str) -> str:
+    return f"  {label:<16}{value:>11}  {note}".rstrip()
+
+
+def _rate(rate: float) -> str:
+    return f"{format_size(rate)}/s"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+
+
+def _assumptions(target: Target, result: Projection, trunk: str) -> list[str]:
+    bandwidth, flops = target.compute
+    given = [_rate(bandwidth)] if bandwidth else []
+    given += [f"{flops / 1e12:g} TFLOP/s"] if flops else []
+    said = [
+        f"Compute is the matrix products at {' and '.join(given)}; only prefill overlaps it."
+        if given
+        else "Reads alone: compute takes no time (see --memory-bandwidth and --tflops).",
+        "Rows choose experts independently; real prompts overlap more, and read less.",
+    ]
+    if len(target.rates) > 1:
+        said.append("The drives' speeds add up, as with stripes from `place` or `pull`.")
+    if 0 < result.hit_rate < 1:
+        said.append(
+            f"Cache hits follow published K3 figures: {routing.REPEATED:.0%} with room for one "
+            "token, then an equal step a doubling."
+        )
+    if target.hardware.device == "metal" and not target.hardware.device_bytes:
+        said.append("Metal may use the whole budget. For a Mac's real share, give --ram instead.")
+    if target.machines > 1:
+        said += [
+            "Like machines own equal shares of the experts; a layer waits for the busiest.",
+            f"Outputs cross the link once a layer, at {_rate(target.link.bandwidth)} and "
+            f"{target.link.latency * 1e3:g} ms a hop.",
+        ]
+    if trunk == "int8":
+        said.append("The int8 trunk is lossy: this is not exactly the published model.")
+    return said
