@@ -1,5 +1,6 @@
 """Every family and format, through the real processes, against stock mlx-lm in float32."""
 
+import json
 import shutil
 from functools import partial
 
@@ -59,6 +60,25 @@ def test_the_int8_trunk_is_close_but_not_exact(tmp_path, make, backend):
     wanted = reference_logits(folder, IDS)
     errors = np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     assert 1e-3 < np.median(errors) < 0.1  # the median, since a changed expert moves a row far
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (make_k3, {"activation_situ_beta": 99.0, "activation_situ_linear_beta": 99.0}),
+        (make_k3, {"attn_res_block_size": 4, "num_experts_per_token": 5}),
+        (make_granite, {"attention_multiplier": 32**-0.5, "rope_theta": 1e4}),
+        (make_qwen, {"norm_topk_prob": False, "rope_theta": 1e4}),
+    ],
+)
+def test_a_wrong_formula_would_show(tmp_path, make, changes):
+    folder = make(tmp_path / "model")
+    logits, text = reference_logits(folder, IDS), (folder / "config.json").read_text()
+    for key, value in changes.items():
+        config = json.loads(text)
+        config.get("text_config", config)[key] = value
+        (folder / "config.json").write_text(json.dumps(config))
+        assert relative_error(reference_logits(folder, IDS), logits) > 1e-3, key
 
 
 @pytest.mark.slow

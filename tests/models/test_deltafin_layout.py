@@ -53,7 +53,7 @@ def test_the_reference_checkpoint(shared, tmp_path):
 def test_linked_layers_stay_finite_and_route_widely_to_the_last(tmp_path):
     config = k3_config("small", num_hidden_layers=93, attn_res_block_size=12)
     write_checkpoint(tmp_path, config, linked=True)
-    with Engine(tmp_path) as engine:
+    with Engine(tmp_path, dtype="bfloat16") as engine:
         record = engine._record(IDS)
     assert 1 < record.logits.std() < 3
     assert min(len(np.unique(layer)) for layer in record.routes) >= 12

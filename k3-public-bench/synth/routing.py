@@ -1,0 +1,44 @@
+"""How a synthetic K3 routes: `routing.py [FOLDER]`.
+
+Without a folder, it makes one with all of K3's layers and experts at the medium preset's widths.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from deltafin_pipe import Engine
+from deltafin_pipe.synth.presets import LAYERS, k3_config
+from deltafin_pipe.synth.writer import write_checkpoint
+
+TEXT = Path(__file__).parents[1] / "int8/opticks.txt"
+TOKENS = 270
+
+
+def measure(folder: Path) -> None:
+    with Engine(folder, memory="6GB") as engine:
+        ids = engine.encode(TEXT.read_text(encoding="utf-8"))[:TOKENS]
+        record = engine._record(ids)
+        stats = engine.generate(ids[:1], max_new=9, ignore_eos=True).stats
+    routes = record.routes
+    distinct = [len(np.unique(layer)) for layer in routes]
+    repeated = (routes[:, 1:, :, None] == routes[:, :-1, None, :]).any(-1).mean()
+    print(f"distinct experts a layer: {np.mean(distinct):.0f} ({min(distinct)} to {max(distinct)})")
+    print(f"also chosen by the previous token: {repeated:.0%}")
+    print(f"prediction over 8 decoded tokens: {stats['prediction']}")
+    print(f"standard deviation of the logits: {record.logits.std():.2f}")
+
+
+def main() -> None:
+    if len(sys.argv) > 1:
+        return measure(Path(sys.argv[1]))
+    counts = {"num_hidden_layers": LAYERS, "num_experts": 896, "num_experts_per_token": 16}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), k3_config("medium", **counts), linked=True)
+        measure(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
