@@ -7,7 +7,7 @@ from deltafin_pipe.readers.errors import InputError
 PAGE = 16384
 """The alignment of slots, direct reads and stores: Apple silicon's page, on every host."""
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 def page_floor(size: int) -> int:

@@ -18,3 +18,17 @@ def private_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("DELTAFIN_PIPE_HOME", str(home))
     return home
+
+
+@pytest.fixture(scope="session")
+def small_k3(tmp_path_factory):
+    from support.checkpoints import make_k3
+
+    return make_k3(tmp_path_factory.mktemp("k3"))
+
+
+@pytest.fixture(scope="session")
+def small_granite(tmp_path_factory):
+    from support.checkpoints import make_granite
+
+    return make_granite(tmp_path_factory.mktemp("granite"))

@@ -1,0 +1,109 @@
+import gc
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import deltafin_pipe
+from deltafin_pipe import Engine, EngineError, InputError, Sampling
+from support.faults import copies, family, is_gone
+
+
+@pytest.fixture(scope="module")
+def engine(small_k3):
+    with Engine(small_k3, context=200) as engine:
+        yield engine
+
+
+def test_the_public_names_import_and_a_reader_stays_light():
+    assert all(getattr(deltafin_pipe, name).__name__ == name for name in deltafin_pipe.__all__)
+    probe = "import sys, deltafin_pipe.{}; print([m for m in {} if m in sys.modules])"
+    for module, heavy in [
+        ("readers.process", ("numpy", "mlx")),
+        ("router.process", ("mlx",)),
+        ("cli.run", ("mlx",)),
+    ]:
+        code = probe.format(module, heavy)
+        assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_streamed_pieces_join_to_the_result(engine):
+    whole = engine.generate("héllo 日本", max_new=40, ignore_eos=True)
+    pieces = list(engine.stream("héllo 日本", max_new=40, ignore_eos=True))
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [piece.token for piece in pieces if piece.token is not None] == whole.ids
+
+
+def test_a_stop_string_ends_the_text_and_the_digest(engine):
+    whole = engine.generate("abc", max_new=60, ignore_eos=True)
+    stop = next(c for c in whole.text[5:] if c != "\ufffd" and c not in whole.text[:5])
+    cut = engine.generate("abc", max_new=60, ignore_eos=True, stop=stop)
+    assert (cut.text, cut.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    same_length = engine.generate("abc", max_new=len(cut.ids), ignore_eos=True)
+    assert cut.logits_sha256 == same_length.logits_sha256
+
+
+def test_it_stops_at_the_models_stop_id(engine, small_k3, tmp_path):
+    ids = engine.generate([1, 2, 3], max_new=5, ignore_eos=True).ids
+    (model,) = copies(small_k3, tmp_path, 1)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [ids[3]]}))
+    with Engine(model) as other:
+        result = other.generate([1, 2, 3], max_new=50)
+    assert (result.ids, result.finish_reason) == (ids[: ids.index(ids[3]) + 1], "stop")
+
+
+def test_a_seed_repeats_a_sample(engine):
+    def sample(seed):
+        sampling = Sampling(temperature=1.5, seed=seed)
+        return engine.generate([5], max_new=16, sampling=sampling, ignore_eos=True).ids
+
+    assert sample(1) == sample(1) != sample(2)
+    assert sample(None) != sample(None)
+
+
+def test_the_reply_ends_where_the_context_does(engine):
+    result = engine.generate([1] * 195, max_new=32000, ignore_eos=True)
+    assert (len(result.ids), result.finish_reason) == (5, "length")
+
+
+def test_progress_reaches_the_end(engine):
+    seen = []
+    engine.generate([1, 2, 3], max_new=1, progress=lambda *report: seen.append(report))
+    assert seen == sorted(seen) and seen[-1][0] == seen[-1][1] and len(seen) == 5
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ("", {}, "empty"),
+        ([512], {}, "outside the vocabulary"),
+        ([-1], {}, "outside the vocabulary"),
+        ([1.5], {}, "must be text, token ids or chat"),
+        ([1] * 200, {}, "200 tokens"),
+        ([1], {"max_new": 0}, "max_new"),
+        ([1], {"logprobs": -1}, "logprobs"),
+    ],
+)
+def test_a_bad_request_leaves_the_engine_well(engine, prompt, options, cause):
+    with pytest.raises(InputError, match=cause):
+        engine.generate(prompt, **options)
+    assert len(engine.generate([1], max_new=2, ignore_eos=True).ids) == 2
+
+
+def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
+    before = {process.pid for process in family().values()}
+    dropped = Engine(small_k3)
+    generation = dropped.stream([1], max_new=2, ignore_eos=True)
+    ours = [p for p in psutil.Process().children(recursive=True) if p.pid not in before]
+    del dropped
+    assert len(generation.result().ids) == 2
+    del generation
+    gc.collect()
+    assert len(ours) >= 2 and all(map(is_gone, ours))
+
+    closed = Engine(small_k3)
+    closed.close()
+    with pytest.raises(EngineError, match="closed"):
+        closed.generate([1])

@@ -1,0 +1,136 @@
+import pytest
+
+from deltafin_pipe.readers.errors import EngineError
+from deltafin_pipe.readers.messages import Done, Need
+from deltafin_pipe.router.scheduler import Scheduler
+from deltafin_pipe.router.split import SMALLEST_SHARE, split_slab
+from support.simulation import EXPERTS, STRIDE, make_drives, make_layout, mirror
+
+LAYOUT = make_layout(pages=400)
+
+
+def make(rates=(1e9,), slots=16, cache=0):
+    placement, health = make_drives(LAYOUT, [mirror(LAYOUT)] * len(rates), rates)
+    return Scheduler(placement, health, slots + cache, cache, deadline=30)
+
+
+def started(scheduler, now=0.0):
+    scheduler.advance(now)
+    reads, scheduler.reads = scheduler.reads, []
+    return reads
+
+
+def slabs_of(reads):
+    return [read.pieces[0][1] // STRIDE // 2 for _, read in reads]
+
+
+def finish(scheduler, reads, now=0.0, error=None):
+    for _, read in reads:
+        size = sum(piece[3] for piece in read.pieces)
+        scheduler.done(Done(read.ticket, error, size, now, now, 0, True), now)
+
+
+def run_layer(scheduler, slabs, rates, now, account="decode"):
+    """Drives serve their queues at `rates`. Returns the time at which the layer has landed."""
+    scheduler.need(Need(slabs, account, 1, 0, 1))
+    free_at, flying = [now] * len(rates), []
+    while True:
+        for drive, read in started(scheduler, now):
+            size = sum(piece[3] for piece in read.pieces)
+            free_at[drive] = max(free_at[drive], now) + size / rates[drive]
+            flying.append((free_at[drive], drive, read))
+        scheduler.release([lent.slab for lent in scheduler.ready if not lent.pinned])
+        scheduler.ready.clear()
+        if not flying:
+            return now
+        flying.sort()
+        now, *flight = flying.pop(0)
+        finish(scheduler, [flight], now)
+        scheduler.check(now)
+
+
+def test_demands_go_before_guesses_and_wrong_guesses_are_cancelled():
+    s = make()
+    s.need(Need([0, 1, 2], "decode", 1, 0, 1))
+    s.guess([8, 9, 10, 11], "decode")
+    demands = started(s)
+    assert slabs_of(demands) == [0, 1, 2]
+    finish(s, demands)
+    assert slabs_of(started(s)) == [8, 9]
+    s.need(Need([9, 12], "decode", 1, 1, 1))
+    assert slabs_of(started(s)) == [12]
+    assert s.totals["prediction.cancelled"] == 2
+    assert s.totals["prediction.wasted_bytes"] == LAYOUT.expert_bytes
+    assert s.totals["decode.cache_hits"] == 0
+
+
+def test_a_read_is_split_by_rate():
+    rates = [136e6, 71e6, 71e6, 57e6]
+    placement, health = make_drives(LAYOUT, [mirror(LAYOUT, 976)] * 4, rates)
+    split = split_slab(placement, 0, health, range(4), range(4))
+    for drive, rate in enumerate(rates):
+        share = sum(piece[3] for piece in split.pieces[drive]) / LAYOUT.expert_bytes
+        assert share == pytest.approx(rate / sum(rates), abs=0.01)
+        assert split.pieces[drive][0][3] >= SMALLEST_SHARE
+
+
+def test_holders_of_different_phases_do_not_share_a_range():
+    placement, health = make_drives(LAYOUT, [mirror(LAYOUT, 976), mirror(LAYOUT, 4400)])
+    split = split_slab(placement, 0, health, [0, 1], [0, 1])
+    assert sorted(len(pieces) for pieces in split.pieces.values()) == [1, 1]
+
+
+def test_rates_follow_a_drive_that_slows_and_recovers():
+    rates = [136e6, 71e6, 71e6, 57e6]
+    s, now, slabs = make(rates), 0.0, list(range(EXPERTS))
+    for actual, layers in (([136e6 / 20, *rates[1:]], 10), (rates, 60)):
+        for _ in range(layers):
+            now = run_layer(s, slabs, actual, now)
+        ideal = EXPERTS * LAYOUT.expert_bytes / sum(actual)
+        began, now = now, run_layer(s, slabs, actual, now)
+        assert now - began < 1.1 * ideal
+
+
+def test_a_drive_that_failed_is_taken_back():
+    s = make([1e9, 1e9])
+    s.need(Need([0], "decode", 1, 0, 1))
+    reads = started(s)
+    finish(s, [read for read in reads if read[0] == 1], error="EIO")
+    assert {drive for drive, _ in started(s, 0.1)} == {0}
+    assert not s.drives[1].trusted(0.5) and s.drives[1].trusted(1.5)
+
+
+def test_the_only_holder_is_tried_twice_and_then_named():
+    s = make()
+    s.need(Need([0], "decode", 1, 0, 1))
+    for _ in range(2):
+        finish(s, started(s), error="file: Input/output error")
+    with pytest.raises(EngineError, match=r"Input/output error.*check drive0"):
+        s.advance(0)
+
+
+def test_a_silent_only_holder_is_named_at_the_deadline():
+    s = make()
+    s.need(Need([0], "decode", 1, 0, 1))
+    started(s)
+    assert s.check(29) == []
+    with pytest.raises(EngineError, match="drive0 has not answered for 30 s"):
+        s.check(31)
+
+
+def test_the_cache_hits_on_a_cyclic_scan_and_a_prefill_does_not_flush_it():
+    s = make(cache=6)  # two a layer
+    for _ in range(3):
+        run_layer(s, [0, 1], [1e9], 0)
+    run_layer(s, list(range(EXPERTS)), [1e9], 0, "prefill")
+    run_layer(s, [8, 9, 10], [1e9], 0)
+    before = s.totals["decode.cache_hits"]
+    run_layer(s, [0, 1], [1e9], 0)
+    assert s.totals["decode.cache_hits"] - before == 2
+
+
+def test_the_cache_follows_a_change_of_subject():
+    s = make(cache=6)
+    for slabs in [[0, 1]] * 100 + [[2, 3]] * 40:
+        run_layer(s, slabs, [1e9], 0)
+    assert [slab for slab in range(EXPERTS) if slab in s.cache] == [2, 3]

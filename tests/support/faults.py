@@ -1,0 +1,47 @@
+"""Injecting faults into an engine's processes, and looking at those processes."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import psutil
+
+
+def inject(monkeypatch, *faults):
+    """See faulty/sitecustomize.py."""
+    monkeypatch.setenv("TEST_FAULTS", json.dumps(faults, default=str))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faulty"), prepend=os.pathsep)
+
+
+def copies(model, folder, count):
+    return [Path(shutil.copytree(model, folder / f"drive{n}")) for n in range(count)]
+
+
+def family(pid=None):
+    """The descendants of a process by name: compute, router, reader of PATH."""
+    found = {}
+    for child in psutil.Process(pid).children(recursive=True):
+        try:
+            words = child.cmdline()
+        except psutil.Error:
+            continue
+        if len(words) > 4 and words[3].startswith("deltafin_pipe."):
+            found[words[4]] = child
+    return found
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

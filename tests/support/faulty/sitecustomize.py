@@ -1,0 +1,73 @@
+"""Makes real child processes misbehave. Python imports it by itself when it is on PYTHONPATH.
+
+TEST_FAULTS is a JSON list of faults. One with a `drive` acts in that drive's reader, from its
+`after`-th read, and only while the file `when` exists, if that is given.
+"""
+
+import errno
+import json
+import os
+import random
+import sys
+import time
+from itertools import count
+
+FAULTS = json.loads(os.environ.get("TEST_FAULTS", "[]"))
+NAME = sys.orig_argv[4] if len(sys.orig_argv) > 4 else ""
+
+
+def _break_reads(fault):
+    real_read, real_open, reads, kind = os.preadv, os.open, count(), fault["kind"]
+
+    def is_direct(fd):
+        import fcntl
+
+        return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT
+
+    def preadv(fd, buffers, offset):
+        active = next(reads) >= fault.get("after", 0) and os.path.exists(fault.get("when", "/"))
+        if not active:
+            return real_read(fd, buffers, offset)
+        if kind == "delay":
+            time.sleep(random.random() ** 4 * 0.01)
+        elif kind == "slow":
+            time.sleep(len(buffers[0]) / 2.5e6)
+        elif kind == "short":
+            return min(real_read(fd, buffers, offset), random.choice([1000, 16384, 20000]))
+        elif kind == "eio" or (kind in ("einval", "efault") and is_direct(fd)):
+            number = getattr(errno, kind.upper())
+            buffers[0][:] = b"\xff" * len(buffers[0])
+            raise OSError(number, os.strerror(number))
+        elif kind == "hang":
+            while os.path.exists(fault.get("when", "/")):
+                time.sleep(0.01)
+        elif kind == "die":
+            os.kill(os.getpid(), 9)
+        return real_read(fd, buffers, offset)
+
+    def refuse_direct(path, flags, *args, **kwargs):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return real_open(path, flags, *args, **kwargs)
+
+    os.preadv = preadv
+    if kind == "refuse_open":
+        os.open = refuse_direct
+
+
+def _guess_wrongly():
+    from deltafin_pipe.router.guesses import GuessPolicy
+
+    def choose(self, ranked, rows, account, first_slab, cached, read_seconds):
+        return [first_slab + e for e in range(self._experts) if e not in ranked[0]]
+
+    GuessPolicy.choose = choose
+
+
+for _fault in FAULTS:
+    if "drive" in _fault and f"reader of {_fault['drive']}" == NAME:
+        _break_reads(_fault)
+    elif _fault["kind"] == "wrong_guesses" and NAME == "router":
+        _guess_wrongly()
+    elif _fault["kind"] == "no_kernels":
+        sys.modules["deltafin_pipe.compute.kernels._native"] = None
