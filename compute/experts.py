@@ -57,13 +57,15 @@ class StreamingExperts:
         return run
 
     def _expert(self, lent: Lent, picks: Ids) -> Expert:
+        if lent.slot < 0:
+            return Expert(lent.slab, lent.slot, (), (), (), picks, lent.frame)
         offsets = self._offsets.get(lent.offsets)
         if offsets is None:
             offsets = self._offsets[lent.offsets] = [
                 tuple(lent.offsets[run] + offset for run, offset in planes)
                 for planes in self._planes
             ]
-        return Expert(lent.slab, lent.slot, offsets[0], offsets[1], offsets[2], picks)
+        return Expert(lent.slab, lent.slot, offsets[0], offsets[1], offsets[2], picks, lent.frame)
 
 
 def _picks_by_slab(chosen: Ids, first_slab: int) -> dict[int, Ids]:

@@ -39,7 +39,8 @@ class SlabClient:
         The waves must be used up before anything else is borrowed.
         """
         if self.all_pinned(slabs):
-            self.totals[f"{self.account}.cache_hits"] += len(slabs)
+            if layer is not None:
+                self.totals[f"{self.account}.cache_hits"] += len(slabs)
             return iter([[self._pinned[slab] for slab in slabs]])
         self._router.send(Need(slabs, self.account, self._wave, layer, rows))
         return self._waves(len(slabs))
@@ -55,7 +56,7 @@ class SlabClient:
             owed -= len(ready.slabs)
             self._pinned.update((lent.slab, lent) for lent in ready.slabs if lent.pinned)
             yield ready.slabs
-            if done := [lent.slab for lent in ready.slabs if not lent.pinned]:
+            if done := [lent.slab for lent in ready.slabs if not lent.pinned and lent.slot >= 0]:
                 self._router.send(Release(done))
 
     def counters(self) -> Counters:

@@ -50,6 +50,10 @@ class StreamingTrunk:
     def expect_pass(self, from_layer: int = 0) -> None:
         """Have the streamed matrices read ahead, in the order of their use."""
         if self._streamed:
+            # Those that the router has parked in the ring need no more reading.
+            pinned, tiles = self._slabs.all_pinned, self._layout.tiles
+            self._streamed = [w for w in self._streamed if not pinned(tiles(w.name))]
+            self.streaming_layers = {weight.layer for weight in self._streamed}
             self._expect([w for w in self._streamed if w.layer is None or w.layer >= from_layer])
 
     def vector(self, name: str) -> Array:

@@ -3,10 +3,15 @@
 It is spent in this order: the processes themselves, sequence state, working space, the slots that
 keep the drives busy, the trunk, the cache. Every token uses all of the trunk and a sliver of the
 cache, so the trunk comes first. Paging would be worse than any smaller cache.
+
+A CUDA card is a second pool, spent in the same order. The host then holds the processes, the
+slots, as much as fits of the trunk that the card lacks, and the rest of the cache.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
+from deltafin_pipe.compute.backends.mlx import FREED_BUFFERS, STAGING_FRAMES
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import mailbox_bytes
 from deltafin_pipe.compute.messages import Hardware
@@ -17,6 +22,8 @@ from deltafin_pipe.router.scheduler import FEWEST_SLOTS
 
 # Interpreters, libraries and the tokenizer; then tables that grow with the model.
 _PROCESSES = {"native": 260_000_000, "mlx": 700_000_000}
+_CUDA_LIBRARIES = 1_300_000_000  # in host memory
+_CUDA_KERNELS = 600_000_000  # on the card: code, and cuBLAS's working space
 _READER = 20_000_000
 _PER_RANGE_AND_DRIVE = 1500
 _BUSY_RING = 1 << 30
@@ -47,9 +54,17 @@ class MemoryPlan:
     rows_per_pass: int
     ring_slots: int  # for reads and read-ahead, beside the cache's
     cache_slots: int
-    streamed: frozenset[str]  # trunk matrices that are read on every pass
-    streamed_bytes: int
+    streamed: frozenset[str]  # trunk matrices that pass through the ring on every pass
+    streamed_bytes: int  # of those that are read from the drives each time
     parts: dict[str, int]  # where the budget goes, in bytes
+    # Only with a CUDA card:
+    card: dict[str, int] = field(default_factory=dict)  # where its memory goes
+    frames: int = 0  # experts that it can keep
+    parked: frozenset[int] = frozenset()  # slabs of streamed matrices that stay in the ring
+
+    @property
+    def slots(self) -> int:
+        return self.ring_slots + self.cache_slots + len(self.parked)
 
 
 def default_budget(available: int) -> int:
@@ -58,12 +73,26 @@ def default_budget(available: int) -> int:
 
 
 def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload) -> MemoryPlan:
+    """`budget` is of host memory. A CUDA card's is `hardware.device_bytes`."""
+    processes = _process_bytes(family, hardware, work)
+    if hardware.device != "cuda":
+        return _plan_pool(family, hardware, budget, work, processes)
+    staging = replace(work, ring=STAGING_FRAMES * family.layout.slot_bytes)
+    reserve = _CUDA_KERNELS + FREED_BUFFERS["cuda"] + _vector_bytes(family)
+    card = _plan_pool(family, hardware, hardware.device_bytes or 0, staging, reserve)
+    return _add_host(family, card, budget, work, processes + _CUDA_LIBRARIES)
+
+
+def _plan_pool(
+    family: Family, hardware: Hardware, budget: int, work: Workload, processes: int
+) -> MemoryPlan:
+    """The memory that kernels work in."""
     layout, item, slot = family.layout, hardware.item, family.layout.slot_bytes
     matrices = [weight for weight in layout.trunk.values() if weight.role == "matrix"]
     usual = _default_context(family, item, budget // 4 // work.sequences)
     context = work.context or min(family.context, max(usual, work.at_least))
     parts = {
-        "processes": _process_bytes(family, hardware, work),
+        "processes": processes,
         # A growing buffer has spare rows, and is there twice while it moves.
         "state": work.sequences * family.state_bytes(context + context // 4 + 256, item),
         "kept_state": work.kept_state,
@@ -71,19 +100,21 @@ def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload)
     }
     transient = _streaming_bytes(hardware, matrices)
     row = family.row_bytes(item) * (2 if hardware.backend == "mlx" else 1)  # lazy: frees late
-    wanted_slots = max(FEWEST_SLOTS, busy_slots(family) if work.ring is None else work.ring // slot)
-    fewest_slots = FEWEST_SLOTS if work.ring is None else wanted_slots
+    fewest_slots, wanted_slots = _ring_slots(family, work)
     rows = min(work.prefill_rows or context, work.prompt or context * work.sequences)
     fewest_rows = rows if work.prefill_rows else 1
 
     spare = budget - sum(parts.values()) - work.sequences * row
     least = fewest_rows * row + fewest_slots * slot + transient
     if spare < least:
+        limit, remedy = "the budget is", "raise --memory"
+        if hardware.device == "cuda":
+            limit, remedy = "the GPU has room for", "use --backend native"
         raise InputError(
             f"{family.name} with {context:,} tokens needs at least "
             f"{format_size(budget - spare + least)} of memory ({format_size(parts['state'])} of "
-            f"it for their state), and the budget is {format_size(budget)}: shorten the prompt, "
-            "lower --max-new or --prefill-rows, or raise --memory"
+            f"it for their state), and {limit} {format_size(budget)}: shorten the prompt, "
+            f"lower --max-new or --prefill-rows, or {remedy}"
         )
     busy = min(wanted_slots * slot, max(fewest_slots * slot, (spare - least) // 4))
     rows = max(fewest_rows, min(rows, (spare - transient - busy) // row))
@@ -117,6 +148,57 @@ def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload)
     )
 
 
+def _add_host(
+    family: Family, card: MemoryPlan, budget: int, work: Workload, processes: int
+) -> MemoryPlan:
+    layout, slot = family.layout, family.layout.slot_bytes
+    fewest_slots, wanted_slots = _ring_slots(family, work)
+    spare = (budget - processes) // slot
+    if spare < fewest_slots:
+        raise InputError(
+            f"{family.name} needs at least {format_size(processes + fewest_slots * slot)} of "
+            f"memory beside the GPU's, and the budget is {format_size(budget)}: raise --memory"
+        )
+    ring_slots = min(wanted_slots, spare)
+    spare -= ring_slots
+
+    def slots_for(weight: Weight) -> int:
+        return len(layout.tiles(weight.name))
+
+    lacking = [weight for weight in layout.trunk.values() if weight.name in card.streamed]
+    read: list[Weight] = []
+    if sum(map(slots_for, lacking)) > spare:
+        read = _choose_streamed(lacking, spare, slots_for)
+    parked = [s for name in card.streamed - {w.name for w in read} for s in layout.tiles(name)]
+    wanted = layout.expert_slabs if work.cache is None else work.cache // slot
+    wanted = min(wanted, layout.expert_slabs) - card.cache_slots
+    cache_slots = 0 if read else min(wanted, spare - len(parked))
+    slots = {"ring": ring_slots, "trunk": len(parked), "cache": cache_slots}
+    return replace(
+        card,
+        budget=budget,
+        ring_slots=ring_slots,
+        cache_slots=cache_slots,
+        streamed_bytes=sum(weight.form.nbytes for weight in read),
+        parts={
+            "processes": processes,
+            **dict.fromkeys(("state", "kept_state", "working"), 0),
+            **{name: count * slot for name, count in slots.items()},
+        },
+        card={"budget": card.budget, **card.parts},
+        frames=card.cache_slots,
+        parked=frozenset(parked),
+    )
+
+
+def _ring_slots(family: Family, work: Workload) -> tuple[int, int]:
+    """The fewest that will do, and how many are wanted."""
+    if work.ring is None:
+        return FEWEST_SLOTS, max(FEWEST_SLOTS, busy_slots(family))
+    asked = max(FEWEST_SLOTS, work.ring // family.layout.slot_bytes)
+    return asked, asked
+
+
 def _default_context(family: Family, item: int, room: int) -> int:
     per_token = family.state_bytes(1, item) - family.state_bytes(0, item)
     return min(family.context, _DEFAULT_CONTEXT, max(256, room // max(1, per_token)))
@@ -126,11 +208,15 @@ def _process_bytes(family: Family, hardware: Hardware, work: Workload) -> int:
     layout = family.layout
     total = _PROCESSES[hardware.backend]
     total += work.drives * (_READER + layout.ranges * _PER_RANGE_AND_DRIVE)
-    total += sum(8 * w.form.rows for w in layout.trunk.values() if w.role == "vector")
+    total += 2 * _vector_bytes(family)
     if work.predict:
         gates = (layout.trunk[family.gate(layer).matrix] for layer in layout.experts.layers[1:])
         total += sum(gate.form.nbytes for gate in gates) + mailbox_bytes(family.hidden_size)
     return total
+
+
+def _vector_bytes(family: Family) -> int:
+    return sum(4 * w.form.rows for w in family.layout.trunk.values() if w.role == "vector")
 
 
 def _fixed_working_bytes(family: Family, hardware: Hardware, work: Workload, context: int) -> int:
@@ -144,9 +230,14 @@ def _fixed_working_bytes(family: Family, hardware: Hardware, work: Workload, con
 
 
 def _streaming_bytes(hardware: Hardware, matrices: list[Weight]) -> int:
-    """MLX copies a streamed matrix out whole; the native backend only the sensitive ones."""
-    copied = (w for w in matrices if hardware.backend == "mlx" or w.sensitive)
-    return max((weight.form.nbytes for weight in copied), default=0)
+    """MLX copies a streamed matrix out whole, and the native backend only a sensitive one.
+
+    MLX has two copies at once, one in use and one arriving, and a family may hold a third.
+    """
+    if hardware.backend == "native":
+        return max((weight.form.nbytes for weight in matrices if weight.sensitive), default=0)
+    *layers, head = (weight.form.nbytes for weight in matrices)
+    return max(3 * max(layers), head + max(layers))
 
 
 def busy_slots(family: Family) -> int:
@@ -156,13 +247,15 @@ def busy_slots(family: Family) -> int:
     return min(max(2 * layout.experts.per_layer, 16), most)
 
 
-def _choose_streamed(matrices: list[Weight], room: int) -> list[Weight]:
+def _choose_streamed(
+    matrices: list[Weight], room: int, cost: Callable[[Weight], int] = lambda w: w.form.nbytes
+) -> list[Weight]:
     """Spread evenly over the pass, so that read-ahead always has something near to read."""
     streamed, kept, seen = [], 0, 0
-    total = sum(weight.form.nbytes for weight in matrices)
+    total = sum(map(cost, matrices))
     # The head goes first: it is far larger than any read-ahead.
     for weight in (matrices[-1], *matrices[:-1]):
-        size = weight.form.nbytes
+        size = cost(weight)
         seen += size
         if kept + size <= room and kept * total <= room * (seen - size // 2):
             kept += size

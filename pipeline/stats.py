@@ -79,6 +79,7 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0)
             **setup.plan.parts,
             "trunk_streamed": setup.plan.streamed_bytes,
         },
+        "gpu_memory": dict(setup.plan.card) or None,
     }
 
 

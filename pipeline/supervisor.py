@@ -119,7 +119,7 @@ class Supervisor:
             plan, kept = plan_with_state(family, self.hardware, budget, work, settings)
             self.plan = plan
             _note_plan(plan, work, family.layout.slot_bytes, family.layout.expert_slabs)
-            slots, mailbox = plan.ring_slots + plan.cache_slots, mailbox_bytes(family.hidden_size)
+            slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
             self._send(
                 Load(
@@ -142,6 +142,8 @@ class Supervisor:
                 ring=ring,
                 compute_fd=to_compute.fileno(),
                 cache_slots=plan.cache_slots,
+                frames=plan.frames,
+                parked=plan.parked,
                 predict=settings.predict,
                 verify=settings.verify_reads,
                 read_deadline=settings.read_deadline,
@@ -231,8 +233,11 @@ def _budget(asked: int | None, available: int, hardware: Hardware) -> int:
 
 def _note_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:
     log.info("memory plan", budget=plan.budget, streamed=plan.streamed_bytes, **plan.parts)
-    if work.cache and plan.cache_slots < min(work.cache // slot_bytes, experts):
-        log.warning(f"the memory budget leaves only {format_size(plan.parts['cache'])} of cache")
+    if plan.card:
+        log.info("GPU memory plan", **plan.card)
+    kept = plan.cache_slots + plan.frames
+    if work.cache and kept < min(work.cache // slot_bytes, experts):
+        log.warning(f"the memory budget leaves only {format_size(kept * slot_bytes)} of cache")
     if work.prompt and not work.prefill_rows and plan.rows_per_pass < work.prompt:
         log.warning(
             f"the prompt takes {-(-work.prompt // plan.rows_per_pass)} passes of up to "

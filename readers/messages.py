@@ -99,12 +99,17 @@ class Count(NamedTuple):
 
 
 class Lent(NamedTuple):
-    """A slab in a slot. A `pinned` one stays there for good and is never released."""
+    """A slab in a slot. A `pinned` one stays there for good and is never released.
+
+    An expert with a `frame` is to be kept in that place on the GPU. If it is there already, its
+    slot is -1, and there is nothing to release.
+    """
 
     slab: int
     slot: int
     offsets: tuple[int, ...]  # of each window, from the start of the slot
     pinned: bool
+    frame: int = -1
 
 
 class Ready(NamedTuple):

@@ -46,6 +46,7 @@ class Expert(NamedTuple):
     up: tuple[int, ...]
     down: tuple[int, ...]
     picks: Ids  # ascending values of row * K + k, for each row whose k-th choice this is
+    frame: int = -1  # where a CUDA card keeps it; if it is there already, `slot` is -1
 
 
 class Situ(NamedTuple):

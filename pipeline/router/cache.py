@@ -3,8 +3,13 @@
 Each layer has its own share, because one global order gets no hits on a cyclic scan. Within a
 layer, an expert's score is its count of uses in decode, fading with time. A newcomer displaces
 only a lower score, so a prefill, which scores nothing, fills empty places and flushes nothing.
+
+A CUDA card adds places of a second kind, *frames*. An expert has a slot or a frame, never both: a
+newcomer takes the place of the lowest score, of whichever kind that is.
 """
 
+import math
+from collections.abc import Collection
 from typing import Generic, TypeVar
 
 _HALF_LIFE = 16  # decode steps
@@ -14,22 +19,51 @@ _Place = TypeVar("_Place")
 class ExpertCache(Generic[_Place]):
     """Keys are expert slabs: layer position * `per_layer` + expert."""
 
-    def __init__(self, slots: int, layers: int, per_layer: int) -> None:
+    def __init__(self, slots: int, layers: int, per_layer: int, frames: int = 0) -> None:
         self._per_layer = per_layer
         self._shares = [slots * (n + 1) // layers - slots * n // layers for n in range(layers)]
         self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
         self._scores = [0.0] * (layers * per_layer)
         self._worth = [1.0] * layers  # of one use now; it grows, so that older ones fade
+        self._has_frames = frames > 0
+        self._framed: list[dict[int, int]] = [{} for _ in range(layers)]
+        self._free_frames = [
+            list(range(frames * n // layers, frames * (n + 1) // layers)) for n in range(layers)
+        ]
 
     def __contains__(self, slab: int) -> bool:
-        return slab in self._kept[slab // self._per_layer]
+        layer = slab // self._per_layer
+        return slab in self._kept[layer] or slab in self._framed[layer]
 
     def __len__(self) -> int:
         return sum(map(len, self._kept))
 
     def pins(self, slab: int) -> bool:
         """Whether its layer has room for every expert, so that none is ever evicted."""
-        return self._shares[slab // self._per_layer] >= self._per_layer
+        return not self._has_frames and self._shares[slab // self._per_layer] >= self._per_layer
+
+    def frame(self, slab: int) -> tuple[int, bool] | None:
+        """Its frame, if it has one, and whether that is for good."""
+        layer = slab // self._per_layer
+        framed = self._framed[layer]
+        if slab not in framed:
+            return None
+        return framed[slab], len(framed) + len(self._free_frames[layer]) >= self._per_layer
+
+    def give_frame(self, slab: int) -> int:
+        """The frame that an expert which was just read is to be kept in, or -1."""
+        layer = slab // self._per_layer
+        framed, kept = self._framed[layer], self._kept[layer]
+        if self._free_frames[layer]:
+            framed[slab] = self._free_frames[layer].pop()
+        elif framed and len(kept) >= self._shares[layer]:
+            weakest = min(framed, key=self._scores.__getitem__)
+            if self._scores[weakest] < min(self._scores[slab], self._lowest(kept)):
+                framed[slab] = framed.pop(weakest)
+        return framed.get(slab, -1)
+
+    def _lowest(self, slabs: Collection[int]) -> float:
+        return min(map(self._scores.__getitem__, slabs), default=math.inf)
 
     def count_uses(self, slabs: list[int]) -> None:
         """One decode step's experts in one layer."""

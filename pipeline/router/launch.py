@@ -24,6 +24,8 @@ class RouterSetup(NamedTuple):
     verify: bool = False
     read_deadline: float = 30.0
     trace: Path | None = None
+    frames: int = 0  # places for experts on a CUDA card
+    parked: frozenset[int] = frozenset()  # trunk slabs that keep their slots
 
 
 def start_router(setup: RouterSetup) -> Child:

@@ -51,7 +51,13 @@ class Router:
             for r in self._readers
         ]
         self._scheduler = Scheduler(
-            setup.placement, health, setup.ring.slots, setup.cache_slots, setup.read_deadline
+            setup.placement,
+            health,
+            setup.ring.slots,
+            setup.cache_slots,
+            setup.read_deadline,
+            setup.frames,
+            setup.parked,
         )
         self._compute = channel_from(setup.compute_fd)
         self._compute.socket.setblocking(False)

@@ -12,7 +12,7 @@ returned, and the slab starts again in another slot, from other drives.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
@@ -59,12 +59,16 @@ class Scheduler:
         slots: int,
         cache_slots: int,
         deadline: float,
+        frames: int = 0,
+        parked: Collection[int] = (),
     ) -> None:
+        """`parked` are trunk slabs that keep their slots once they are read."""
         self._placement, self._layout = placement, placement.layout
         self.drives, self._deadline = drives, deadline
         experts = self._layout.experts
-        self.cache = ExpertCache[Lent](cache_slots, len(experts.layers), experts.per_layer)
-        self._working = slots - cache_slots
+        self.cache = ExpertCache[Lent](cache_slots, len(experts.layers), experts.per_layer, frames)
+        self._parked = parked
+        self._working = slots - cache_slots - len(parked)
         self._free = list(range(slots))[::-1]  # a stack, so that untouched pages stay untouched
 
         self._need = Need((), "load")
@@ -106,6 +110,10 @@ class Scheduler:
             if need.account == "decode":
                 self.cache.count_uses(list(need.slabs))
         for slab in need.slabs:
+            if need.layer is not None and (framed := self.cache.frame(slab)):
+                self.totals[f"{need.account}.cache_hits"] += 1
+                self.ready.append(Lent(slab, -1, (), pinned=framed[1], frame=framed[0]))
+                continue
             if need.layer is not None and (kept := self.cache.take(slab)):
                 self.totals[f"{need.account}.cache_hits"] += 1
                 self._lend(kept)
@@ -132,7 +140,7 @@ class Scheduler:
     def release(self, slabs: Iterable[int]) -> None:
         for slab in slabs:
             place: Lent | None = self._lent.pop(slab)
-            if place and slab < self._layout.expert_slabs:
+            if place and slab < self._layout.expert_slabs and place.frame < 0:
                 place = self.cache.offer(slab, place)
             if place:
                 self._free.append(place.slot)
@@ -296,14 +304,16 @@ class Scheduler:
         del self._fills[fill.slab]
         self._errors.pop(fill.slab, None)
         self._owed -= 1
-        pinned = fill.slab < self._layout.expert_slabs and self.cache.pins(fill.slab)
-        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned))
+        pinned, frame = fill.slab in self._parked, -1
+        if fill.slab < self._layout.expert_slabs:
+            pinned, frame = self.cache.pins(fill.slab), self.cache.give_frame(fill.slab)
+        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame))
 
     def _lend(self, place: Lent) -> None:
-        if place.pinned:
-            self.cache.offer(place.slab, place)
-        else:
+        if not place.pinned:
             self._lent[place.slab] = place
+        elif place.slab not in self._parked:
+            self.cache.offer(place.slab, place)
         self.ready.append(place)
 
     def _abandon(self, fill: _Fill) -> None:

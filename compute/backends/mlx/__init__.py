@@ -1,1 +1,10 @@
-"""The `mlx` backend: the same code on Metal, CUDA and the CPU, but for `slots` and `delta`."""
+"""The `mlx` backend: the same code on Metal, CUDA and the CPU, but for `handover` and `delta`.
+
+This file does not import MLX, so that the memory plan can read its constants.
+"""
+
+STAGING_FRAMES = 16
+"""Places on a CUDA card for experts that are not kept there."""
+
+FREED_BUFFERS = {"cpu": 256 << 20, "metal": 256 << 20, "cuda": 1 << 30}
+"""The limit of MLX's cache of freed buffers. Left alone, it grows to nearly all memory."""

@@ -1,0 +1,55 @@
+"""The few calls to NVIDIA's driver that MLX does not offer. They share MLX's context."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from deltafin_pipe.readers.errors import EngineError
+
+_NON_BLOCKING, _DEVICE_MAP, _RELEASE_THRESHOLD = 1, 2, 4
+
+
+class Driver:
+    """For the thread that made it. Copies run on a stream of their own, beside MLX's kernels."""
+
+    def __init__(self, index: int = 0) -> None:
+        self._library = ctypes.CDLL("libcuda.so.1")
+        device, context, pool, self._stream = c_int(), c_void_p(), c_void_p(), c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(device), index)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        # Or this process would unmap its freed buffers at every wait, and map them again.
+        if not self._library.cuDeviceGetDefaultMemPool(byref(pool), device):
+            self._call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**63)))
+
+    def pinned(self, size: int) -> tuple[memoryview, int]:
+        """New host memory, and the address at which kernels see it."""
+        host, address = c_void_p(), c_uint64()
+        self._call("cuMemHostAlloc", byref(host), c_size_t(size), c_uint(_DEVICE_MAP))
+        self._call("cuMemHostGetDevicePointer_v2", byref(address), host, 0)
+        return memoryview((ctypes.c_ubyte * size).from_address(host.value or 0)), address.value
+
+    def pin(self, address: int, size: int) -> bool:
+        """Whether it worked. Memory that is not pinned can still be copied, more slowly."""
+        return not self._library.cuMemHostRegister_v2(c_void_p(address), c_size_t(size), 0)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Start a copy from the host to the card."""
+        arguments = c_uint64(target), c_void_p(source), c_size_t(size), self._stream
+        self._call("cuMemcpyHtoDAsync_v2", *arguments)
+
+    def wait(self) -> None:
+        """For every copy that was started."""
+        self._call("cuStreamSynchronize", self._stream)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            text = c_char_p()
+            self._library.cuGetErrorString(status, byref(text))
+            cause = text.value.decode() if text.value else f"error {status}"
+            raise EngineError(
+                f"NVIDIA's driver refused {name} ({cause}): check the card with nvidia-smi, or "
+                "use --backend native"
+            )

@@ -1,0 +1,81 @@
+"""Every operation, on whichever device MLX has."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from deltafin_pipe.compute.backends.mlx import delta
+from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
+from deltafin_pipe.readers.tensors import Form
+from support.backend_checks import CHECKS, ENCODINGS, Rig, make_ring
+
+ACTIVATIONS = (
+    *("activations", "concat", "take", "append", "lookup", "head_linear", "experts", "combine"),
+    *("rms_norm", "glu", "sigmoid_gate", "gated_norm", "mix", "rope", "attention", "short_conv"),
+)
+
+
+def make_rig(dtype):
+    ring = make_ring()
+    return Rig(MlxBackend(ring, dtype), ring, 2e-5 if dtype == "float32" else None)
+
+
+def expect_dtypes(backend, name, wanted):
+    operation = getattr(backend, name)
+
+    def checked(*args):
+        result = operation(*args)
+        for index, array in enumerate(result if isinstance(result, tuple) else [result]):
+            assert array.dtype == wanted(index, *args), name
+        return result
+
+    setattr(backend, name, checked)
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_float32(check):
+    check(make_rig("float32"))
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_bfloat16_is_never_promoted(check):
+    rig = make_rig("bfloat16")
+    for name in ACTIVATIONS:
+        expect_dtypes(rig.backend, name, lambda *_: mx.bfloat16)
+    expect_dtypes(rig.backend, "delta_rule", lambda index, *_: (mx.bfloat16, mx.float32)[index])
+    expect_dtypes(
+        rig.backend, "linear", lambda _, x, w, precise=False: mx.float32 if precise else mx.bfloat16
+    )
+    check(rig)
+
+
+def test_the_router_is_widened_before_its_product():
+    rig = make_rig("bfloat16")
+    matrix, weights = rig.matrix(Form(64, 512, ENCODINGS["bf16"]))
+    rig.tolerance = 2e-6
+    for rows in (1, 40):
+        x, x64 = rig.random(rows, 512)
+        rig.expect(rig.backend.linear(x, matrix, precise=True), x64 @ weights.T)
+
+
+def test_large_arrays_cross_whole():
+    rig = make_rig("float32")
+    values = rig.rng.random((3, 3_000_001), np.float32)
+    found, again = rig.backend.to_host(*[rig.backend.vector(values)] * 2)
+    np.testing.assert_array_equal(found, values)
+    np.testing.assert_array_equal(again, values)
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU runs its own kernel")
+@pytest.mark.parametrize("case", ["wide", "ragged"])
+def test_what_metals_kernel_is_given(monkeypatch, case):
+    """mlx-lm's plain form of the same function stands in for it."""
+    gated_delta = pytest.importorskip("mlx_lm.models.gated_delta")
+
+    def kernel(q, k, *others):
+        assert k.shape[-1] % 32 == 0
+        return gated_delta.gated_delta_ops(q, k, *others)
+
+    monkeypatch.setattr(gated_delta, "gated_delta_kernel", kernel)
+    monkeypatch.setattr(delta, "_row_by_row", delta._on_metal)
+    CHECKS[f"delta_rule-{case}"](make_rig("float32"))

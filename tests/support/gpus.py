@@ -1,0 +1,44 @@
+"""Running the compute process on a stand-in for a GPU, or on a smaller GPU than there is."""
+
+import json
+import os
+from pathlib import Path
+
+from deltafin_pipe import Engine, InputError
+from deltafin_pipe.compute.messages import Hardware
+from deltafin_pipe.memory import Workload, plan_memory
+from deltafin_pipe.model import open_model
+
+PROMPT = list(range(7, 27))
+
+
+def stand_in(monkeypatch, folder, kind, **options):
+    """Returns a function that gives the counts so far at the end of each pass."""
+    log = folder / "counts.jsonl"
+    log.unlink(missing_ok=True)
+    monkeypatch.setenv("TEST_STAND_IN", json.dumps({"kind": kind, "log": str(log), **options}))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "stand_ins"), prepend=os.pathsep)
+    return lambda: [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def generate(model, drives=(), max_new=12, **settings):
+    settings = {"backend": "mlx", "context": 128, "prefill_rows": 20, "state_memory": 0} | settings
+    with Engine(model, drives, **settings) as engine:
+        return engine.generate(PROMPT, max_new=max_new, ignore_eos=True)
+
+
+def least(model, hardware: Hardware, card=False, **work):
+    """The smallest budget, or the smallest card, with which `generate` can run."""
+    family, work = open_model(model).family, Workload(context=128, prefill_rows=20, **work)
+    low, high = 0, 10**11
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            if card:
+                plan_memory(family, hardware._replace(device_bytes=middle), 10**11, work)
+            else:
+                plan_memory(family, hardware, middle, work)
+            high = middle
+        except InputError:
+            low = middle
+    return high

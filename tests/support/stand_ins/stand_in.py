@@ -1,0 +1,111 @@
+"""The rules of Metal's and CUDA's memory, on MLX's CPU build, each at its least forgiving."""
+
+import ctypes
+import json
+from collections import Counter
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin_pipe.compute.backends import choose
+from deltafin_pipe.compute.backends.mlx import backend, handover
+from deltafin_pipe.compute.backends.mlx.cuda import frames
+from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
+from deltafin_pipe.compute.forward import Forward
+
+COUNTS = Counter()
+
+
+def install(kind, log, card=None, hasty=False):
+    mx.set_default_device(mx.cpu)
+    wraps = _alias_host_memory() if kind == "metal" else []
+    _defer_work(wraps)
+    if kind == "metal" and hasty:
+        handover.AliasedSlots.settle = lambda self, outputs: mx.async_eval(*outputs)
+    if kind == "cuda":
+        choose._mlx_device = lambda: ("cuda", card)
+        backend.open_handover = lambda ring: frames.Frames(ring, HostCard())
+        if hasty:
+            frames.Frames._wait = lambda self: self._filling.clear()
+    finish = Forward.finish
+
+    def finish_and_log(self):
+        logits = finish(self)
+        with Path(log).open("a") as file:
+            print(json.dumps(COUNTS), file=file)
+        return logits
+
+    Forward.finish = finish_and_log
+
+
+def _alias_host_memory():
+    """`asarray` shares memory: an evaluation sees the bytes that are there when it runs."""
+    wraps, real = [], mx.asarray
+
+    def asarray(source, dtype=None, *, copy=None):
+        if copy is not False:
+            return real(source, dtype, copy=copy)
+        COUNTS["wraps"] += 1
+        wrap = mx.array(np.full_like(source, 0xFF))
+        wraps.append((np.asarray(wrap), source))
+        return wrap
+
+    mx.asarray = asarray
+    return wraps
+
+
+def _defer_work(wraps):
+    """Work that is only started does not run until something waits for it."""
+    real = mx.eval
+
+    def evaluate(*arrays):
+        COUNTS["waits"] += 1
+        for wrap, source in wraps:
+            wrap[:] = source
+        real(*arrays)
+
+    mx.eval = evaluate
+    mx.async_eval = lambda *arrays: COUNTS.update(["starts"])
+
+
+class HostDriver:
+    """A copy spoils its target at once, and reads its source only when it is waited for."""
+
+    def __init__(self):
+        self._copies = []
+
+    def pin(self, address, size):
+        COUNTS["pins"] += 1
+        return True
+
+    def copy(self, target, source, size):
+        COUNTS["bytes_copied"] += size
+        ctypes.memset(target, 0x11, size)
+        self._copies.append((target, source, size))
+
+    def wait(self):
+        while self._copies:
+            ctypes.memmove(*self._copies.pop(0))
+
+
+class HostCard:
+    def __init__(self):
+        self.driver = HostDriver()
+
+    def allocate(self, forms):
+        made = []
+        for form in forms:
+            raw = [mx.array(np.zeros((form.rows, row), np.uint8)) for row in form.row_bytes]
+            dtypes = plane_dtypes(form.encoding)
+            planes = [plane.view(dtype) for plane, dtype in zip(raw, dtypes, strict=True)]
+            addresses = [np.asarray(plane.view(mx.uint8)).ctypes.data for plane in planes]
+            made.append((MlxMatrix(form.encoding, planes), addresses))
+        return made
+
+    def upload(self, values):
+        return mx.array(values)
+
+    def download(self, arrays, others):
+        mx.eval(*arrays, *others)
+        return [np.array(array) for array in arrays]
