@@ -1,0 +1,74 @@
+"""Keeping the engine full, and recording each request as it ends."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from deltafin_pipe.batch.lines import Line
+from deltafin_pipe.batch.results import Results
+from deltafin_pipe.generation import Piece
+from deltafin_pipe.readers.errors import EngineError
+from deltafin_pipe.server.job import Event, Job
+from deltafin_pipe.server.protocol.errors import ApiError
+from deltafin_pipe.server.protocol.requests import Request
+from deltafin_pipe.server.served import Served
+
+
+class Run:
+    """With `resume`, an answer that was interrupted goes on from the engine's saved state."""
+
+    def __init__(self, served: Served, results: Results, resume: bool) -> None:
+        self._served, self._results, self._resume = served, results, resume
+        self._events: SimpleQueue[tuple[Line, Event]] = SimpleQueue()
+        self._jobs: dict[str, Job] = {}
+        self._began = time.monotonic()
+        self.tokens = 0
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / (time.monotonic() - self._began)
+
+    def answer(self, requests: Sequence[tuple[Line, Request]], report: Callable[[], None]) -> None:
+        waiting = deque(requests)
+        stopped: ApiError | None = None
+        while self._jobs or (waiting and not stopped):
+            # Spare requests wait in the engine, so that a freed place joins the very next pass.
+            if waiting and not stopped and len(self._jobs) < 2 * self._served.sequences:
+                stopped = self._start(*waiting.popleft())
+            else:
+                stopped = self._take(*self._events.get()) or stopped
+            report()
+        if stopped:
+            raise EngineError(f"{stopped} (finished answers are kept, and the next run goes on)")
+
+    def _start(self, line: Line, request: Request) -> ApiError | None:
+        try:
+            post = partial(self._post, line)
+            self._jobs[line.id] = Job(self._served, request, post, self._resume)
+        except ApiError as error:
+            return self._fail(line, error)
+        return None
+
+    def _post(self, line: Line, event: Event) -> None:
+        self._events.put((line, event))
+
+    def _take(self, line: Line, event: Event) -> ApiError | None:
+        if (job := self._jobs.get(line.id)) is None:  # another of its choices failed
+            return None
+        if isinstance(event, ApiError):
+            self._jobs.pop(line.id).cancel()
+            return self._fail(line, event)
+        self.tokens += isinstance(event.outcome, Piece) and event.outcome.token is not None
+        job.response.take(event)
+        if job.response.finished:
+            self._results.add_answer(line, self._jobs.pop(line.id).response.whole())
+        return None
+
+    def _fail(self, line: Line, error: ApiError) -> ApiError | None:
+        """The engine's death is no fault of the line's, which stays for the next run."""
+        if error.code == "engine_stopped":
+            return error
+        self._results.add_error(line, error)
+        return None

@@ -1,0 +1,89 @@
+"""`deltafin-pipe serve`."""
+
+from typing import Any
+
+import click
+
+from deltafin_pipe.cli.opening import _notice, open_engine
+from deltafin_pipe.cli.options import SIZE
+from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.cli.serving import serving_options, take_defaults
+from deltafin_pipe.engine import Engine
+from deltafin_pipe.server.access import KEY_VARIABLE, plan_access
+from deltafin_pipe.server.served import Served
+
+_MOST_SEQUENCES = 8
+
+
+@click.command("serve")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one."
+)
+@click.option("--api-key", envvar=KEY_VARIABLE, help=f"Require this key.  [or {KEY_VARIABLE}]")
+@click.option("--allow-no-key", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Another name of this server.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="A site whose pages may use it.")
+@click.option(
+    "--queue",
+    type=click.IntRange(0, 1024),
+    default=64,
+    show_default=True,
+    help="Requests that may wait; more get 429.",
+)
+@click.option(
+    "--max-request-bytes", type=SIZE, default="16MB", show_default=True, help="More gets 413."
+)
+@click.option(
+    "--keep-alive",
+    type=click.FloatRange(0.01, 86400),
+    default=10.0,
+    metavar="SECONDS",
+    help="The longest silence in a response.  [default: 10]",
+)
+@serving_options(_MOST_SEQUENCES)
+def command(
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_no_key: bool,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    queue: int,
+    max_request_bytes: int,
+    keep_alive: float,
+    sequences: int | None,
+    model_name: str | None,
+    **options: Any,
+) -> None:
+    """Serve OpenAI's chat and completion API. Concurrent requests share every read.
+
+    MODEL is a folder or a Hugging Face id. The sampling options are for requests that give none.
+    """
+    from deltafin_pipe.server.app import HttpSettings
+    from deltafin_pipe.server.listening import Server, base_url, listen, resolve
+    from deltafin_pipe.server.service import Service
+
+    address = resolve(host, port)
+    settings = HttpSettings(
+        access=plan_access(host, address.place[0], api_key, allow_no_key, allow_host, allow_origin),
+        defaults=take_defaults(options),
+        max_request_bytes=max_request_bytes,
+        keep_alive_s=keep_alive,
+    )
+    with listen(address) as listener, open_engine(**options) as engine:
+        served = Served(engine, model_name)
+        with progress_bar("loading", in_bytes=True) as report:
+            served.load(sequences, _MOST_SEQUENCES, report)
+
+        def reload() -> Served:
+            again = Served(Engine(**options | {"context": served.context}), served.name)
+            again.load(served.sequences, _MOST_SEQUENCES)
+            return again
+
+        ready = (
+            f"Serving {served.name} at {base_url(listener)} "
+            f"({served.sequences} at once, {served.context:,} tokens each)"
+        )
+        server = Server(Service(served, reload, queue), settings, lambda: _notice(ready))
+        server.run_until_stopped(listener)

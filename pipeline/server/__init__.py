@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. `protocol`, `served` and `job` know no HTTP: batches share them."""

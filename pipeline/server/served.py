@@ -1,0 +1,90 @@
+"""An engine that is set up for many requests, and what the protocol needs to know of it."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from deltafin_pipe import hub, limits
+from deltafin_pipe.engine import Engine, Progress, Prompt
+from deltafin_pipe.memory import default_budget
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.server.protocol.choices import Tokens
+from deltafin_pipe.server.protocol.errors import ApiError
+from deltafin_pipe.text import ChatOptions
+
+_USUAL_CONTEXT = 8192
+_MOST_CHARACTERS_A_TOKEN = 64  # prose has about 4
+_FIELD = re.compile(r"(messages|tools|tool_choice|response_format|prompt|stop)\b\S*")
+
+
+class Served:
+    """`context` and `sequences` are known after `load`."""
+
+    context: int
+    sequences: int
+
+    def __init__(self, engine: Engine, name: str | None = None) -> None:
+        self.engine = engine
+        given = engine._model.name
+        self.name = name or (given if hub.is_hub_id(given) else Path(given).absolute().name)
+        self.tokens = Tokens(engine._codec.token_bytes, engine._codec.stop_ids)
+
+    def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
+        """Without `sequences`, as many as suit the memory, up to `most`."""
+        engine = self.engine
+        self.sequences = sequences or min(most, self._sequences_that_fit())
+        engine._settings = replace(engine._settings, sequences=self.sequences)
+        self._supervisor, setup = engine._load(engine._settings.context, None, 0, progress)
+        self.context = setup.plan.context
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine stopped, if it has."""
+        return self._supervisor.failure
+
+    def encode(self, prompt: Prompt, chat: ChatOptions | None) -> list[int]:
+        field = "prompt" if chat is None else "messages"
+        # Tokenizing megabytes takes seconds, and memory that the engine has taken.
+        size = len(json.dumps([prompt, chat and chat.tools], ensure_ascii=False))
+        if size > _MOST_CHARACTERS_A_TOKEN * self.context:
+            raise self._too_long(field, f"{size:,} characters")
+        if chat and self.engine._model.config.get("model_type") != "kimi_k3":
+            chat = replace(chat, thinking_effort=None)  # the others think, or do not
+        try:
+            ids = self._tokenize(prompt, chat)
+            if len(ids) >= self.context:
+                raise self._too_long(field, f"{len(ids):,} tokens")
+            return self.engine.encode(ids)
+        except InputError as error:
+            raise refusal(error, field) from None
+
+    def _tokenize(self, prompt: Any, chat: ChatOptions | None) -> list[int]:
+        codec = self.engine._codec
+        if chat is not None:
+            return codec.encode_chat(prompt, chat)
+        return codec.encode(prompt) if isinstance(prompt, str) else list(prompt)
+
+    def _too_long(self, field: str, size: str) -> ApiError:
+        return ApiError(
+            f"the prompt has {size}, and the maximum context length is {self.context:,} tokens "
+            "with the reply: shorten it, or raise --context",
+            code="context_length_exceeded",
+            param=field,
+        )
+
+    def _sequences_that_fit(self) -> int:
+        """State may take a quarter of the budget: the trunk and the cache need the rest."""
+        settings, family = self.engine._settings, self.engine._model.family
+        available = limits.available_memory()
+        budget = min(settings.memory or default_budget(available), available)
+        context = settings.context or min(family.context, _USUAL_CONTEXT)
+        each = family.state_bytes(context, 2 if settings.dtype == "bfloat16" else 4)
+        return max(1, budget // 4 // each)
+
+
+def refusal(error: InputError, field: str | None = None) -> ApiError:
+    """The engine's messages begin with the field at fault, where there is one."""
+    named = _FIELD.match(str(error))
+    return ApiError(str(error), code="invalid_value", param=named[0] if named else field)

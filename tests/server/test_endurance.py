@@ -1,0 +1,161 @@
+"""Slow prefills, clients that leave, a full queue, a dead engine and signals."""
+
+import http.client
+import json
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+
+import openai
+import psutil
+import pytest
+
+from support.server import COMPLETIONS, Server, compute_process, is_running, wait_for
+
+ENDLESS = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def slow(model):
+    """A pass of a prefill reads for about a second."""
+    reads = ("--drive", f"{model},limit=4MB/s", "--cache", 0, "--prefill-rows", 64)
+    with Server(model, *reads, "--sequences", 1, "--queue", 1, "--keep-alive", 0.05) as running:
+        yield running
+
+
+def test_a_stream_has_headers_and_keep_alives_before_its_first_token(slow):
+    before = slow.metric("generated_tokens_total")
+    with slow.complete(list(range(256)), stream=True) as chunks:
+        assert [next(chunks).choices[0].text for _ in range(5)] == [""] * 5
+        assert slow.metric("generated_tokens_total") == before
+    slow.wait_until_idle()
+
+
+def test_a_whole_response_is_kept_alive_with_white_space(slow):
+    body = slow.fetch(COMPLETIONS, {"prompt": list(range(300, 340)), "max_tokens": 1}).data
+    assert body.startswith(b"\n\n\n") and json.loads(body)["usage"]["completion_tokens"] == 1
+    assert slow.complete(list(range(350, 390)), max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_during_the_prefill_cancels_it(slow, stream):
+    tokens = slow.metric("generated_tokens_total")
+    cancelled = slow.metric("sequences_finished_total", reason="cancelled")
+    with closing(slow.send(COMPLETIONS, {"prompt": [400 + stream] * 8000, "stream": stream})):
+        wait_for(lambda: slow.health()["running"])
+    slow.wait_until_idle()
+    assert slow.metric("sequences_finished_total", reason="cancelled") == cancelled + 1
+    assert slow.metric("generated_tokens_total") == tokens
+
+
+def test_a_client_that_keeps_giving_up_and_asking_again_gets_its_answer(slow):
+    """It waits for about half of the prefill."""
+    fields = {"max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}}
+    for _ in range(20):
+        with slow.complete(list(range(450, 258, -1)), **fields) as chunks:
+            usage = list(islice(chunks, 30))[-1].usage
+        slow.wait_until_idle()
+        if usage:
+            break
+    assert usage and usage.prompt_tokens_details.cached_tokens >= 64
+
+
+def test_a_full_queue_gets_429_and_a_place_is_freed_by_leaving(slow):
+    with closing(slow.send(COMPLETIONS, ENDLESS)):
+        wait_for(lambda: slow.health()["running"])
+        with closing(slow.send(COMPLETIONS, ENDLESS)):
+            wait_for(lambda: slow.health()["waiting"])
+            assert slow.metric("sequences_running") == slow.metric("sequences_waiting") == 1
+            with pytest.raises(openai.RateLimitError) as caught:
+                slow.complete("Hello")
+            assert caught.value.response.headers["retry-after"]
+            assert slow.client.models.list().data
+        wait_for(lambda: not slow.health()["waiting"])
+    slow.wait_until_idle()
+
+
+def test_many_clients_of_which_a_third_leave(model):
+    def visit(number):
+        prompt, stream = f"Visitor {number % 20} says hello", number % 2 == 0
+        if number % 3 == 0:
+            body = ENDLESS | {"prompt": prompt, "stream": stream}
+            with closing(server.send(COMPLETIONS, body)) as connection:
+                if number % 4 == 0:  # the others do not even wait for the headers
+                    with connection.getresponse() as response:
+                        response.read(600)
+            return None
+        reply = server.complete(prompt, max_tokens=4, stream=stream)
+        return "".join(chunk.choices[0].text for chunk in (reply if stream else [reply]))
+
+    def footprint():
+        server.wait_until_idle()
+        main = psutil.Process(server.process.pid)
+        return sum(p.memory_info().rss for p in (main, *main.children(True))), main.num_fds()
+
+    options = ("--sequences", 8, "--context", 8192, "--state-memory", "2MB")
+    with Server(model, *options) as server, ThreadPoolExecutor(16) as pool:
+        alone = [
+            server.complete(f"Visitor {n} says hello", max_tokens=4).choices[0].text
+            for n in range(20)
+        ]
+        list(pool.map(visit, range(100)))
+        memory, files = footprint()
+        texts = list(pool.map(visit, range(200)))
+        assert texts == [alone[n % 20] if n % 3 else None for n in range(200)]
+        memory_after, files_after = footprint()
+        assert memory_after - memory < 10_000_000
+        assert files_after <= files + 16  # the client keeps connections open
+        assert server.metric("sequences_finished_total", reason="error") == 0
+        assert server.metric("sequences_finished_total", reason="cancelled") >= 50
+        assert len(server.log.splitlines()) == 1
+
+
+def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model):
+    with Server(model, "--keep-alive", 600) as server, ThreadPoolExecutor() as pool:
+        before = server.complete("Hello").choices[0].text
+        whole = pool.submit(server.refusal, COMPLETIONS, ENDLESS)
+        wait_for(lambda: server.health()["running"])
+        chunks = server.complete("Hello", stream=True, extra_body=ENDLESS)
+        compute_process(server.process.pid).kill()
+        with pytest.raises(openai.APIError, match="SIGKILL"):
+            list(chunks)
+        status, error = whole.result()
+        assert (status, error["type"]) == (503, "server_error")
+        server.wait_until_idle()
+        assert server.complete("Hello").choices[0].text == before
+        assert server.metric("engine_restarts_total") == 1
+
+        compute_process(server.process.pid).kill()  # while idle
+        wait_for(lambda: server.metric("engine_restarts_total") == 2)
+        compute_process(server.process.pid).kill()
+        assert server.process.wait(60) == 1
+        assert "keeps stopping" in server.log.splitlines()[-1]
+
+
+def test_it_exits_if_the_engine_cannot_restart(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    with Server(copy, "--keep-alive", 0.05) as server:
+        with closing(server.send(COMPLETIONS, ENDLESS)) as connection:
+            response = connection.getresponse()
+            (copy / "model.safetensors").unlink()
+            compute_process(server.process.pid).kill()
+            with pytest.raises(http.client.IncompleteRead) as caught:  # the status was sent
+                response.read()
+        assert json.loads(caught.value.partial)["error"]["code"] == "engine_stopped"
+        assert server.process.wait(60) == 1
+        assert "could not restart" in server.log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_requests_and_every_process(model, number):
+    with Server(model) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        chunks = server.complete("Hello", stream=True, extra_body=ENDLESS)
+        server.process.send_signal(number)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(chunks)
+        assert server.process.wait(60) == 0
+        assert len(server.log.splitlines()) == 1
+        wait_for(lambda: not any(map(is_running, children)))
