@@ -26,6 +26,7 @@ from deltafin_pipe.stats import Setup
 from deltafin_pipe.stores.usage import record_usage
 from deltafin_pipe.supervisor import Supervisor
 from deltafin_pipe.text import ChatOptions, load_codec
+from deltafin_pipe.tuning.saved import with_tuning
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages in OpenAI's shape."""
@@ -110,7 +111,7 @@ class Engine:
         )
         if isinstance(drives, str | os.PathLike | Drive):
             drives = [drives]
-        self._model = open_model(model, [_drive(drive) for drive in drives])
+        self._model = with_tuning(open_model(model, [_drive(drive) for drive in drives]))
         self._codec = load_codec(self._model.folder, self._model.config)
         if context is not None and context > self._model.family.context:
             raise InputError(
@@ -136,6 +137,11 @@ class Engine:
     def close(self) -> None:
         self._closed = True
         self._shut_down()
+
+    @property
+    def context(self) -> int | None:
+        """The tokens that a prompt and its reply may have together; None before loading."""
+        return self._running[1].plan.context if self._running else None
 
     def encode(self, prompt: Prompt, chat: ChatOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
