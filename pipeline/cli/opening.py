@@ -9,11 +9,19 @@ from deltafin_pipe import hub
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine import Engine
 from deltafin_pipe.readers.logs import log
+from deltafin_pipe.text import ChatOptions
 
 
 def take_sampling(options: dict[str, Any]) -> Sampling:
     """Remove the `sampling_options` from a command's arguments."""
     return Sampling(**{field.name: options.pop(field.name) for field in fields(Sampling)})
+
+
+def chat_options(thinking: str | None) -> ChatOptions:
+    """From `--thinking`."""
+    if thinking == "off":
+        return ChatOptions(thinking=False)
+    return ChatOptions(thinking_effort=thinking or "max")
 
 
 def open_engine(**options: Any) -> Engine:

@@ -22,7 +22,8 @@ def describe_stats(stats: dict[str, Any]) -> str:
         f"{prefill['expert_reads']:,} reads of {prefill['distinct_experts']:,} experts, "
         f"{_reads(prefill)}",
         f"decode      {decode['expert_uses']:,} uses, {_hits(decode)} cache hits, {_reads(decode)}",
-        f"prediction  recall {_share(guesses['recall'])}, precision {_share(guesses['precision'])}, "
+        f"prediction  recall {_share(guesses['recall'])}, "
+        f"precision {_share(guesses['precision'])}, "
         f"{format_size(guesses['wasted_bytes'])} wasted",
     ]
     lines += [

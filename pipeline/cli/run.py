@@ -9,13 +9,14 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.cli.opening import open_engine, take_sampling
+from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling
 from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, state_dir_option
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
 from deltafin_pipe.engine import DEFAULT_MAX_NEW, Prompt
 from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.textfiles import decode_text, read_text
 from deltafin_pipe.text import ChatOptions
 
@@ -70,9 +71,9 @@ def command(
     """
     sampling = take_sampling(options)
     request = _read_prompt(prompt, prompt_file, prompt_ids)
-    chat_options = None
+    form = None
     if chat:
-        request, chat_options = _as_chat(request, system, thinking)
+        request, form = _as_chat(request, system, thinking)
     elif system is not None or thinking is not None:
         raise click.UsageError("--system and --thinking need --chat")
     if resume and options["state_dir"] is None:
@@ -81,7 +82,7 @@ def command(
         raise click.UsageError("--stop is empty: give it some text")
 
     with open_engine(**options) as engine:
-        ids = engine.encode(request, chat_options)
+        ids = engine.encode(request, form)
         with progress_bar("loading", in_bytes=True) as report:
             engine.load(len(ids), max_new, report)
         with Screen(show_text=not as_json, live=stats) as screen:
@@ -92,13 +93,15 @@ def command(
                 stop=stop,
                 ignore_eos=ignore_eos,
                 logprobs=logprobs,
-                chat=chat_options,
+                chat=form,
                 progress=screen.prefilled,
                 resume=resume,
                 _live=screen.live,
             )
             screen.follow(generation)
         result = generation.result()
+    if resume and not result.stats["replayed_tokens"]:
+        log.warning("no unfinished answer to this request was saved, so it began anew")
     if as_json:
         calls = [call._asdict() for call in result.tool_calls]
         click.echo(json.dumps({**dataclasses.asdict(result), "tool_calls": calls}))
@@ -125,6 +128,4 @@ def _as_chat(text: Prompt, system: str | None, thinking: str | None) -> tuple[Pr
         raise click.UsageError("--chat formats text, so it cannot take --prompt-ids")
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": text})
-    if thinking == "off":
-        return messages, ChatOptions(thinking=False)
-    return messages, ChatOptions(thinking_effort=thinking or "max")
+    return messages, chat_options(thinking)

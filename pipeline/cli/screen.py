@@ -1,4 +1,4 @@
-"""What `run` shows while it generates: the prefill's bar, the text, and live statistics."""
+"""What is shown during an answer: the prefill's bar, the text, and live statistics."""
 
 import shutil
 import sys

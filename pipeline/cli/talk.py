@@ -1,0 +1,221 @@
+"""The turns and commands of `chat`."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import msgspec
+
+from deltafin_pipe.cli.report import describe_stats
+from deltafin_pipe.cli.screen import Screen
+from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.conversation import Message, load_conversation, save_conversation
+from deltafin_pipe.engine import Engine
+from deltafin_pipe.generation import Generation, Result
+from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.textfiles import decode_text
+from deltafin_pipe.text import ChatOptions
+
+_HELP = """\
+/save FILE  save the conversation there, now and after every turn
+/load FILE  go on with a saved conversation
+/undo       take back the last question and its answer
+/clear      start a new conversation
+/exit       leave; so does Ctrl-D
+Ctrl-C stops an answer. Alt-Enter starts a new line. Begin with // to send a slash."""
+
+
+def typed_lines(history: Path | None) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        "> ",
+        history=FileHistory(history) if history else None,
+        key_bindings=keys,
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            _note("Ctrl-D or /exit leaves.")
+        except EOFError:
+            return
+
+
+def piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        yield decode_text(line, "standard input").removesuffix("\n")
+
+
+@dataclass(kw_only=True)
+class Talk:
+    engine: Engine
+    messages: list[Message]
+    file: Path | None  # is written after every change
+    default_file: Path | None
+    chat: ChatOptions
+    sampling: Sampling
+    max_new: int | None
+    can_resume: bool
+    stats: bool
+    interactive: bool
+
+    def run(self, lines: Iterator[str]) -> None:
+        if self.interactive:
+            _note("/help lists the commands.")
+        self._attempt(self._take_up)
+        for line in lines:
+            if line.strip() in ("/exit", "/quit"):
+                return
+            if line.startswith("/") and not line.startswith("//"):
+                self._attempt(self._command, line)
+            elif line.strip():
+                self._attempt(self._ask, line.removeprefix("/"))
+
+    def _attempt(self, action: Callable[..., None], *args: str) -> None:
+        """At a terminal, a refusal ends only its own turn."""
+        try:
+            action(*args)
+        except (InputError, ModelError) as error:
+            if not self.interactive:
+                raise
+            log.error(str(error))
+
+    def _command(self, line: str) -> None:
+        match line.strip().split(maxsplit=1):
+            case ["/help"]:
+                _note(_HELP)
+            case ["/save", name]:
+                path = _path(name)
+                if path != self.file and path.exists():
+                    raise InputError(f"{path} exists: name a new file, or /load that one")
+                save_conversation(path, self.messages)
+                self.file = path
+                _note(f"Saved to {path}.")
+            case ["/load", name]:
+                self.messages, self.file = load_conversation(_path(name)), _path(name)
+                self._take_up()
+            case ["/undo"]:
+                asked = [n for n, message in enumerate(self.messages) if message.role == "user"]
+                if not asked:
+                    raise InputError("there is nothing to take back: ask something first")
+                del self.messages[asked[-1] :]
+                self._save()
+                _note("Took back the last question.")
+            case ["/clear"]:
+                self.messages = [m for m in self.messages if m.role == "system"]
+                self.file = self.default_file  # a named file keeps the conversation that it has
+                _note("This is a new conversation.")
+            case ["/save" | "/load" as name]:
+                raise InputError(f"{name} needs a file: write {name} FILE")
+            case _:
+                raise InputError(f"{line.split()[0]} is not a command in that form: see /help")
+
+    def _take_up(self) -> None:
+        """Show where a saved conversation stands, and answer its last question if that is open."""
+        said = [message for message in self.messages if message.role != "system"]
+        if said and self.interactive:
+            _note(f"Going on with {self.file}, after {len(said)} messages:")
+            for message in said[-2:]:
+                _note(f"> {message.content}" if message.role == "user" else message.content)
+        if said and self.messages[-1].role == "user":
+            self._answer(self._encode(self.messages), resume=self.can_resume)
+
+    def _ask(self, text: str) -> None:
+        question = Message("user", text)
+        ids = self._encode([*self.messages, question])
+        self.messages.append(question)
+        self._save()
+        self._answer(ids, resume=False)
+
+    def _encode(self, messages: list[Message]) -> list[int]:
+        ids = self.engine.encode(msgspec.to_builtins(messages), self.chat)
+        if (context := self.engine.context) and len(ids) >= context:
+            raise InputError(f"with this question the conversation has {len(ids):,} {self._full()}")
+        return ids
+
+    def _full(self) -> str:
+        return (
+            f"tokens, and there is room for {self.engine.context:,}: /undo, /clear, or /save it "
+            "and start again with a larger --context"
+        )
+
+    def _answer(self, ids: list[int], resume: bool) -> None:
+        with Screen(show_text=True, live=self.stats) as screen:
+            generation = self.engine.stream(
+                ids,
+                max_new=self.max_new or self.engine.context or 1,
+                sampling=self.sampling,
+                chat=self.chat,
+                progress=screen.prefilled,
+                resume=resume,
+                _live=screen.live,
+            )
+            with generation, self._stoppable(generation):
+                screen.follow(generation)
+        result = generation.result()
+        if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
+            self.messages.pop()
+        else:
+            self.messages.append(Message("assistant", result.text, result.reasoning))
+        self._save()
+        self._explain(result)
+
+    def _explain(self, result: Result) -> None:
+        tokens = len(result.prompt_ids) + len(result.ids)
+        if result.finish_reason == "cancelled":
+            kept = result.text or result.reasoning
+            _note("Stopped." if kept else "Stopped before the answer; Up brings the question back.")
+        elif result.finish_reason == "length" and tokens == self.engine.context:
+            _note(f"The answer was cut off. The conversation has {tokens:,} {self._full()}.")
+        elif result.finish_reason == "length":
+            _note(f"The answer was cut off at --max-new {self.max_new}.")
+        if self.stats:
+            click.echo(describe_stats(result.stats), err=True)
+        if self.interactive:
+            click.echo(err=True)
+
+    @contextmanager
+    def _stoppable(self, generation: Generation) -> Iterator[None]:
+        """Ctrl-C cancels, and the tokens on their way still arrive. A second one leaves."""
+
+        def stop(*_: object) -> None:
+            signal.signal(signal.SIGINT, usual)
+            generation.cancel()
+
+        usual = signal.getsignal(signal.SIGINT)
+        if self.interactive:
+            signal.signal(signal.SIGINT, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)
+
+    def _save(self) -> None:
+        try:
+            if self.file:
+                save_conversation(self.file, self.messages)
+        except InputError as error:
+            if not self.interactive:
+                raise
+            log.warning(f"{error} with /save")
+
+
+def _path(name: str) -> Path:
+    return Path(os.path.expanduser(name)).absolute()
+
+
+def _note(text: str) -> None:
+    click.secho(text, err=True, fg="cyan")
