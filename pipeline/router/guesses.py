@@ -6,7 +6,7 @@ is wrong. So a guess is taken when its chance times the idle time that it uses o
 of the chance times its overhang. Chances by rank and the gap are both learnt during the run.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class GuessPolicy:
         rows: int,
         account: Account,
         first_slab: int,
-        cached: Container[int],
+        cached: Callable[[int], bool],
         read_seconds: float,
     ) -> list[int]:
         """Slabs to read, the likeliest first. `ranked` is for a sample of `rows` rows."""
@@ -58,7 +58,7 @@ class GuessPolicy:
         idle = self._gap.get(account, 0.0) if account == "decode" else float("inf")
         slabs = []
         for expert, wrong in zip(likely.tolist(), np.exp(doubts[likely]).tolist(), strict=True):
-            if first_slab + expert in cached:
+            if cached(first_slab + expert):
                 continue
             used = min(idle, read_seconds)
             if (1 - wrong) * used <= wrong * (read_seconds - used):

@@ -49,6 +49,6 @@ class Lookahead:
         rate = sum(drive.rate for drive in scheduler.drives if drive.alive) or 1.0
         seconds = self._layout.expert_bytes / rate
         slabs = self._policy.choose(
-            prediction.ranked, need.rows, need.account, first, scheduler.cache, seconds
+            prediction.ranked, need.rows, need.account, first, scheduler.cache.__contains__, seconds
         )
         scheduler.guess(slabs, need.account)

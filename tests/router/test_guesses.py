@@ -16,7 +16,7 @@ def taught(gap):
 
 
 def choose(policy, cached=()):
-    return policy.choose(RANKED, 1, "decode", 100, cached, read_seconds=1.0)
+    return policy.choose(RANKED, 1, "decode", 100, cached.__contains__, read_seconds=1.0)
 
 
 def test_idle_drives_fetch_every_fair_guess_but_no_hopeless_one():
@@ -38,5 +38,5 @@ def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
 
 def test_a_prefill_reads_ahead_what_many_rows_agree_on():
     ranked = np.array([[3, 4, 5, 6]] * 63 + [[3, 4, 5, 0]])
-    slabs = GuessPolicy(4, 8).choose(ranked, 64, "prefill", 0, (), 1.0)
+    slabs = GuessPolicy(4, 8).choose(ranked, 64, "prefill", 0, lambda slab: False, 1.0)
     assert sorted(slabs) == [3, 4, 5, 6]
