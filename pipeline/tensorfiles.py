@@ -17,7 +17,7 @@ import numpy as np
 
 from deltafin_pipe.readers.tensors import Bytes, Floats, Tensor
 
-Report = Callable[[float, float], None]
+Report = Callable[[int, int], None]
 Job = Callable[[], int]
 """Does a part of the work, and says how many bytes that was."""
 
