@@ -36,7 +36,11 @@ setup(
         for package, folder in FOLDERS.items()
         for name in [package, *(f"{package}.{sub}" for sub in find_packages(folder))]
     ],
-    package_data={"deltafin_pipe": ["py.typed"], "deltafin_pipe.compute.kernels": ["*.pyi"]},
+    package_data={
+        "deltafin_pipe": ["py.typed"],
+        "deltafin_pipe.bench": ["prose.txt"],
+        "deltafin_pipe.compute.kernels": ["*.pyi"],
+    },
     include_package_data=False,
     ext_modules=[KERNELS],
 )

@@ -1,0 +1,117 @@
+"""Reruns the public benchmark, and writes results/ from its logs. See README.md."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import click
+from suite.config import load_config
+from suite.experiments import EXPERIMENTS, Experiment
+from suite.pages import write_pages
+from suite.rig import HERE, Rig
+
+from deltafin_pipe.bench import peers
+from deltafin_pipe.bench.log import Log
+from deltafin_pipe.bench.results import Results
+from deltafin_pipe.readers.errors import DeltafinError, InputError
+
+_FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("names", nargs=-1, type=click.Choice(list(EXPERIMENTS)), metavar="[NAME]...")
+@click.option("--list", "only_list", is_flag=True, help="Only list them, with their times.")
+@click.option("--prepare", "only_prepare", is_flag=True, help="Only write the models they need.")
+@click.option("--report", "only_report", is_flag=True, help="Only write the pages from the logs.")
+@click.option("--config", "configs", type=_FILE, multiple=True, help="Changes to record.toml.")
+@click.option("--set", "changes", metavar="TABLE.KEY=VALUE", multiple=True, help="One change.")
+@click.option("--routes", type=_FILE, multiple=True, help="A routing trace, for `replay`.")
+@click.option(
+    "--work", type=_FOLDER, default=HERE / "work", help="For models, on the disk to test."
+)
+@click.option("--memory-folder", type=_FOLDER, help="A RAM disk.  [default: /dev/shm, if any]")
+@click.option("--logs", type=_FOLDER, default=HERE / "logs", help="For the raw logs.")
+@click.option("--results", type=_FOLDER, default=HERE.parent / "results", help="For the pages.")
+def main(
+    names: tuple[str, ...],
+    only_list: bool,
+    only_prepare: bool,
+    only_report: bool,
+    configs: tuple[Path, ...],
+    changes: tuple[str, ...],
+    routes: tuple[Path, ...],
+    work: Path,
+    memory_folder: Path | None,
+    logs: Path,
+    results: Path,
+) -> None:
+    """Run the named experiments, or all of record, and write the pages from the logs there are."""
+    config = load_config([HERE / "record.toml", *configs], changes)
+    if not names:
+        names = tuple(name for name, e in EXPERIMENTS.items() if e.by_default or only_list)
+        names += ("replay",) if routes and not only_list else ()
+    chosen = [] if only_report else [EXPERIMENTS[name] for name in dict.fromkeys(names)]
+    for experiment in chosen:
+        seconds, note = config[experiment.name]["seconds"], "" if experiment.by_default else " *"
+        click.echo(f"{experiment.name + note:18}{seconds:4} s  {experiment.summary}")
+    if only_list:
+        click.echo("* Run only when named.")
+        return
+    peers.require("matplotlib")
+    if chosen and not only_prepare:
+        minutes = sum(config[experiment.name]["seconds"] for experiment in chosen) / 60
+        click.echo(f"About {minutes:.0f} min on the machine of record, after preparation.")
+
+    os.environ["DELTAFIN_PIPE_HOME"] = str(work / "home")  # not the user's drives or tuning
+    rig = Rig(config, work, memory_folder, routes)
+    problems = {e.name: problem for e in chosen if (problem := _prepare(e, rig))}
+    if not only_prepare:
+        write_pages(EXPERIMENTS.values(), logs, results)
+        for experiment in chosen:
+            if experiment.name not in problems:
+                problems[experiment.name] = _run(experiment, rig, logs)
+                write_pages(EXPERIMENTS.values(), logs, results, announce=experiment.name)
+    if failures := [f"{name}: {problem}" for name, problem in problems.items() if problem]:
+        sys.exit("\n".join(failures))
+
+
+def _prepare(experiment: Experiment, rig: Rig) -> str | None:
+    """Returns what went wrong. The other experiments can still run."""
+    try:
+        for need in experiment.needs:
+            need(rig)
+    except (DeltafinError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _run(experiment: Experiment, rig: Rig, logs: Path) -> str | None:
+    """The last whole log is replaced only by another whole one."""
+    logs.mkdir(parents=True, exist_ok=True)
+    partial, began = logs / f"{experiment.name}.partial.jsonl", time.monotonic()
+    partial.unlink(missing_ok=True)
+    click.echo(f"\n{experiment.name}")
+    log = Log(partial, rig.aliases)
+    settings = rig.config[experiment.name]
+    log.write("settings", **settings, models=rig.config["models"], in_memory=rig.in_memory)
+    try:
+        experiment.run(rig, settings, log)
+    except (DeltafinError, OSError) as error:
+        return str(error)
+    finally:
+        click.echo(f"  took {time.monotonic() - began:.0f} s")
+    if problems := Results(log.records).problems():
+        return "; ".join(problems)
+    partial.replace(logs / f"{experiment.name}.jsonl")
+    return None
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch is deleted
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,8 @@
+"""Every experiment, in the order in which they run and are shown."""
+
+from suite.experiments import against_peers, batches, drives, k3, kernels, prediction, replay
+from suite.parts import Experiment
+
+_MODULES = (against_peers, k3, kernels, prediction, replay, drives, batches)
+
+EXPERIMENTS: dict[str, Experiment] = {e.name: e for module in _MODULES for e in module.EXPERIMENTS}

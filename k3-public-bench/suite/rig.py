@@ -1,0 +1,192 @@
+"""What experiments are given: the models, prepared once, and the jobs that they share."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+
+from deltafin_pipe import limits
+from deltafin_pipe.bench import peers
+from deltafin_pipe.bench.arms import Arm, run_arms
+from deltafin_pipe.bench.jobs import EngineJob, LlamaJob, ReadersJob
+from deltafin_pipe.bench.log import Log
+from deltafin_pipe.bench.peers.gguf_file import write_gguf
+from deltafin_pipe.bench.prompts import RUNS_OF_RECORD, Prompts
+from deltafin_pipe.model import Model, open_model
+from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.formats import deltafin
+from deltafin_pipe.readers.units import format_size
+from deltafin_pipe.synth.presets import k3_config
+from deltafin_pipe.synth.writer import write_checkpoint
+from deltafin_pipe.tensorfiles import free_bytes
+from suite.config import Table
+from suite.widen import write_widened
+
+HERE = Path(__file__).resolve().parents[1]
+READERS = "readers alone"
+
+_SHARED_MEMORY = Path("/dev/shm")
+_SPARE_MEMORY = 3_000_000_000  # for the engine, beside what a folder in memory holds
+
+
+class Rig:
+    def __init__(
+        self, config: Table, work: Path, memory_folder: Path | None, routes: Sequence[Path]
+    ) -> None:
+        self.config, self.routes, self._work = config, routes, work
+        self.in_memory = memory_folder is not None or _SHARED_MEMORY.is_dir()
+        self._scratch = (memory_folder or _SHARED_MEMORY) if self.in_memory else work
+        self.threads: int = config["engine"].get("threads") or limits.usable_cores()
+        self.aliases = {str(Path.home()): "~", str(work): "WORK"}
+        if self.in_memory:
+            self.aliases[str(self._scratch)] = "MEMORY"
+
+    # Models
+
+    @cached_property
+    def granite(self) -> Model:
+        model = open_model(self.config["models"]["granite"])
+        self.aliases[str(model.folder)] = "GRANITE"
+        return model
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.granite)
+
+    @property
+    def short_prompt(self) -> list[int]:
+        return self.prompts.encode(RUNS_OF_RECORD[-1][0])
+
+    def gguf(self) -> Path:
+        return self._gguf(self.granite.folder, self._stem)
+
+    def wide(self) -> Path:
+        factor, source = self.config["models"]["widen"], self.granite.folder
+        size = factor * weight_bytes(source)
+        return self._once(
+            f"{self._stem}-x{factor}", size, lambda to: write_widened(source, to, factor)
+        )
+
+    def wide_gguf(self) -> Path:
+        return self._gguf(self.wide(), self.wide().name)
+
+    def k3(self) -> Path:
+        preset, layers, experts = (self.config["models"][f"k3_{key}"] for key in _K3_KEYS)
+        config = k3_config(preset, num_hidden_layers=layers, num_experts=experts)
+        name = f"{preset}-{layers}-layers-{experts}-experts"
+        return self._once(name, 0, lambda to: write_checkpoint(to, config, linked=True))
+
+    @property
+    def _stem(self) -> str:
+        return Path(self.granite.name).name
+
+    def _gguf(self, folder: Path, stem: str) -> Path:
+        peers.require("llama_cpp")
+        return self._once(f"{stem}.gguf", weight_bytes(folder), lambda to: write_gguf(folder, to))
+
+    def _once(self, name: str, size: int, write: Callable[[Path], object]) -> Path:
+        """What has its name is whole, and is used again."""
+        path = self._work / name
+        if not path.exists():
+            self._work.mkdir(parents=True, exist_ok=True)
+            _require_room(size, free_bytes(self._work), self._work, "choose another --work")
+            click.echo(f"Writing {path}")
+            with tempfile.TemporaryDirectory(dir=self._work) as folder:
+                write(Path(folder, name))
+                Path(folder, name).rename(path)
+        return path
+
+    # Folders in memory, which last for one experiment
+
+    @contextmanager
+    def scratch(self, size: int) -> Iterator[Path]:
+        room = free_bytes(self._scratch)
+        if self.in_memory:
+            room = min(room, max(0, limits.available_memory() - _SPARE_MEMORY))
+        _require_room(size, room, self._scratch, "free some, or give a disk as --memory-folder")
+        self._work.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="k3-bench-", dir=self._scratch) as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def mirrors(self, count: int) -> Iterator[list[Path]]:
+        """Folders that each hold all of Granite, as links to one copy."""
+        with self.scratch(weight_bytes(self.granite.folder)) as root:
+            folders = [root / f"drive{number + 1}" for number in range(count)]
+            shutil.copytree(self.granite.folder, folders[0])
+            for folder in folders[1:]:
+                shutil.copytree(folders[0], folder, copy_function=os.link)
+            yield folders
+
+    @contextmanager
+    def k3_in_memory(self) -> Iterator[Path]:
+        """The trunk stays on disk. Every expert keeps its name and size, and is read as its own."""
+        source, count = self.k3(), self.config["models"]["k3_expert_files"]
+        if not count:
+            yield source
+            return
+        files = sorted((source / deltafin.EXPERTS).iterdir())
+        with self.scratch(count * files[0].stat().st_size) as root:
+            for part in source.iterdir():
+                if part.name != deltafin.EXPERTS:
+                    (root / part.name).symlink_to(part)
+            experts = root / deltafin.EXPERTS
+            experts.mkdir()
+            for number, file in enumerate(files):
+                if number < count:
+                    shutil.copyfile(file, experts / file.name)
+                else:
+                    os.link(experts / files[number % count].name, experts / file.name)
+            yield root
+
+    # Jobs
+
+    def ours(self, prompt: list[int], new: int, **fields: Any) -> EngineJob:
+        """On Granite, unless `fields` name another model."""
+        options = self.config["engine"] | fields.pop("options", {})
+        model = fields.pop("model", None) or self.granite.name
+        prompts = [prompt, *fields.pop("others", ())]
+        return EngineJob(model=model, prompts=prompts, new=new, options=options, **fields)
+
+    def llama(self, phase: str, prompt: list[int], new: int, **fields: Any) -> LlamaJob:
+        """At its best settings for that phase."""
+        fields = self.config["llama"][phase] | fields
+        gguf = str(fields.pop("gguf", None) or self.gguf())
+        return LlamaJob(gguf=gguf, prompt=prompt, new=new, threads=self.threads, **fields)
+
+    def readers(self, job: EngineJob, name: str = READERS, repeats: int | None = None) -> Arm:
+        verify = job.options.get("verify_reads", False)
+        alone = ReadersJob(model=job.model, drives=job.drives, verify=verify)
+        return Arm(name, alone, repeats=repeats)
+
+    def run(self, arms: Sequence[Arm], settings: Table, log: Log) -> None:
+        run_arms(arms, settings["repeats"], log, announce)
+
+
+_K3_KEYS = ("preset", "layers", "experts")
+
+
+def announce(done: float, total: float, arm: str) -> None:
+    click.echo(f"  {done + 1}/{total} {arm}")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in weight_files(folder))
+
+
+def _require_room(size: int, room: int, folder: Path, remedy: str) -> None:
+    if size > room:
+        raise InputError(
+            f"this needs {format_size(size)} in {folder}, which has room for "
+            f"{format_size(room)}: {remedy}"
+        )

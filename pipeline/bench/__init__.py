@@ -1,0 +1,1 @@
+"""Benchmarks: arms of jobs, run in turn in cold processes, logged as JSON Lines and summarised."""
