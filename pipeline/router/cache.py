@@ -12,7 +12,6 @@ import math
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
-_HALF_LIFE = 16  # decode steps
 _Place = TypeVar("_Place")
 
 
@@ -25,6 +24,7 @@ class ExpertCache(Generic[_Place]):
         self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
         self._scores = [0.0] * (layers * per_layer)
         self._worth = [1.0] * layers  # of one use now; it grows, so that older ones fade
+        self._places = (slots + frames) / layers
         self._has_frames = frames > 0
         self._framed: list[dict[int, int]] = [{} for _ in range(layers)]
         self._free_frames = [
@@ -68,7 +68,9 @@ class ExpertCache(Generic[_Place]):
     def count_uses(self, slabs: list[int]) -> None:
         """One decode step's experts in one layer."""
         layer = slabs[0] // self._per_layer
-        worth = self._worth[layer] = self._worth[layer] * 2 ** (1 / _HALF_LIFE)
+        # On real routes the best half-life is about as many steps as the layer's places can hold.
+        half_life = max(1.0, self._places / len(slabs))
+        worth = self._worth[layer] = self._worth[layer] * 2 ** (1 / half_life)
         for slab in slabs:
             self._scores[slab] += worth
         if worth > 1e100:
