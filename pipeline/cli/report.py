@@ -26,6 +26,9 @@ def describe_stats(stats: dict[str, Any]) -> str:
         f"precision {_share(guesses['precision'])}, "
         f"{format_size(guesses['wasted_bytes'])} wasted",
     ]
+    if card := stats["gpu_memory"]:
+        trunk, cache = format_size(card["trunk"]), format_size(card["cache"])
+        lines.insert(2, f"GPU memory  {trunk} of trunk kept, {cache} of cache")
     lines += [
         f"drive       {drive['path']}: {format_size(drive['bytes_read'])}, {drive['readers']} "
         f"readers, {'direct' if drive['direct_io'] else 'buffered'}, last in "
