@@ -44,15 +44,26 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
     """
     _check_drives(drives)
     name = None if name is None else os.fspath(name)
-    if name is not None and (not drives or store_named(name)):
+    named = bool(drives)
+    if name is not None and (not named or store_named(name)):
         found = recalled(name, [drive.path for drive in drives])
         others = (s.drive for s in found.stores if not any(s.drive == d.path for d in drives))
         drives = [*drives, *map(Drive, others)]
     else:
         found = gather([drive.path for drive in drives])
     if found.stores:
-        return _open_stores(name, found, drives, share)
+        try:
+            return _open_stores(name, found, drives, share)
+        except identity.OtherModelError as error:
+            if named:
+                raise
+            raise ModelError(f"{error}, or stop using them with `place {name} --forget`") from None
     if name is None:
+        if drives and not any(meta_folder(d.path) or _has_weights(d.path) for d in drives):
+            raise InputError(
+                f"drive {drives[0].path} holds no model: check that it is mounted, or name the "
+                "MODEL"
+            )
         name = os.fspath(next((d.path for d in drives if meta_folder(d.path)), hub.DEMO_MODEL))
     if found.absent:
         if root := checkpoint_root(name):
@@ -184,7 +195,7 @@ def _open(name: str, root: Path, drives: Sequence[Drive], found: StoreSet) -> Mo
 
 
 def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], share: bool) -> Model:
-    manifest, root = found.newest, None
+    manifest, root, named = found.newest, None, True
     found.require_checked()
     if name is None or store_named(name):
         name = manifest.name
@@ -201,7 +212,11 @@ def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], sha
     family = load_family(config, lambda: manifest.dtypes)
     for path in {root, *(drive.path for drive in drives)}:
         if path and (meta_folder(path) or _has_weights(path)):
-            check_source(path, family.layout, found)
+            try:
+                check_source(path, family.layout, found)
+            except ModelError as error:  # damage to their own source does not harm the stores
+                if not named or isinstance(error, identity.OtherModelError):
+                    raise
     if root and not hub.is_hub_id(name):
         folder = _require_meta(root)  # its owner may have mended the chat template since
     experts = manifest.plan.experts if share else None

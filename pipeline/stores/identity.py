@@ -19,6 +19,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _PROBE_BYTES = 4096
 
 
+class OtherModelError(ModelError):
+    pass
+
+
 def config_digest(config: Mapping[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(config, sort_keys=True).encode())
 
@@ -62,7 +66,7 @@ def stamp(folder: Path) -> str:
 
 def require_same(one: Identity, one_place: object, other: Identity, other_place: object) -> None:
     if cause := _difference(one, other):
-        raise ModelError(
+        raise OtherModelError(
             f"{one_place} holds another model or revision than {other_place} ({cause}): keep "
             "each on drives or in folders of its own"
         )

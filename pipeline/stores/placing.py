@@ -7,8 +7,9 @@ file gets its name only when it is whole. So at any moment the drives hold all t
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ from deltafin_pipe.readers.store.manifest import (
 from deltafin_pipe.readers.store.uncached import PARTIAL, write_atomically
 from deltafin_pipe.stores import known
 from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
+from deltafin_pipe.stores.identity import OtherModelError
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
@@ -77,10 +79,13 @@ def place(
             raise InputError(f"{path} is not a folder: check that it is mounted")
     found = find_stores(name, [*named, *retire, *sources])
     targets = choose_targets(found, drives, add, retire)
-    with locked([] if dry_run else [*(d.path for d in targets), *retire]):
+    with locked([] if dry_run else [*map(created, targets), *retire]):
         found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
-        found.require_checked()
-        origin = resolve_origin(name, sources, found)
+        origin = origin_among(found, targets, partial(resolve_origin, name, sources))
+        origin.found.require_checked()
+        for path in retire:
+            if found.on(path) and not origin.found.on(path):
+                raise OtherModelError(f"drive {path} holds another model: omit --retire")
         move = Move(origin, make_plan(origin, targets, options or Options()), remember)
         if not dry_run:
             move.begin()
@@ -111,6 +116,18 @@ def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
         present = [store.drive for store in found.stores]
         return gather(present, [Path(path) for path in found.absent], found.newest.model)
     return found if found.stores else StoreSet()
+
+
+def origin_among(
+    found: StoreSet, targets: Sequence[Drive], resolve: Callable[[StoreSet], Origin]
+) -> Origin:
+    """Stores of an earlier revision are no obstacle to placing a new one on other drives."""
+    try:
+        return resolve(found)
+    except OtherModelError:
+        if not found.stores or any(found.on(drive.path) for drive in targets):
+            raise
+    return resolve(StoreSet())
 
 
 def resolve_origin(name: str | None, sources: Sequence[Path], found: StoreSet) -> Origin:
@@ -163,6 +180,12 @@ def choose_targets(
     if not targets:
         raise InputError("there is no drive to hold the model: give one or more with --drive")
     return targets
+
+
+def created(drive: Drive) -> Path:
+    with writing_to(drive.path):
+        drive.path.mkdir(exist_ok=True)
+    return drive.path
 
 
 @contextmanager

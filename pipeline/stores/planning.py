@@ -56,7 +56,8 @@ def schedule(origin: Origin, plan: Plan) -> Schedule:
 
 def make_plan(origin: Origin, drives: Sequence[Drive], options: Options) -> Schedule:
     """The stores' own plan is kept if it answers the request, which is what resumes a placing."""
-    before = origin.found.newest.plan if origin.found.stores else Plan(())
+    rewritten = tuple(filter(None, (origin.found.on(drive.path) for drive in drives)))
+    before = StoreSet(rewritten).newest.plan if rewritten else Plan(())
     asked = Plan(
         tuple(_members(drives, origin.found, before, options.replan)),
         options.copies or before.copies,

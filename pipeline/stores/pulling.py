@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatch
+from functools import partial
 
 from deltafin_pipe import hub
 from deltafin_pipe.readers.drives import Drive
@@ -17,7 +18,7 @@ from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import parse_header
 from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.store.layer_file import file_prefix
 from deltafin_pipe.readers.store.manifest import SMALL_FILES, Identity
 from deltafin_pipe.stores import identity
@@ -28,8 +29,10 @@ from deltafin_pipe.stores.placing import (
     Outcome,
     check_targets,
     choose_targets,
+    created,
     find_stores,
     locked,
+    origin_among,
 )
 from deltafin_pipe.stores.planning import Options, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, no_stages
@@ -64,12 +67,12 @@ def pull(
     named = [drive.path for drive in drives]
     check_targets(named)
     targets = choose_targets(find_stores(repo, named), drives, (), ())
-    with locked([] if dry_run else [drive.path for drive in targets]):
+    with locked([] if dry_run else list(map(created, targets))):
         found = find_stores(repo, named)
         if revision is None and found.stores and found.is_named(repo):
             revision = found.newest.identity.revision
         with closing(Repository(repo, revision)) as repository:
-            origin = remote_origin(repository, found)
+            origin = origin_among(found, targets, partial(remote_origin, repository))
             move = Move(origin, make_plan(origin, targets, options or Options()), remember)
             if dry_run:
                 return move.outcome
@@ -102,7 +105,8 @@ def remote_origin(repository: Repository, found: StoreSet) -> Origin:
     small |= {header_path(name): text for name, text in texts.items()}
     headers = {name: parse_header(text, f"{name} of {repo}") for name, text in texts.items()}
     origin = describe(repo, small, headers, found)
-    origin.remote, layout, held = repository, origin.layout, repository.holdings
+    origin.remote, layout = repository, origin.layout
+    held = repository.holdings = Holdings()
 
     files = [name for name in files if header_path(name) in origin.small_files]
     for name in files:

@@ -99,7 +99,8 @@ def _examine(found: StoreSet, report: Report) -> tuple[list[Finding], int]:
         findings += _examine_small_files(store)
     with ThreadPoolExecutor(_THREADS_A_DRIVE * len(found.stores)) as pool:
         try:
-            findings += filter(None, pool.map(lambda file: _examine_file(*file, tally), files))
+            jobs = [pool.submit(_examine_file, path, store, tally) for path, store in files]
+            findings += filter(None, (job.result() for job in jobs))
         finally:
             tally.stopped = True
     return findings, tally.total

@@ -112,6 +112,13 @@ def find_store(drive: Path) -> Store | None:
     for name in COPIES:
         if manifest := read_manifest(folder / name):
             return Store(drive, manifest)
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        version = msgspec.json.decode((folder / COPIES[0]).read_bytes(), type=_Envelope).version
+        if version > VERSION:
+            raise ModelError(
+                f"{folder} is of store version {version}, and this release reads version "
+                f"{VERSION}: upgrade deltafin-pipe"
+            )
     if layer_files(folder) or any((folder / name).exists() for name in COPIES):
         raise DamagedStoreError(
             f"{folder} has no intact manifest: delete that folder, and fill the drive again with "
@@ -121,19 +128,11 @@ def find_store(drive: Path) -> Store | None:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None if it is absent or damaged."""
+    """None if it is absent, damaged or of another version."""
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
-        if envelope.format != FORMAT:
-            return None
-        if envelope.version > VERSION:
-            raise ModelError(
-                f"{path} is of store version {envelope.version}, and this release reads version "
-                f"{VERSION}: upgrade deltafin-pipe"
-            )
-        if envelope.version != VERSION or envelope.checksum != xxh3_64_hexdigest(
-            bytes(envelope.store)
-        ):
+        expected = (FORMAT, VERSION, xxh3_64_hexdigest(bytes(envelope.store)))
+        if (envelope.format, envelope.version, envelope.checksum) != expected:
             return None
         manifest = msgspec.json.decode(envelope.store, type=Manifest)
     except PermissionError as error:

@@ -14,6 +14,7 @@ from deltafin_pipe.readers.errors import DeltafinError, InputError
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.pulling import pull
 from deltafin_pipe.stores.verifying import verify
+from support.checkpoints import make_granite
 from support.mock_hub import REPO
 from support.stores import contents, drives_in, run_and_kill, snapshot
 
@@ -54,13 +55,11 @@ class Scene:
         if self.moving:
             assert contents(open_model(self.name).placement) == self.expected
         try:
-            model = (
-                open_model(None, self.drives) if any(self.folders[0].rglob("manifest*n")) else None
-            )
+            model = open_model(None, self.drives)
         except DeltafinError:
             assert not self.moving
         else:
-            assert model is None or contents(model.placement) == self.expected
+            assert contents(model.placement) == self.expected
         self.run()
         assert self.layers() == finished
         assert contents(open_model(self.name).placement) == self.expected
@@ -68,7 +67,9 @@ class Scene:
 
 
 @pytest.fixture(params=["place", "pull", "add", "retire"])
-def scene(request, hub, granite, tmp_path, private_home):
+def scene(request, hub, tmp_path, private_home):
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 4, "hidden_size": 96}
+    granite = make_granite(tmp_path / "granite", **sizes)
     return Scene(request.param, hub, granite, tmp_path, private_home)
 
 
@@ -95,7 +96,7 @@ def test_a_disk_that_fills_up(scene, monkeypatch):
 
     scene.run()
     finished = scene.layers()
-    for name, count in (("replace", 1), ("pwrite", 3), ("pwrite", 60)):
+    for name, count in (("replace", 1), ("pwrite", 3), ("pwrite", 25)):
         scene.reset()
         with monkeypatch.context() as patch:
             patch.setattr(os, name, full_after(count, name))

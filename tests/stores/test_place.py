@@ -87,6 +87,8 @@ def test_drives_are_found_without_flags_and_without_the_source(k3, tmp_path):
     source, drives = shutil.copytree(k3, tmp_path / "source"), drives_in(tmp_path)
     place(source, drives)
     assert [d.path for d in open_model(source).drives] == [d.path for d in drives]
+    os.truncate(next(source.glob("model-00002-*")), 100)
+    assert_holds([], k3, name=source)
     shutil.rmtree(source)
     drives[0].path.rename(tmp_path / "swap")
     drives[1].path.rename(drives[0].path)
@@ -142,6 +144,15 @@ def test_a_source_that_changed_since_is_noticed(k3, fine_tune, tmp_path):
     shutil.copy(next(fine_tune.glob("model-00003-*")), source)
     with pytest.raises(ModelError, match=r"another model or revision .*layers\.2\."):
         open_model(source)
+    place(source, [Drive(tmp_path / "new")])
+    assert_holds([], source, name=source)
+
+
+def test_new_drives_do_not_inherit_options(granite, tmp_path):
+    drives = drives_in(tmp_path, 4)
+    place(granite, drives[:2], Options(copies=2, whole_experts=True))
+    plan = place(granite, drives[2:]).plan
+    assert (plan.copies, plan.whole_experts) == (1, False)
 
 
 def test_add_and_retire_need_no_source(granite, tmp_path):
@@ -305,5 +316,7 @@ def test_requests_that_cannot_be_met(k3, tmp_path):
             attempt()
     assert not snapshot(tmp_path)
     drives[0].path.mkdir(exist_ok=True)
+    with pytest.raises(InputError, match="holds no model"):
+        open_model(None, drives[:1])
     with locked([drives[0].path]), pytest.raises(InputError, match="another command"):
         place(k3, drives)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from deltafin_pipe.model import open_model
+from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.stores import remote
 from deltafin_pipe.stores.placing import place
@@ -110,6 +111,8 @@ def test_a_download_resumes_at_its_own_revision(hub, k3, fine_tune, tmp_path, mo
     with pytest.raises(ModelError, match=r"another model or revision .*revision 1111"):
         pull(REPO, drives, revision="main")
     assert not any(pull(REPO, revision=COMMIT).to_write)
+    pull(REPO, [Drive(tmp_path / "new")], revision="main")
+    assert_holds([], fine_tune, name=REPO)
 
 
 def test_a_wrong_hash_discards_that_shard(hub, k3, tmp_path):

@@ -1,0 +1,60 @@
+"""However a model lies on its drives, the logits are those of its checkpoint."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from deltafin_pipe.engine import Engine
+from deltafin_pipe.readers.errors import DeltafinError
+from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.stores.placing import place
+from deltafin_pipe.stores.planning import Options
+from support.stores import drives_in, flip, layer_paths
+
+
+def digest(model, drives=(), **settings):
+    with Engine(model, drives=[str(drive.path) for drive in drives], **settings) as engine:
+        return engine.generate(list(range(5, 45)), max_new=4).logits_sha256
+
+
+@contextmanager
+def stop_halfway(label):
+    def report(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    yield report
+
+
+@pytest.mark.parametrize("kind", ["k3", "granite"])
+def test_stores_and_half_moved_stores(kind, request, tmp_path):
+    source = shutil.copytree(request.getfixturevalue(kind), tmp_path / "source")
+    expected, drives = digest(source), drives_in(tmp_path, 4)
+    with pytest.raises(KeyboardInterrupt):
+        place(source, drives[:3], stage=stop_halfway)
+    assert digest(source) == expected
+
+    place(source, drives[:3])
+    shutil.rmtree(source)
+    assert digest(source, verify_reads=True) == expected
+
+    old = {path: path.read_bytes() for path in layer_paths(drives[1], "layer-001")}
+    with pytest.raises(KeyboardInterrupt):
+        place(source, add=drives[3:], retire=[drives[0].path], stage=stop_halfway)
+    assert 0 < len(layer_paths(drives[3])) < len(layer_paths(drives[0]))
+    for path, data in old.items():  # as if it had died just before deleting this
+        assert not path.exists()
+        path.write_bytes(data)
+    assert digest(source, cache=0) == expected
+
+
+def test_checked_reads_go_to_the_other_copy(granite, tmp_path):
+    expected, drives = digest(granite), drives_in(tmp_path, 2)
+    place(granite, drives, Options(copies=2))
+    path = layer_paths(drives[0], "layer-002")[0]
+    for page in range(path.stat().st_size // PAGE - 100, path.stat().st_size // PAGE):
+        flip(path, page * PAGE)
+    assert digest(None, drives, verify_reads=True) == expected
+    with pytest.raises(DeltafinError, match="bad checksum"):
+        digest(None, drives[:1], verify_reads=True)
