@@ -48,7 +48,7 @@ def examine(
         plan, finding = system.check_memory(model, hardware, budget, trunk)
         yield finding
         if plan:
-            ring = (plan.ring_slots + plan.cache_slots) * model.family.layout.slot_bytes
+            ring = plan.slots * model.family.layout.slot_bytes
     yield system.check_shared_memory(ring)
 
     if probed and probed.hardware.device == "metal":

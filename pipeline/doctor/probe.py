@@ -67,7 +67,7 @@ def _exercise(hardware: Hardware) -> Probed:
         )
     if hardware.device != "metal":
         return Probed(hardware, ops.device)
-    from deltafin_pipe.compute.backends.mlx.slots import AliasedSlots
+    from deltafin_pipe.compute.backends.mlx.handover import AliasedSlots
 
     return Probed(hardware, ops.device, AliasedSlots(ring).works())
 

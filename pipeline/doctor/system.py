@@ -73,7 +73,7 @@ def check_memory(
             "trunk is read again for every token",
             "free some memory" + (", or use the lossy --trunk int8" if trunk == "exact" else ""),
         )
-    cache = format_size(plan.parts["cache"])
+    cache = format_size(plan.parts["cache"] + plan.card.get("cache", 0))
     detail = f"a budget of {format_size(budget)} holds the trunk and {cache} of experts"
     return plan, Finding("memory", "ok", detail)
 

@@ -45,7 +45,8 @@ def facts(
             "budget": memory.budget,
             "parts": memory.parts,
             "streamed_bytes": memory.streamed_bytes,
-            "cache_slots": memory.cache_slots,
+            "card": memory.card,
+            "cached_experts": memory.cache_slots + memory.frames,
             "context": memory.context,
         },
         "decode": {
@@ -76,19 +77,8 @@ def lines(found: dict[str, Any]) -> list[str]:
         f"{found['family']}, {format_size(found['weight_bytes'])} as published, with the "
         f"{found['trunk']} trunk, on {machines}: {found['backend']}, {found['device']}, "
         f"{found['dtype']}",
-        "",
-        f"Memory: a budget of {format_size(memory['budget'])}",
+        *_memory_lines(memory, decode["sequences"]),
     ]
-    notes = {
-        "state": f"{decode['sequences']} x {memory['context']:,} tokens",
-        "cache": f"{memory['cache_slots']:,} experts",
-    }
-    if memory["streamed_bytes"]:
-        notes["trunk"] = f"{format_size(memory['streamed_bytes'])} more is read on every pass"
-    for part, size in memory["parts"].items():
-        if size or part in _PARTS:
-            label = _PARTS.get(part, part.replace("_", " ").capitalize())
-            text.append(_row(label, format_size(size), notes.get(part, "")))
     if found["drives"]:
         text += ["", f"Drives: {_rate(sum(drive['rate'] for drive in found['drives']))} together"]
         text += [
@@ -121,6 +111,26 @@ def lines(found: dict[str, Any]) -> list[str]:
             _row("Loading", _seconds(found["load_s"]), "once, before that"),
         ]
     return [*text, "", "Assumptions", *(f"  - {line}" for line in found["assumptions"])]
+
+
+def _memory_lines(memory: dict[str, Any], sequences: int) -> list[str]:
+    pools = {"Memory": {"budget": memory["budget"], **memory["parts"]}}
+    if memory["card"]:
+        pools = {"Host memory": pools["Memory"], "GPU memory": memory["card"]}
+    notes = {
+        "state": f"{sequences} x {memory['context']:,} tokens",
+        "cache": f"{memory['cached_experts']:,} experts" + (" in all" if memory["card"] else ""),
+    }
+    text = []
+    for name, parts in pools.items():
+        text += ["", f"{name}: a budget of {format_size(parts['budget'])}"]
+        for part, label in _PARTS.items():
+            if size := parts.get(part):
+                text.append(_row(label, format_size(size), notes.get(part, "")))
+    if memory["streamed_bytes"]:
+        size = format_size(memory["streamed_bytes"])
+        text.append(f"  {size} of the trunk does not fit, and is read on every pass.")
+    return text
 
 
 def _decode_row(tok_s: float | None, sequences: int, step: Cost) -> str:
@@ -157,17 +167,17 @@ def _assumptions(target: Target, result: Projection, trunk: str) -> list[str]:
         f"Compute is the matrix products at {' and '.join(given)}; only prefill overlaps it."
         if given
         else "Reads alone: compute takes no time (see --memory-bandwidth and --tflops).",
-        "Rows choose experts independently; real prompts overlap more, and read less.",
+        f"Routing is as skewed as published K3 figures: one token's worth of experts gets "
+        f"{routing.FAVOURED:.0%} of uses.",
     ]
     if len(target.rates) > 1:
         said.append("The drives' speeds add up, as with stripes from `place` or `pull`.")
     if 0 < result.hit_rate < 1:
-        said.append(
-            f"Cache hits follow published K3 figures: {routing.REPEATED:.0%} with room for one "
-            "token, then an equal step a doubling."
-        )
+        said.append("The cache is warm, and holds the most used experts of each layer.")
     if target.hardware.device == "metal" and not target.hardware.device_bytes:
         said.append("Metal may use the whole budget. For a Mac's real share, give --ram instead.")
+    if target.hardware.device == "cuda":
+        said.append("Copies from host memory to the GPU take no time.")
     if target.machines > 1:
         said += [
             "Like machines own equal shares of the experts; a layer waits for the busiest.",

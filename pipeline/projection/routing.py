@@ -1,34 +1,37 @@
-"""How many of a layer's experts a pass reads, on average. docs/planning.md gives the evidence."""
+"""How many of a layer's experts a pass reads, on average. docs/planning.md gives the evidence.
 
-import math
+One curve decides it all: the `top_k` most used experts get a share of the uses, and each doubling
+of their number adds an equal step. Rows choose independently, and a cache holds the most used.
+"""
 
 import numpy as np
+from numpy.typing import NDArray
 
-REPEATED = 0.34
-"""The share of a K3 token's experts that the token before it used too."""
+FAVOURED = 0.34
+"""That share. It is what a K3 token's experts have in common with the token's before."""
 
 _SAMPLES = 20_000
 
 
 def distinct_experts(experts: int, top_k: int, rows: int) -> float:
-    """If rows choose independently and evenly. Real rows overlap more, so this errs high."""
-    return experts * (1 - (1 - top_k / experts) ** rows)
+    return float(_wanted(experts, top_k, rows).sum())
 
 
-def hit_rate(experts: int, top_k: int, slots: float, sequences: int = 1) -> float:
-    """In steady decode, with `slots` of cache for the layer, which the sequences divide.
+def hit_rate(experts: int, top_k: int, slots: float, rows: int = 1) -> float:
+    """The share of a decode step's distinct experts that are among the layer's `slots` cached."""
+    found = np.cumsum([0, *_wanted(experts, top_k, rows)])
+    return float(np.interp(slots, range(experts + 1), found) / found[-1])
 
-    Room for one token's experts catches the repeated ones, and each doubling adds an equal step.
-    No cache does worse than one filled at random.
-    """
-    if slots >= experts:
-        return 1.0
-    tokens = slots / sequences / top_k
-    if tokens <= 1:
-        fitted = REPEATED * tokens
+
+def _wanted(experts: int, top_k: int, rows: int) -> NDArray[np.float64]:
+    """Each expert's chance of being chosen by some row, the most used first."""
+    if experts < 2 * top_k:  # too few for favourites
+        chances = np.full(experts, top_k / experts)
     else:
-        fitted = REPEATED + (1 - REPEATED) * math.log(tokens) / math.log(experts / top_k)
-    return max(fitted, slots / experts)
+        steps = np.diff(np.log(np.arange(top_k, experts + 1))) / np.log(experts / top_k)
+        chances = np.sort([*[FAVOURED] * top_k, *(steps * top_k * (1 - FAVOURED))])[::-1]
+    wanted: NDArray[np.float64] = 1 - (1 - chances) ** rows
+    return wanted
 
 
 def busiest_share(experts: int, reads: float, machines: int) -> float:

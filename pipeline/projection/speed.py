@@ -102,7 +102,7 @@ def project(
         drives=max(1, len(target.rates)),
     )
     memory = plan_memory(family, target.hardware, target.budget, work)
-    slots = memory.cache_slots * machines / len(experts.layers)
+    slots = (memory.cache_slots + memory.frames) * machines / len(experts.layers)
 
     hits = routing.hit_rate(experts.per_layer, family.top_k, slots, sequences)
     step = _pass(family, target, memory, sequences, hits)
@@ -120,7 +120,7 @@ def project(
     ttft_s = load_s = None
     if prefill.read_s is not None:
         ttft_s = max(prefill.read_s, prefill.compute_s) + prefill.link_s  # it reads ahead
-        load_s = memory.parts["trunk"] / sum(target.rates)
+        load_s = (memory.parts["trunk"] + memory.card.get("trunk", 0)) / sum(target.rates)
     return Projection(
         memory=memory,
         hit_rate=hits,

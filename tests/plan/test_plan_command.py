@@ -30,13 +30,21 @@ def test_a_config_and_drives_that_do_not_exist_are_enough(config):
 
 def test_json_has_a_budget_beyond_this_machine_and_a_cluster(config):
     more = ["--machines", 2, "--sequences", 8, "--link-latency", 1, "--tflops", 10]
-    found = run_json("plan", config.parent, "--memory", "900GB", *DRIVES, *more)
-    assert 899e9 < sum(found["memory"]["parts"].values()) <= found["memory"]["budget"] == 900e9
+    found = run_json("plan", config.parent, "--memory", "700GB", *DRIVES, *more)
+    assert 699e9 < sum(found["memory"]["parts"].values()) <= found["memory"]["budget"] == 700e9
     step = found["decode"]["step"]
     assert step["link_s"] > 92 * 2e-3
     seconds = step["read_s"] + step["compute_s"] + step["link_s"]
     assert found["decode"]["tok_s"] == pytest.approx(8 / seconds)
     assert any("link" in line for line in found["assumptions"])
+
+
+def test_a_cuda_card_is_a_second_pool(config):
+    options = ["--device", "cuda", "--gpu-memory", "141GB", "--memory", "4GB", "--no-predict"]
+    done = run_cli("plan", config, *options, "--drive", "ssd,limit=1GB/s")
+    assert "GPU memory: a budget of 141.0 GB" in done.stdout
+    assert "111 s  once" in done.stdout
+    assert " 0% cache hits" not in done.stdout
 
 
 def test_a_hub_id_needs_only_its_config(config, tmp_path):

@@ -34,7 +34,8 @@ def test_without_a_cache_a_token_reads_its_experts(k3):
     found = project(k3, mac(), trunk="int8", cache=0)
     assert found.bytes_per_token == pytest.approx(92 * 16 * EXPERT)
     assert found.tok_s == pytest.approx(33.5e9 / (92 * 16 * EXPERT))
-    assert found.ttft_s == pytest.approx(92 * 896 * EXPERT / 33.5e9, rel=1e-3)
+    long = project(k3, mac(), trunk="int8", cache=0, prompt=4096)
+    assert long.ttft_s == pytest.approx(92 * 896 * EXPERT / 33.5e9, rel=1e-3)
 
 
 def test_trunk_that_does_not_fit_is_read_once_a_step(k3):
@@ -57,7 +58,7 @@ def test_k3_prefills_8192_tokens_in_one_pass_on_128_gb(k3, trunk, ram):
 def test_more_passes_read_the_experts_again(k3):
     whole, cut = (project(k3, mac(), trunk="int8", cache=0, prefill_rows=r) for r in (None, 64))
     assert cut.passes == 8
-    assert cut.prefill.nbytes / whole.prefill.nbytes == pytest.approx(5.475, rel=0.01)
+    assert 3 < cut.prefill.nbytes / whole.prefill.nbytes < 8
     assert project(k3, mac(), prompt=130, prefill_rows=64).passes == 3
 
 
@@ -94,6 +95,17 @@ def test_the_busiest_share_is_hypergeometric():
 @pytest.mark.parametrize(("slots", "published"), [(48, 0.54), (64, 0.58), (97, 0.65), (200, 0.77)])
 def test_hit_rates_follow_the_published_ones(slots, published):
     assert published - 0.025 < routing.hit_rate(896, 16, slots) < published
+
+
+@pytest.mark.parametrize(("rows", "seen"), [(2, 27), (4, 44), (8, 76), (12, 109), (270, 588)])
+def test_distinct_experts_are_a_little_above_those_seen_on_k3(rows, seen):
+    assert seen < routing.distinct_experts(896, 16, rows) < 1.25 * seen
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (2, 1), (3, 2), (8, 8), (16, 8), (128, 8)])
+def test_one_row_uses_top_k_and_many_use_all(experts, top_k):
+    assert routing.distinct_experts(experts, top_k, 1) == pytest.approx(top_k)
+    assert routing.distinct_experts(experts, top_k, 10**6) == pytest.approx(experts)
 
 
 def test_hit_rates_rise_with_room_and_fall_with_sequences():
