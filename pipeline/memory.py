@@ -52,6 +52,7 @@ class MemoryPlan:
     budget: int
     context: int
     rows_per_pass: int
+    predict: bool
     ring_slots: int  # for reads and read-ahead, beside the cache's
     cache_slots: int
     streamed: frozenset[str]  # trunk matrices that pass through the ring on every pass
@@ -74,6 +75,17 @@ def default_budget(available: int) -> int:
 
 def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload) -> MemoryPlan:
     """`budget` is of host memory. A CUDA card's is `hardware.device_bytes`."""
+    plan = _plan(family, hardware, budget, work)
+    layout = family.layout
+    experts_a_token = len(layout.experts.layers) * family.top_k * layout.expert_bytes
+    if work.predict and plan.streamed_bytes > experts_a_token // 4:
+        # Trunk read ahead leaves the drives no idle time for guesses, so the predictor's copy of
+        # the gates is better spent on more trunk.
+        return _plan(family, hardware, budget, replace(work, predict=False))
+    return plan
+
+
+def _plan(family: Family, hardware: Hardware, budget: int, work: Workload) -> MemoryPlan:
     processes = _process_bytes(family, hardware, work)
     if hardware.device != "cuda":
         return _plan_pool(family, hardware, budget, work, processes)
@@ -140,6 +152,7 @@ def _plan_pool(
         budget=budget,
         context=context,
         rows_per_pass=rows,
+        predict=work.predict,
         ring_slots=ring_slots,
         cache_slots=cache_slots,
         streamed=frozenset(weight.name for weight in streamed),

@@ -130,7 +130,7 @@ class Supervisor:
                     rows_per_pass=plan.rows_per_pass,
                     sequences=settings.sequences,
                     threads=settings.threads or limits.usable_cores(),
-                    predict=settings.predict,
+                    predict=plan.predict,
                     trace=settings.trace,
                     keeping=Keeping(kept, open_saved_state(model, self.hardware, settings)),
                 )
@@ -144,7 +144,7 @@ class Supervisor:
                 cache_slots=plan.cache_slots,
                 frames=plan.frames,
                 parked=plan.parked,
-                predict=settings.predict,
+                predict=plan.predict,
                 verify=settings.verify_reads,
                 read_deadline=settings.read_deadline,
                 trace=settings.trace,

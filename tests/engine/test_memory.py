@@ -60,6 +60,7 @@ def test_a_plan_never_exceeds_its_budget_and_keeps_trunk_before_cache(k3):
 def test_the_trunk_streams_only_by_what_does_not_fit(k3):
     plan = plan_memory(k3, MAC, 110 * GB, Workload(context=600, prompt=512))
     assert 110 * GB - sum(plan.parts.values()) < GB
+    assert not plan.predict and plan_memory(k3, MAC, 200 * GB, Workload()).predict
     assert len({k3.layout.trunk[name].layer for name in plan.streamed}) > 30
 
 
