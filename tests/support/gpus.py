@@ -12,12 +12,17 @@ from deltafin_pipe.model import open_model
 PROMPT = list(range(7, 27))
 
 
+def change_compute(monkeypatch, name, value):
+    """See stand_ins/sitecustomize.py."""
+    monkeypatch.setenv(f"TEST_{name}", str(value))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "stand_ins"), prepend=os.pathsep)
+
+
 def stand_in(monkeypatch, folder, kind, **options):
     """Returns a function that gives the counts so far at the end of each pass."""
     log = folder / "counts.jsonl"
     log.unlink(missing_ok=True)
-    monkeypatch.setenv("TEST_STAND_IN", json.dumps({"kind": kind, "log": str(log), **options}))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "stand_ins"), prepend=os.pathsep)
+    change_compute(monkeypatch, "STAND_IN", json.dumps({"kind": kind, "log": str(log), **options}))
     return lambda: [json.loads(line) for line in log.read_text().splitlines()]
 
 

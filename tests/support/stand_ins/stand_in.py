@@ -79,6 +79,9 @@ class HostDriver:
         COUNTS["pins"] += 1
         return True
 
+    def unpin(self, address):
+        pass
+
     def copy(self, target, source, size):
         COUNTS["bytes_copied"] += size
         ctypes.memset(target, 0x11, size)

@@ -15,36 +15,39 @@ class Driver:
     def __init__(self, index: int = 0) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
         device, context, pool, self._stream = c_int(), c_void_p(), c_void_p(), c_void_p()
-        self._call("cuInit", 0)
-        self._call("cuDeviceGet", byref(device), index)
-        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
-        self._call("cuCtxSetCurrent", context)
-        self._call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        self.call("cuInit", 0)
+        self.call("cuDeviceGet", byref(device), index)
+        self.call("cuDevicePrimaryCtxRetain", byref(context), device)
+        self.call("cuCtxSetCurrent", context)
+        self.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
         # Or this process would unmap its freed buffers at every wait, and map them again.
         if not self._library.cuDeviceGetDefaultMemPool(byref(pool), device):
-            self._call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**63)))
+            self.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**63)))
 
     def pinned(self, size: int) -> tuple[memoryview, int]:
         """New host memory, and the address at which kernels see it."""
         host, address = c_void_p(), c_uint64()
-        self._call("cuMemHostAlloc", byref(host), c_size_t(size), c_uint(_DEVICE_MAP))
-        self._call("cuMemHostGetDevicePointer_v2", byref(address), host, 0)
+        self.call("cuMemHostAlloc", byref(host), c_size_t(size), c_uint(_DEVICE_MAP))
+        self.call("cuMemHostGetDevicePointer_v2", byref(address), host, 0)
         return memoryview((ctypes.c_ubyte * size).from_address(host.value or 0)), address.value
 
     def pin(self, address: int, size: int) -> bool:
         """Whether it worked. Memory that is not pinned can still be copied, more slowly."""
         return not self._library.cuMemHostRegister_v2(c_void_p(address), c_size_t(size), 0)
 
+    def unpin(self, address: int) -> None:
+        self._library.cuMemHostUnregister(c_void_p(address))
+
     def copy(self, target: int, source: int, size: int) -> None:
         """Start a copy from the host to the card."""
         arguments = c_uint64(target), c_void_p(source), c_size_t(size), self._stream
-        self._call("cuMemcpyHtoDAsync_v2", *arguments)
+        self.call("cuMemcpyHtoDAsync_v2", *arguments)
 
     def wait(self) -> None:
         """For every copy that was started."""
-        self._call("cuStreamSynchronize", self._stream)
+        self.call("cuStreamSynchronize", self._stream)
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
             text = c_char_p()
             self._library.cuGetErrorString(status, byref(text))

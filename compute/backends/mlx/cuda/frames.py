@@ -8,6 +8,7 @@ Two rules keep this sound: no kernel is launched before the copy that it reads h
 copy starts before the last kernel that reads its frame has ended.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
 from itertools import cycle
 from typing import Any
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES
 from deltafin_pipe.compute.backends.mlx.cuda.card import Card
+from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 from deltafin_pipe.compute.backends.mlx.handover import Run
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix
 from deltafin_pipe.readers.logs import log
@@ -41,7 +43,8 @@ class Frames:
     def __init__(self, ring: Ring, card: Card) -> None:
         self._card, self._driver = card, card.driver
         self._ring, self._ring_at = ring, np.frombuffer(ring.memory, np.uint8).ctypes.data
-        self._pinned: set[int] = set()
+        self._pinned: set[int] = set()  # addresses
+        weakref.finalize(self, _unpin, card.driver, self._pinned, ring)
         self._can_pin = True
         self._frames: dict[tuple[int, ExpertForm], _Frame] = {}
         self._staging = cycle(range(-STAGING_FRAMES, 0))
@@ -102,11 +105,17 @@ class Frames:
     def _slot_address(self, slot: int) -> int:
         """A slot is pinned at its first use, so that a large cache costs nothing until it fills."""
         address = self._ring_at + slot * self._ring.slot_bytes
-        if slot not in self._pinned and self._can_pin:
-            self._pinned.add(slot)
+        if address not in self._pinned and self._can_pin:
+            self._pinned.add(address)
             self._can_pin = self._driver.pin(address, self._ring.slot_bytes)
             if not self._can_pin:
                 log.warning(
                     "cannot pin more memory, so copies to the GPU are slower: lower --cache"
                 )
         return address
+
+
+def _unpin(driver: Driver, addresses: set[int], ring: Ring) -> None:
+    """While `ring` is still mapped, or the driver would take a later mapping for this one."""
+    for address in addresses:
+        driver.unpin(address)
