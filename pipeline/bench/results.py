@@ -66,7 +66,7 @@ class Results:
 
     def __getitem__(self, name: str | None) -> Measured:
         """An arm that the log lacks has no runs."""
-        blank = {"name": name, "job": {}, "facts": {}, "readers": None, "in_memory": None}
+        blank: Record = {"name": name, "job": {}, "facts": {}, "readers": None, "in_memory": None}
         return self._arms.get(name or "") or Measured(blank, [])
 
     def of_type(self, kind: str) -> list[Record]:

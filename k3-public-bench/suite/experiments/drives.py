@@ -106,7 +106,7 @@ def run_mirror(rig: Rig, settings: Table, log: Log) -> None:
         slowed = Arm(
             _SLOWED,
             rig.ours(**asked, drives=drives, token_times=True),
-            facts={"before": sum(rates), "after": sum(rates[1:]) + slow_rate},
+            facts={"before": sum(rates), "after": sum(rates[1:]) + slow_rate, "layers": layers},
             before=lambda: mark.unlink(missing_ok=True),
             after=lambda: {"slowed_at": float(mark.read_text()) if mark.exists() else None},
             environment={"PYTHONPATH": str(HERE / "slow_drive"), "SLOW_DRIVE": json.dumps(slow)},
@@ -117,26 +117,28 @@ def run_mirror(rig: Rig, settings: Table, log: Log) -> None:
 def report_mirror(logged: Logged) -> list[Section]:
     arm = logged.results[_SLOWED]
     steps: dict[str, list[float]] = {"before": [], "during": [], "after": []}
+    healthy = []  # the seconds of the token "during" that passed before the drive slowed
     for run in (run for run in arm.runs if run["slowed_at"]):
         for began, ended in pairwise(run["token_times"]):
-            settled = "after" if began > run["slowed_at"] else "during"
-            steps["before" if ended <= run["slowed_at"] else settled].append(ended - began)
+            if began < run["slowed_at"] < ended:
+                healthy.append(run["slowed_at"] - began)
+                steps["during"].append(ended - began)
+            else:
+                steps["before" if began < run["slowed_at"] else "after"].append(ended - began)
     seconds = {when: mean(found) if found else None for when, found in steps.items()}
-    lost = arm.facts["before"] / arm.facts["after"]
-    allowed = seconds["before"] and seconds["before"] * lost
+    allowed = ratio(seconds["before"], arm.facts["after"] / arm.facts["before"])
     text = (
         f"Granite with no cache, from the ladder's drives as full mirrors {logged.folders}. In "
         f"mid-token the first slows {logged.settings['slowdown']} times, so their sum falls from "
-        f"{tables.size(arm.facts['before'])}/s to {tables.size(arm.facts['after'])}/s. That token "
-        f"has about {_GRACE_LAYERS} layers left, and is shown apart."
+        f"{tables.size(arm.facts['before'])}/s to {tables.size(arm.facts['after'])}/s."
     )
+    if healthy and seconds["before"]:
+        left = arm.facts["layers"] * max(0.0, 1 - mean(healthy) / seconds["before"])
+        text += f" That token had about {left:.0f} layers left, and is shown apart."
     rows = [[when, len(steps[when]), tables.number(value)] for when, value in seconds.items()]
     rows.append(["by the lost bandwidth alone", "", tables.number(allowed)])
-    target = Target(
-        "A slow mirror: time over what its lost bandwidth explains",
-        ratio(seconds["after"], allowed),
-        most=1.15,
-    )
+    excess = ratio(seconds["after"], allowed)
+    target = Target("A slow mirror: time over what its lost bandwidth explains", excess, most=1.15)
     paragraphs = [text, tables.table(["", "Tokens", "Seconds a token"], rows)]
     return [Section("SCALING", "A mirror that turns slow", paragraphs, [target])]
 
