@@ -1,7 +1,8 @@
 """The output file, which is also the only record of progress.
 
-A record is appended and synced when its request ends. So a kill can leave only a torn last line,
-which the next run cuts off. Nothing is changed before the file is known to be this batch's.
+A record is appended when its request ends. So a kill can leave only a torn last line, which the
+next run cuts off. Syncing follows on another thread, since a busy disk can take seconds. Nothing is
+changed before the file is known to be this batch's.
 """
 
 import fcntl
@@ -9,8 +10,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -38,6 +40,8 @@ class Results:
         self, path: Path, lines: Sequence[Line], model: str, retry_errors: bool = False
     ) -> None:
         self._path = path
+        self._syncer = ThreadPoolExecutor(1)
+        self._syncs: list[Future[None]] = []
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not an ordinary file: name one, so that a run can resume")
         self._file = self._open_locked(path, "a+b")
@@ -51,8 +55,14 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(OSError):  # all is flushed, except after a failure that was reported
-            self._file.close()
+        try:
+            with self._writing():
+                for pending in self._syncs:
+                    pending.result()
+        finally:
+            self._syncer.shutdown()
+            with suppress(OSError):  # all is flushed, except after a failure that was reported
+                self._file.close()
 
     def add_answer(self, line: Line, body: dict[str, Any]) -> None:
         self._append(line, {"status_code": 200, "request_id": body["id"], "body": body}, None)
@@ -67,14 +77,23 @@ class Results:
         record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         text = json.dumps(record, ensure_ascii=False)
         text = _SEPARATORS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-        self._write(self._file, text.encode(errors="backslashreplace") + b"\n")
+        self._write(text.encode(errors="backslashreplace") + b"\n")
         self.succeeded[line.id] = error is None
 
-    def _write(self, file: BinaryIO, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
+        with self._writing():
+            self._file.write(data)
+            self._file.flush()
+            while self._syncs and self._syncs[0].done():
+                self._syncs.pop(0).result()
+            if self._syncs and self._syncs[-1].cancel():  # it had not begun: the next covers it
+                self._syncs.pop()
+            self._syncs.append(self._syncer.submit(sync, self._file.fileno()))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            file.write(data)
-            file.flush()
-            sync(file.fileno())
+            yield
         except OSError as error:
             raise InputError(
                 f"cannot write {self._path}: {error.strerror}; mend that and run again to go on"
@@ -103,7 +122,7 @@ class Results:
         if len(kept) < len(records):
             self._replace(b"".join(record.data + b"\n" for record in kept))
         elif records and records[-1].data is tail:
-            self._write(self._file, b"\n")
+            self._write(b"\n")
         elif tail:
             self._file.truncate(self._file.tell() - len(tail))
         return {record.id: record.model is not None for record in kept}
@@ -145,9 +164,12 @@ class Results:
         target = self._path.resolve()
         draft = target.with_name(f".{target.name}.new")
         file = self._open_locked(draft, "wb")
-        shutil.copymode(target, draft)
-        self._write(file, data)
-        draft.replace(target)
+        with self._writing():
+            shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            sync(file.fileno())
+            draft.replace(target)
         self._file.close()
         self._file = file
 

@@ -16,6 +16,27 @@ from deltafin_pipe.server.protocol.requests import Request
 from deltafin_pipe.server.served import Served
 
 
+def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tuple[Line, Request]]:
+    """Before the model is loaded: record the bad lines, and fit the context to the others."""
+    requests, longest = [], 0
+    for line in lines:
+        if line.id in results.succeeded:
+            continue
+        if isinstance(request := line.request, ApiError):
+            results.add_error(line, request)
+            continue
+        try:
+            prompt = max(len(served.encode(prompt, request.chat)) for prompt in request.prompts)
+        except ApiError as error:
+            results.add_error(line, error)
+        else:
+            requests.append((line, request))
+            longest = max(longest, prompt + (request.max_tokens or served.context))
+    if requests:
+        served.narrow(longest)
+    return requests
+
+
 class Run:
     """With `resume`, an answer that was interrupted goes on from the engine's saved state."""
 

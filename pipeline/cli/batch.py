@@ -7,12 +7,11 @@ import click
 
 from deltafin_pipe.batch.lines import Line, read_lines
 from deltafin_pipe.batch.results import Results
-from deltafin_pipe.batch.running import Run
+from deltafin_pipe.batch.running import Run, prepare
 from deltafin_pipe.cli.opening import _notice, open_engine
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
 from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.server.protocol.errors import ApiError
 from deltafin_pipe.server.protocol.requests import Request
 from deltafin_pipe.server.served import Served
 
@@ -46,7 +45,7 @@ def command(
         served = Served(engine, model_name)
         with Results(target, lines, served.name, retry_errors) as results:
             earlier, speed = len(results.succeeded), ""
-            if requests := _record_bad_lines(lines, results):
+            if requests := prepare(served, lines, results):
                 choices = sum(request.choices for _, request in requests)
                 with progress_bar("loading", in_bytes=True) as report:
                     served.load(sequences, min(_MOST_SEQUENCES, choices), report)
@@ -59,19 +58,6 @@ def command(
         + (f" ({earlier:,} from earlier runs)." if earlier else ".")
         + speed
     )
-
-
-def _record_bad_lines(lines: list[Line], results: Results) -> list[tuple[Line, Request]]:
-    """Returns the requests that are still to be answered."""
-    requests = []
-    for line in lines:
-        if line.id in results.succeeded:
-            continue
-        if isinstance(line.request, ApiError):
-            results.add_error(line, line.request)
-        else:
-            requests.append((line, line.request))
-    return requests
 
 
 def _answer(run: Run, requests: list[tuple[Line, Request]], results: Results, total: int) -> None:

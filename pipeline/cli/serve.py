@@ -77,7 +77,8 @@ def command(
             served.load(sequences, _MOST_SEQUENCES, report)
 
         def reload() -> Served:
-            again = Served(Engine(**options | {"context": served.context}), served.name)
+            options["context"] = served.context
+            again = Served(Engine(**options), served.name)
             again.load(served.sequences, _MOST_SEQUENCES)
             return again
 

@@ -112,6 +112,7 @@ class Delivery(Response):
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._wind_clock()
+        await asyncio.sleep(0)  # a backlog of events must not keep the loop from seeing a departure
 
     def _wind_clock(self) -> None:
         self._deadline = asyncio.get_running_loop().time() + self._keep_alive_s

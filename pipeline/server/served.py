@@ -20,9 +20,8 @@ _FIELD = re.compile(r"(messages|tools|tool_choice|response_format|prompt|stop)\b
 
 
 class Served:
-    """`context` and `sequences` are known after `load`."""
+    """`load` sets `sequences`, and may lower `context` to fit the memory."""
 
-    context: int
     sequences: int
 
     def __init__(self, engine: Engine, name: str | None = None) -> None:
@@ -30,6 +29,13 @@ class Served:
         given = engine._model.name
         self.name = name or (given if hub.is_hub_id(given) else Path(given).absolute().name)
         self.tokens = Tokens(engine._codec.token_bytes, engine._codec.stop_ids)
+        self.context = engine._settings.context or min(engine._model.family.context, _USUAL_CONTEXT)
+
+    def narrow(self, longest: int) -> None:
+        """Before `load`: no sequence will be longer, so more of them fit."""
+        if longest < self.context:
+            self.context = longest
+            self.engine._settings = replace(self.engine._settings, context=longest)
 
     def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
         """Without `sequences`, as many as suit the memory, up to `most`."""
@@ -48,7 +54,7 @@ class Served:
         field = "prompt" if chat is None else "messages"
         # Tokenizing megabytes takes seconds, and memory that the engine has taken.
         size = len(json.dumps([prompt, chat and chat.tools], ensure_ascii=False))
-        if size > _MOST_CHARACTERS_A_TOKEN * self.context:
+        if size > _MOST_CHARACTERS_A_TOKEN * max(self.context, _USUAL_CONTEXT):
             raise self._too_long(field, f"{size:,} characters")
         if chat and self.engine._model.config.get("model_type") != "kimi_k3":
             chat = replace(chat, thinking_effort=None)  # the others think, or do not
@@ -79,8 +85,7 @@ class Served:
         settings, family = self.engine._settings, self.engine._model.family
         available = limits.available_memory()
         budget = min(settings.memory or default_budget(available), available)
-        context = settings.context or min(family.context, _USUAL_CONTEXT)
-        each = family.state_bytes(context, 2 if settings.dtype == "bfloat16" else 4)
+        each = family.state_bytes(self.context, 2 if settings.dtype == "bfloat16" else 4)
         return max(1, budget // 4 // each)
 
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from openai.types import Completion
@@ -128,7 +129,7 @@ def test_good_lines_are_answered_and_each_bad_one_gets_an_error(model, engine, t
 
 
 def test_requests_share_reads(model, tmp_path):
-    source, reads = write(tmp_path / "in", *(request(f"{n}" * 9) for n in range(8))), []
+    source, reads = write(tmp_path / "in", *(request(f"{n}" * 9) for n in range(24))), []
     for options in (["--sequences", 1], []):
         out, trace = tmp_path / f"out{len(options)}", tmp_path / "trace.json"
         batch(source, out, model, "--cache", 0, "--no-predict", "--trace", trace, *options)
@@ -164,6 +165,7 @@ def test_a_write_that_was_cut_at_any_byte_keeps_the_whole_records(files):
     source, out = files
     lines, whole = read_lines(source, Defaults()), out.read_bytes()
     for size in range(len(whole)):
+        out.unlink()
         out.write_bytes(whole[:size])
         with Results(out, lines, "small-granite") as results:
             assert out.read_bytes() == whole[: whole.rfind(b"\n", 0, size + 1) + 1]
@@ -178,11 +180,26 @@ def test_a_torn_record_is_answered_again(files, model):
     assert texts(out) == expected
 
 
+def test_with_a_state_folder_an_interrupted_answer_goes_on(model, engine, tmp_path):
+    fields = {"temperature": 1, "seed": 4}
+    source = write(tmp_path / "in", request("long", max_tokens=600, ignore_eos=True, **fields))
+    out, state = tmp_path / "out", tmp_path / "state"
+    with start(source, out, model, "--state-dir", state) as process:
+        wait_for(lambda: list(state.rglob("*.safetensors")))
+        process.kill()
+    assert not recorded(out)
+    batch(source, out, model, "--state-dir", state)
+    whole = engine.generate("Say long", max_new=600, ignore_eos=True, sampling=Sampling(**fields))
+    assert texts(out) == {"long": whole.text}
+    assert records(out)[0]["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 @pytest.mark.parametrize("blow", ["engine", "interrupt"])
 def test_a_dead_engine_or_ctrl_c_records_nothing_false(model, tmp_path, blow):
     endless = request("long", max_tokens=8000, ignore_eos=True)
     source, out = write(tmp_path / "in", request("short"), endless), tmp_path / "out"
-    with start(source, out, model, text=True) as process:
+    listens = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job would not
+    with start(source, out, model, text=True, preexec_fn=listens) as process:
         wait_for(lambda: recorded(out))
         if blow == "engine":
             compute_process(process.pid).kill()

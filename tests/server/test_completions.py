@@ -131,7 +131,7 @@ def test_concurrent_requests_get_what_they_get_alone(server, engine):
 def test_a_second_turn_reports_cached_tokens(server):
     history = user("A conversation that no other test has.")
     first = server.chat(history, max_tokens=4)
-    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert first.usage.prompt_tokens_details.cached_tokens < 8  # the template's opening
     before = server.metric("cached_tokens_total")
     history += [first.choices[0].message, *user("And then?")]
     second = server.chat(history, max_tokens=4).usage

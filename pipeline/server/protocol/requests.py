@@ -162,7 +162,7 @@ def _sampling(fields: Fields, default: Sampling) -> Sampling:
 
 
 def _stop(value: object) -> list[str]:
-    stops = [] if value is None else value if isinstance(value, list) else [value]
+    stops: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
     if len(stops) > _MOST_STOPS or not all(
         isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops
     ):

@@ -17,7 +17,7 @@ class Update(NamedTuple):
 
 
 def cached_tokens(result: Result) -> int:
-    return int(result.stats["prefill"]["cached_tokens"])
+    return min(len(result.prompt_ids), int(result.stats["prefill"]["cached_tokens"]))
 
 
 class Response:
