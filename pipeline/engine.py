@@ -145,6 +145,9 @@ class Engine:
 
     def encode(self, prompt: Prompt, chat: ChatOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
+        _check_kind("chat", chat, ChatOptions)
+        if isinstance(prompt, bytes | bytearray):  # they would pass for ids
+            raise InputError("the prompt is bytes: decode it to text")
         if isinstance(prompt, str):
             if chat is None:
                 return self._checked(self._codec.encode(prompt))
@@ -178,7 +181,7 @@ class Engine:
         *,
         max_new: int = DEFAULT_MAX_NEW,
         sampling: Sampling | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         logprobs: int | None = None,
         chat: ChatOptions | None = None,
@@ -195,6 +198,7 @@ class Engine:
         progress    is told how far the prefill is
         resume      replay what the same request left unfinished in `state_dir`, and go on
         """
+        _check_kind("sampling", sampling, Sampling)
         if chat is None and _is_chat(prompt):
             chat = ChatOptions()
         stop_ids = frozenset() if ignore_eos else self._codec.stop_ids
@@ -205,7 +209,7 @@ class Engine:
         submit = submit._replace(
             spare_seed=secrets.randbits(63), keep_at=self._keep_at(ids, chat), resume=resume
         )
-        return self._submit(submit, chat, [stop] if isinstance(stop, str) else stop, progress)
+        return self._submit(submit, chat, [stop] if isinstance(stop, str) else stop or (), progress)
 
     def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> int:
         """Where the next turn will part from this prompt, if state cannot be rewound to there."""
@@ -272,11 +276,12 @@ class Engine:
         self, context: int | None, prompt: int | None, at_least: int, progress: Progress | None
     ) -> tuple[Supervisor, Setup]:
         with self._loading:
-            if self._closed:
-                raise EngineError("the engine was closed: make a new one")
-            if self._running is None:
+            if self._running is None and not self._closed:
                 work = Workload(context=context, at_least=at_least, prompt=prompt)
                 self._running = self._start(work, progress or (lambda done, total: None))
+            if self._running is None or self._closed:
+                self._shut_down()  # another thread may have closed it while it loaded
+                raise EngineError("the engine was closed: make a new one")
             return self._running
 
     def _start(self, work: Workload, progress: Progress) -> tuple[Supervisor, Setup]:
@@ -310,6 +315,11 @@ class Engine:
 def _shut_down(supervisor: Supervisor, model: Model) -> None:
     supervisor.close()
     record_usage(model, supervisor.take_usage())
+
+
+def _check_kind(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{name} is {value!r}: give a deltafin_pipe.{kind.__name__}")
 
 
 def _is_chat(prompt: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -41,7 +42,10 @@ class Result:
 
 
 class Generation:
-    """Iterate over it for pieces, or call `result`. Leaving its `with` block cancels it."""
+    """Iterate over it for pieces, or call `result`.
+
+    Leaving its `with` block cancels it, and so does dropping it.
+    """
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Generation:
         self._finished: Finished | None = None
         self._submitted = time.monotonic()
         supervisor.submit(submit, self._messages.put)
+        self._if_dropped = weakref.finalize(self, supervisor.cancel, submit.request)
 
     def __enter__(self) -> "Generation":
         return self
@@ -117,6 +122,7 @@ class Generation:
         self._counts = message.counts or self._counts
         if isinstance(message, Finished):
             self._finished = message
+            self._if_dropped.detach()
             rest = self._reply.finish()
             return Piece(None, *rest) if any(rest) else None
         if isinstance(message, Progress):

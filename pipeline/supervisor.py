@@ -60,9 +60,9 @@ class Supervisor:
         self.failure: str | None = None
         self.usage: Counter[int] = Counter()
         self._awake = Awake()
-        self._awake.hold(True)
         if settings.trace:
             begin_trace(settings.trace)
+        self._awake.hold(True)
         try:
             self._start(model, work)
             while not isinstance(message := self._loading.get(), Loaded):

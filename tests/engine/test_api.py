@@ -82,6 +82,9 @@ def test_progress_reaches_the_end(engine):
         ([-1], {}, "outside the vocabulary"),
         ([1.5], {}, "must be text, token ids or chat"),
         ([1] * 200, {}, "200 tokens"),
+        (b"hi", {}, "bytes"),
+        ([1], {"sampling": {"temperature": 1}}, "Sampling"),
+        ("a", {"chat": True}, "ChatOptions"),
         ([1], {"max_new": 0}, "max_new"),
         ([1], {"logprobs": -1}, "logprobs"),
     ],
@@ -89,7 +92,7 @@ def test_progress_reaches_the_end(engine):
 def test_a_bad_request_leaves_the_engine_well(engine, prompt, options, cause):
     with pytest.raises(InputError, match=cause):
         engine.generate(prompt, **options)
-    assert len(engine.generate([1], max_new=2, ignore_eos=True).ids) == 2
+    assert len(engine.generate([1], max_new=2, ignore_eos=True, stop=None).ids) == 2
 
 
 def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
@@ -107,3 +110,24 @@ def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
     closed.close()
     with pytest.raises(EngineError, match="closed"):
         closed.generate([1])
+
+
+def test_a_stream_that_is_dropped_does_not_hold_up_the_next(small_k3):
+    with Engine(small_k3) as engine:
+        for _ in engine.stream([1], max_new=1000, ignore_eos=True):
+            break
+        engine.generate([1], max_new=1)
+        uses = engine._running[0].take_usage().total()
+    assert uses < 900 * 4 * 4
+
+
+def test_an_engine_that_is_closed_while_it_loads_leaves_nothing(small_k3):
+    engine, before, ours = Engine(small_k3), psutil.Process().children(recursive=True), set()
+
+    def close(done, total):
+        ours.update(p for p in psutil.Process().children(recursive=True) if p not in before)
+        engine.close()
+
+    with pytest.raises(EngineError, match="closed"):
+        engine.load(progress=close)
+    assert len(ours) >= 3 and all(map(is_gone, ours))
