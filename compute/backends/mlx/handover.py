@@ -19,6 +19,7 @@ from deltafin_pipe.readers.tensors import Floats, Form
 
 Run = Callable[[MlxMatrix, MlxMatrix, MlxMatrix], mx.array]
 """Builds an expert's output from its gate, up and down."""
+_WORD = 4  # bytes in the widest element of a plane
 
 
 class Handover(Protocol):
@@ -103,7 +104,10 @@ class AliasedSlots(CopiedSlots):
         if slot not in self._wraps:
             memory = np.frombuffer(self._ring.slot(slot), np.uint8)
             self._wraps[slot] = mx.asarray(memory, copy=False)
-        return self._wraps[slot][offset : offset + size]
+        part = self._wraps[slot][offset : offset + size]
+        # Metal cannot load a word from an odd address, and MLX's own checkpoints are not padded.
+        # A view does not move the bytes, but a sum lands in a new buffer.
+        return part + 0 if offset % _WORD else part
 
     def works(self) -> bool:
         """Whether an operation sees a byte that changed after the wrap. No slot may be in use."""
