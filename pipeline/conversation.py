@@ -1,14 +1,13 @@
 """A conversation and its file. Later releases must go on reading version 1."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from deltafin_pipe.readers.durable import replacing
 from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.store.uncached import sync
 from deltafin_pipe.readers.textfiles import read_text
 
 VERSION = 1
@@ -42,16 +41,9 @@ def load_conversation(path: Path) -> list[Message]:
 def save_conversation(path: Path, messages: list[Message]) -> None:
     """All at once, and readable by the user alone."""
     data = msgspec.json.encode(_File("deltafin-pipe conversation", VERSION, messages))
-    target = Path(os.path.realpath(path))
     try:
-        fd, draft = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
-        try:
-            with open(fd, "wb") as file:
-                file.write(msgspec.json.format(data) + b"\n")
-                file.flush()
-                sync(fd)
-            os.replace(draft, target)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(Path(os.path.realpath(path)), shared=True) as draft:
+            draft.touch(0o600, exist_ok=False)
+            draft.write_bytes(msgspec.json.format(data) + b"\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; name another file") from None

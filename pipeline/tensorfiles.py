@@ -1,10 +1,8 @@
 """Writing large files of tensors: in bounded memory, by several threads, past the page cache."""
 
 import errno
-import fcntl
 import json
 import os
-import shutil
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.tensors import Bytes, Floats, Tensor
 
 Report = Callable[[int, int], None]
@@ -51,12 +50,6 @@ def encode_header(
     return len(text).to_bytes(8, "little") + text
 
 
-def free_bytes(folder: Path) -> int:
-    """On the disk where `folder` is, or would be."""
-    folder = folder.absolute()
-    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-
-
 def create(path: Path, header: bytes, size: int) -> None:
     """A file of that size, with a hole after its header."""
     with open(path, "wb") as file:
@@ -71,19 +64,17 @@ def uncached_writer(path: Path) -> Iterator[Callable[[int, Bytes], None]]:
 
     def write(offset: int, data: Bytes) -> None:
         nonlocal written
-        view = memoryview(data)  # type: ignore[arg-type,unused-ignore]
-        while view:
-            count = os.pwrite(fd, view, offset)
-            view, offset, written = view[count:], offset + count, written + count
+        direct.write_all(fd, data.data, offset)
+        written += data.size
 
     fd = os.open(path, os.O_WRONLY)
     try:
-        if sys.platform == "darwin":
-            fcntl.fcntl(fd, fcntl.F_NOCACHE, 1)
+        if sys.platform == "darwin":  # elsewhere, direct writes must be aligned
+            direct.bypass_cache(fd)
         yield write
         if sys.platform == "linux" and written >= _WORTH_DROPPING:
             os.fdatasync(fd)
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            direct.drop_cached(fd)
     except OSError as error:
         raise OSError(error.errno or errno.EIO, error.strerror, error.filename or path) from None
     finally:

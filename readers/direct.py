@@ -1,16 +1,26 @@
-"""Reading past the page cache: O_DIRECT on Linux, F_NOCACHE on macOS."""
+"""Reading and writing past the page cache: O_DIRECT on Linux, F_NOCACHE on macOS."""
 
 import errno
 import fcntl
+import mmap
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
-from deltafin_pipe.readers.units import page_floor
+from deltafin_pipe.readers.units import PAGE, page_ceil, page_floor
 
 REFUSALS = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOTTY)
 """How a file system turns down direct I/O, at the open or at a read."""
 
 _F_RDAHEAD, _F_NOCACHE = 45, 48
+_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+
+def aligned_buffer(size: int) -> memoryview:
+    """Zeros, in whole pages."""
+    return memoryview(mmap.mmap(-1, page_ceil(size) or PAGE, flags=mmap.MAP_PRIVATE))
 
 
 def open_direct(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
@@ -19,12 +29,35 @@ def open_direct(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
         return os.open(path, flags | os.O_DIRECT, 0o666)
     fd = os.open(path, flags, 0o666)
     try:
-        fcntl.fcntl(fd, _F_NOCACHE, 1)
-        fcntl.fcntl(fd, _F_RDAHEAD, 0)
+        _make_direct(fd)
     except OSError:
         os.close(fd)
         raise
     return fd
+
+
+def open_uncached(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
+    """Direct where that is allowed. It is for `read_all` and `write_all`."""
+    fd = os.open(path, flags, 0o666)
+    bypass_cache(fd)
+    return fd
+
+
+def bypass_cache(fd: int) -> None:
+    with suppress(OSError):
+        _make_direct(fd)
+
+
+def _make_direct(fd: int) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, _F_NOCACHE, 1)
+        fcntl.fcntl(fd, _F_RDAHEAD, 0)
+    else:
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | _DIRECT)
+
+
+def is_uncached(fd: int) -> bool:
+    return sys.platform == "darwin" or bool(fcntl.fcntl(fd, fcntl.F_GETFL) & _DIRECT)
 
 
 def read_into(fd: int, buffer: memoryview, offset: int, needed: int) -> int:
@@ -38,6 +71,29 @@ def read_into(fd: int, buffer: memoryview, offset: int, needed: int) -> int:
         # After a short read, go on from a page where that still makes progress.
         start = page_floor(done) if page_floor(done) > start else done
     return done
+
+
+def read_all(fd: int, buffer: memoryview, offset: int) -> int:
+    """Fill `buffer`, unless the file ends first. Returns the number of bytes."""
+    needed = min(len(buffer), os.fstat(fd).st_size - offset)
+    return _or_buffered(fd, partial(read_into, fd, buffer, offset, needed))
+
+
+def write_all(fd: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += _or_buffered(fd, partial(os.pwrite, fd, data[done:], offset + done))
+
+
+def _or_buffered(fd: int, transfer: Callable[[], int]) -> int:
+    """Some file systems accept direct I/O at first, and refuse it in use."""
+    try:
+        return transfer()
+    except OSError as error:
+        if error.errno not in REFUSALS:
+            raise
+    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~_DIRECT)
+    return transfer()
 
 
 def drop_cached(fd: int, offset: int = 0, size: int = 0) -> None:

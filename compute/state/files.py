@@ -5,7 +5,6 @@ Both are safetensors, whose metadata has `format`, `identity` (of the model and 
 unfinished answer has one tensor, `answer`, which holds JSON.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ from xxhash import xxh3_64
 
 from deltafin_pipe.compute.messages import Choice
 from deltafin_pipe.compute.state.snapshot import Label, Packed, Snapshot
-from deltafin_pipe.readers.store.uncached import PARTIAL, sync, sync_folder
+from deltafin_pipe.readers.durable import replacing
 
 FORMAT = "1"
 
@@ -78,18 +77,12 @@ def read_answer(path: Path, identity: str) -> Answer:
 
 def _write(path: Path, identity: str, tensors: dict[str, Packed]) -> None:
     metadata = {"format": FORMAT, "identity": identity, "checksum": _checksum(tensors)}
-    draft = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        save_file(tensors, draft, metadata)
-        draft.chmod(0o600)
-        with open(draft, "rb+") as file:
-            sync(file.fileno())
-        draft.replace(path)
+        with replacing(path, shared=True) as draft:
+            save_file(tensors, draft, metadata)
+            draft.chmod(0o600)
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
 
 
 def _read(path: Path, identity: str) -> dict[str, Packed]:

@@ -15,8 +15,8 @@ from xxhash import xxh3_128_hexdigest
 from deltafin_pipe.compute.messages import SavedState
 from deltafin_pipe.compute.state import files
 from deltafin_pipe.compute.state.snapshot import Label, Snapshot, Tokens
+from deltafin_pipe.readers.durable import PARTIAL
 from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.store.uncached import PARTIAL
 from deltafin_pipe.readers.units import format_size
 
 _T = TypeVar("_T")

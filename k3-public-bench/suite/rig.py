@@ -19,12 +19,12 @@ from deltafin_pipe.bench.log import Log
 from deltafin_pipe.bench.peers.gguf_file import write_gguf
 from deltafin_pipe.bench.prompts import RUNS_OF_RECORD, Prompts
 from deltafin_pipe.model import Model, open_model
+from deltafin_pipe.readers.durable import free_bytes
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.formats import deltafin
 from deltafin_pipe.readers.units import format_size
 from deltafin_pipe.synth.presets import k3_config
 from deltafin_pipe.synth.writer import write_checkpoint
-from deltafin_pipe.tensorfiles import free_bytes
 from suite.config import Table
 from suite.widen import write_widened
 

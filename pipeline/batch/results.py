@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from deltafin_pipe.batch.lines import ID_PREFIX, Line
+from deltafin_pipe.readers.durable import sync
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.store.uncached import sync
 from deltafin_pipe.server.protocol.errors import ApiError
 
 _OPENING = b'{"id": "%s' % ID_PREFIX.encode()

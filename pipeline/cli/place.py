@@ -93,8 +93,8 @@ def command(
 
 
 def show(outcome: "Outcome", dry_run: bool, as_json: bool) -> None:
+    from deltafin_pipe.readers.durable import free_bytes
     from deltafin_pipe.readers.store.manifest import WHOLE
-    from deltafin_pipe.stores.planning import free_bytes
 
     plan = outcome.plan
     drives: list[dict[str, Any]] = [

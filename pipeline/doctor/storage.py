@@ -10,11 +10,10 @@ from deltafin_pipe.local_model import open_local_model
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import free_bytes
 from deltafin_pipe.readers.errors import DeltafinError
-from deltafin_pipe.readers.store.uncached import aligned_buffer
 from deltafin_pipe.readers.units import PAGE, format_size
 from deltafin_pipe.stores.finding import gather
-from deltafin_pipe.stores.planning import free_bytes
 from deltafin_pipe.text import load_codec
 from deltafin_pipe.tuning import saved
 
@@ -88,7 +87,7 @@ def _check_direct(path: Path, file: str | None) -> Finding:
 def _read_direct(file: str) -> None:
     fd = direct.open_direct(file)
     try:
-        direct.read_into(fd, aligned_buffer(PAGE), 0, 1)
+        direct.read_into(fd, direct.aligned_buffer(PAGE), 0, 1)
     finally:
         os.close(fd)
 

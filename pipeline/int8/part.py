@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from deltafin_pipe.int8.quantize import quantize
+from deltafin_pipe.readers.durable import replacing
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.placement import Placement
@@ -65,24 +66,19 @@ class Part:
         return True
 
     def write(self, path: Path, advance: Callable[[int], None]) -> None:
-        unfinished, blocks = path.with_suffix(".part"), list(self._blocks())
+        blocks = list(self._blocks())
         digests: list[int] = []
-        jobs = (
-            partial(self._convert, unfinished, blocks[first : first + _BLOCKS_A_JOB], digests)
-            for first in range(0, len(blocks), _BLOCKS_A_JOB)
-        )
-        try:
-            create(unfinished, b"", self.size)
+        with replacing(path) as draft:
+            create(draft, b"", self.size)
+            jobs = (
+                partial(self._convert, draft, blocks[first : first + _BLOCKS_A_JOB], digests)
+                for first in range(0, len(blocks), _BLOCKS_A_JOB)
+            )
             run_jobs(jobs, advance)
             stamp = int(time.time()) // 2 * 2 - 2  # past, and exact on any file system
-            with open(unfinished, "r+b") as file:
+            with open(draft, "r+b") as file:
                 file.write(self._header(sum(digests) % 2**64, stamp))
-                file.flush()
-                os.fsync(file.fileno())
-            os.utime(unfinished, (stamp, stamp))
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+            os.utime(draft, (stamp, stamp))
 
     def _header(self, checksum: int, stamp: int) -> bytes:
         metadata = {

@@ -14,13 +14,14 @@ from deltafin_pipe.int8.part import Part
 from deltafin_pipe.int8.quantize import int8_layout
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import PARTIAL, free_bytes
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.home import home
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.units import format_size
-from deltafin_pipe.tensorfiles import Report, free_bytes
+from deltafin_pipe.tensorfiles import Report
 
 FOLDER = "trunk-int8"
 
@@ -94,7 +95,7 @@ def _may_write(folder: Path) -> bool:
 
 
 def _outdated_bytes(folder: Path, missing: Sequence[Part]) -> int:
-    paths = [*(folder / part.name for part in missing), *folder.glob("*.part")]
+    paths = [*(folder / part.name for part in missing), *folder.glob(f"*{PARTIAL}")]
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 

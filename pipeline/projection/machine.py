@@ -14,9 +14,9 @@ from deltafin_pipe.local_model import open_local_model
 from deltafin_pipe.memory import default_budget
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import free_bytes
 from deltafin_pipe.readers.errors import DeltafinError, InputError
 from deltafin_pipe.stores import speed
-from deltafin_pipe.stores.planning import free_bytes
 from deltafin_pipe.tuning import saved
 from deltafin_pipe.tuning.meter import Meter
 

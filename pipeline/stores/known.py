@@ -7,9 +7,9 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from deltafin_pipe import hub
+from deltafin_pipe.readers.durable import write_atomically
 from deltafin_pipe.readers.home import home
 from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.store.uncached import write_atomically
 
 
 class Known(msgspec.Struct):
@@ -38,7 +38,7 @@ def recall(name: str) -> Known | None:
 
 def remember(known: Known) -> None:
     try:
-        write_atomically(_path(known.name), msgspec.json.encode(known))
+        write_atomically(_path(known.name), msgspec.json.encode(known), shared=True)
     except OSError as error:
         log.warning(f"cannot write {error.filename} ({error.strerror}): runs will need --drive")
 

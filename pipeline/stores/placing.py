@@ -25,6 +25,7 @@ from deltafin_pipe.model import (
     missing_ranges,
 )
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import PARTIAL, write_atomically
 from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
@@ -38,7 +39,6 @@ from deltafin_pipe.readers.store.manifest import (
     layer_files,
     store_folder,
 )
-from deltafin_pipe.readers.store.uncached import PARTIAL, write_atomically
 from deltafin_pipe.stores import known
 from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
 from deltafin_pipe.stores.identity import OtherModelError

@@ -1,7 +1,6 @@
 """Choosing each drive's share from its speed and its room."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import PARTIAL, free_bytes
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.store.checksums import SUM_BYTES
@@ -166,10 +166,6 @@ def _device(path: Path) -> int:
     return _existing(path).stat().st_dev
 
 
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(_existing(path)).free
-
-
 def _rates(paths: list[Path], given: list[float], total: int) -> list[float]:
     """Folders on one device are measured once, and split its speed."""
     unknown = [path for path, rate in zip(paths, given, strict=True) if not rate]
@@ -208,7 +204,7 @@ def _shortage(origin: Origin, planned: Schedule) -> str | None:
         held = {n: _held(path) for n, path in enumerate(paths) if _device(path) == device}
         peak = used = sum(
             (0 if origin.found.on(paths[n]) else origin.small_bytes())
-            - sum(size for name, size in files.items() if name.endswith(".partial"))
+            - sum(size for name, size in files.items() if name.endswith(PARTIAL))
             for n, files in held.items()
         )
         for layer in planned.layers:

@@ -13,12 +13,13 @@ from xxhash import xxh3_64_hexdigest
 from deltafin_pipe import hub
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.model import meta_folder, scan_in_place
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import Header, parse_header, read_header
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.placement import Extent, Holdings, Placement
-from deltafin_pipe.readers.store import layer_file, uncached
+from deltafin_pipe.readers.store import layer_file
 from deltafin_pipe.readers.store.checksums import Checksums, is_layer_file
 from deltafin_pipe.readers.store.manifest import HEADERS, SMALL_FILES, Identity
 from deltafin_pipe.readers.tensors import ITEM_BYTES, Encoding, Form, Tensor
@@ -242,9 +243,9 @@ def _read_file(path: str, offset: int, into: memoryview, scratch: memoryview) ->
     pages = scratch[: page_ceil(skip + len(into))]
     wanted, problem = min(len(into), len(pages) - skip), ""
     try:
-        fd = uncached.open_uncached(path)
+        fd = direct.open_uncached(path)
         try:
-            good = uncached.read_into(fd, pages, first)
+            good = direct.read_all(fd, pages, first)
             if good < skip + wanted:
                 problem = f"{path} is cut short"
             if is_layer_file(path) and (bad := Checksums(path, fd).bad_pages(first, pages[:good])):

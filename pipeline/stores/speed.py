@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from deltafin_pipe.readers.direct import drop_cached
+from deltafin_pipe.readers import direct, durable
 from deltafin_pipe.readers.drives import DEFAULT_READERS
 from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.store import uncached
 
 _READ = 2**22
 _SECONDS_A_GIB = 4.0
@@ -41,21 +40,21 @@ def measure(folders: Sequence[Path], size: int) -> list[float]:
 
 
 def _fill(fd: int, blocks: int) -> None:
-    uncached.bypass_cache(fd)
-    buffer = uncached.aligned_buffer(_READ)
+    direct.bypass_cache(fd)
+    buffer = direct.aligned_buffer(_READ)
     buffer[:] = os.urandom(_READ)  # zeros could be compressed away
     for block in range(blocks):
-        uncached.write_all(fd, buffer, block * _READ)
-    uncached.sync(fd)
-    drop_cached(fd)
+        direct.write_all(fd, buffer, block * _READ)
+    durable.sync(fd)
+    direct.drop_cached(fd)
 
 
 def _read(fd: int, reader: int, blocks: int, seconds: float) -> float:
-    buffer, done, start = uncached.aligned_buffer(_READ), 0, time.perf_counter()
+    buffer, done, start = direct.aligned_buffer(_READ), 0, time.perf_counter()
     while True:
         for block in range(reader, blocks, DEFAULT_READERS):
-            done += uncached.read_into(fd, buffer, block * _READ)
+            done += direct.read_all(fd, buffer, block * _READ)
             if (elapsed := time.perf_counter() - start) >= seconds:
                 return done / elapsed
-        if not uncached.is_uncached(fd):  # a second pass would come from memory
+        if not direct.is_uncached(fd):  # a second pass would come from memory
             return done / elapsed

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from deltafin_pipe.readers.durable import write_atomically
 from deltafin_pipe.readers.home import home
 from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.store.uncached import write_atomically
 from deltafin_pipe.stores.identity import config_digest
 
 if TYPE_CHECKING:

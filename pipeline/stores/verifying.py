@@ -9,9 +9,9 @@ from pathlib import Path
 
 from deltafin_pipe import hub
 from deltafin_pipe.model import ModelName, checkpoint_root
+from deltafin_pipe.readers import direct, durable
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.store import uncached
 from deltafin_pipe.readers.store.checksums import Checksums
 from deltafin_pipe.readers.store.layer_file import file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import COPIES, Store, find_store, read_manifest
@@ -127,14 +127,14 @@ def _examine_file(path: Path, store: Store, tally: Tally) -> Finding | None:
         file, _ = read_layer_file(path, store.manifest.model)
     except ModelError as error:
         return Finding(str(store.drive), path.name, str(error).removeprefix(f"{path} "))
-    buffer, bad = uncached.aligned_buffer(_CHUNK), []
+    buffer, bad = direct.aligned_buffer(_CHUNK), []
     try:
-        with open(uncached.open_uncached(path), "rb", buffering=0) as opened:
+        with open(direct.open_uncached(path), "rb", buffering=0) as opened:
             sums = Checksums(str(path), opened.fileno())
             for offset in range(0, sums.covered(), _CHUNK):
                 if tally.stopped:
                     break
-                count = uncached.read_into(opened.fileno(), buffer, offset)
+                count = direct.read_all(opened.fileno(), buffer, offset)
                 bad += sums.bad_pages(offset, buffer[:count])
                 tally.add(count)
     except OSError as error:
@@ -189,7 +189,7 @@ def _rewrite(origin: Origin, writer: Writer, store: Store, name: str, report: Re
             store.save()
             return True
         if name in origin.small_files:
-            uncached.write_atomically(store.folder / name, origin.small_files[name])
+            durable.write_atomically(store.folder / name, origin.small_files[name])
             return store.small_file(name) is not None
     number = [member.id for member in manifest.plan.members].index(manifest.drive)
     for layer in layers_of(origin.layout):

@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from deltafin_pipe.readers.direct import drop_cached
+from deltafin_pipe.readers import direct, durable
 from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.store import uncached
 from deltafin_pipe.readers.store.checksums import SUM_BYTES, page_sums
 from deltafin_pipe.readers.store.layer_file import LayerFile, RangeFinder
 from deltafin_pipe.readers.units import PAGE, page_ceil
@@ -79,17 +78,17 @@ class _Output:
 
     def __init__(self, folder: Path, file: LayerFile) -> None:
         self.path, self._size, self._front = folder / file.name, file.size, file.front()
-        self._partial = self.path.with_name(self.path.name + uncached.PARTIAL)
+        self._partial = durable.draft_of(self.path)
         self._covered = int(file.offsets()[-1])
-        self._sums = uncached.aligned_buffer(self._size - self._covered)
+        self._sums = direct.aligned_buffer(self._size - self._covered)
         with writing_to(self.path):
-            self._fd = uncached.open_uncached(self._partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+            self._fd = direct.open_uncached(self._partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
     def begin(self) -> None:
         if hasattr(os, "posix_fallocate"):  # keeps the file in one piece
             with suppress(OSError):
                 os.posix_fallocate(self._fd, 0, self._size)
-        front = uncached.aligned_buffer(len(self._front))
+        front = direct.aligned_buffer(len(self._front))
         front[:] = self._front
         self.write(0, front, page_sums(front))
 
@@ -97,16 +96,15 @@ class _Output:
         at = offset // PAGE * SUM_BYTES
         self._sums[at : at + len(sums)] = sums
         with writing_to(self.path):
-            uncached.write_all(self._fd, data, offset)
+            direct.write_all(self._fd, data, offset)
 
     def commit(self) -> None:
         with writing_to(self.path):
-            uncached.write_all(self._fd, self._sums, self._covered)
+            direct.write_all(self._fd, self._sums, self._covered)
             os.ftruncate(self._fd, self._size)
-            uncached.sync(self._fd)
-            drop_cached(self._fd)
-            self._partial.replace(self.path)
-            uncached.sync_folder(self.path.parent)
+            durable.sync(self._fd)  # on the descriptor that is told of failed writes
+            direct.drop_cached(self._fd)
+            durable.commit(self._partial, self.path)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -168,8 +166,8 @@ class Writer:
     def _copy(self, batch: _Batch, outputs: list[_Output]) -> int:
         buffers = self._buffers
         if len(getattr(buffers, "data", b"")) < batch.size:
-            buffers.data = uncached.aligned_buffer(2 * batch.size)
-            buffers.scratch = uncached.aligned_buffer(min(2 * batch.size, _BATCH) + PAGE)
+            buffers.data = direct.aligned_buffer(2 * batch.size)
+            buffers.scratch = direct.aligned_buffer(min(2 * batch.size, _BATCH) + PAGE)
         data, wants = buffers.data[: batch.size], []
         for index, start, stop, position in batch.reads:
             end = position + stop - start

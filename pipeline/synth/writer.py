@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.readers.durable import free_bytes
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.formats import deltafin, shards
 from deltafin_pipe.readers.tensors import Bytes, Tensor
@@ -17,7 +18,7 @@ from deltafin_pipe.readers.units import format_size
 from deltafin_pipe.synth import values
 from deltafin_pipe.synth.files import File, linked_files, shard_files, shard_index
 from deltafin_pipe.synth.tokenizer import write_tokenizer
-from deltafin_pipe.tensorfiles import Job, Report, create, free_bytes, run_jobs, uncached_writer
+from deltafin_pipe.tensorfiles import Job, Report, create, run_jobs, uncached_writer
 
 _JOB_BYTES = 1 << 25
 _SPARE = 0.005  # for the index, the tokenizer and the file system's own records

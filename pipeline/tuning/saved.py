@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.durable import write_atomically
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.home import home
-from deltafin_pipe.readers.store.uncached import write_atomically
 from deltafin_pipe.readers.textfiles import read_text
 from deltafin_pipe.readers.units import format_size, parse_rate, parse_size
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest
 
+from deltafin_pipe.readers.direct import aligned_buffer, read_all
 from deltafin_pipe.readers.store import FOLDER
-from deltafin_pipe.readers.store.uncached import aligned_buffer, read_into
 from deltafin_pipe.readers.units import PAGE
 
 SUM_BYTES = 8
@@ -95,4 +95,4 @@ class Checksums:
 
     def _read(self, offset: int, size: int) -> bytes:
         buffer = aligned_buffer(size)  # the descriptor may be direct
-        return bytes(buffer[: min(size, read_into(self._fd, buffer, offset))])
+        return bytes(buffer[: min(size, read_all(self._fd, buffer, offset))])

@@ -9,9 +9,10 @@ import pytest
 from safetensors import safe_open
 
 from deltafin_pipe.model import open_model, read_config
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.store import FOLDER, uncached
+from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import WHOLE
 from deltafin_pipe.readers.units import PAGE
 from deltafin_pipe.stores import planning, speed
@@ -249,14 +250,12 @@ def test_a_drive_is_measured_past_the_page_cache(tmp_path, monkeypatch):
         pytest.skip("this system does not count a process's reads from disk")
     (tmp_path / "probe").write_bytes(os.urandom(PAGE))
     start = psutil.Process().io_counters().read_bytes
-    with open(uncached.open_uncached(tmp_path / "probe"), "rb") as file:
-        uncached.read_into(file.fileno(), uncached.aligned_buffer(PAGE), 0)
+    with open(direct.open_uncached(tmp_path / "probe"), "rb") as file:
+        direct.read_all(file.fileno(), direct.aligned_buffer(PAGE), 0)
     if psutil.Process().io_counters().read_bytes == start:
         pytest.skip("the temporary folder is not on a disk")
-    counts, read = [], uncached.read_into
-    monkeypatch.setattr(
-        uncached, "read_into", lambda *args: counts.append(read(*args)) or counts[-1]
-    )
+    counts, read = [], direct.read_all
+    monkeypatch.setattr(direct, "read_all", lambda *args: counts.append(read(*args)) or counts[-1])
     start = psutil.Process().io_counters().read_bytes
     assert speed.measure([tmp_path], 2**24)[0] > 0
     assert psutil.Process().io_counters().read_bytes - start >= sum(counts) > 0

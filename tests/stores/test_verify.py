@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from deltafin_pipe.model import open_model
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.errors import ModelError
-from deltafin_pipe.readers.store import FOLDER, uncached
+from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.checksums import checker
 from deltafin_pipe.readers.units import PAGE
 from deltafin_pipe.stores.placing import place
@@ -104,7 +105,7 @@ def test_an_absent_drive_is_a_fault(placed):
 def test_reads_are_checked_as_they_arrive(granite, placed):
     path = layer_paths(placed(copies=1)[0], "layer-000")[0]
     flip(path, 6 * PAGE + 1)
-    with open(uncached.open_uncached(path), "rb") as file:
+    with open(direct.open_uncached(path), "rb") as file:
         assert checker(str(granite / "model.safetensors"), file.fileno()) is None
         check, data = checker(str(path), file.fileno()), memoryview(path.read_bytes())
         check(2 * PAGE, data[2 * PAGE : 6 * PAGE])

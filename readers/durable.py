@@ -1,0 +1,70 @@
+"""Writes that survive a crash, and the room for them."""
+
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PARTIAL = ".partial"
+"""Ends the name of a file that is being written."""
+
+
+def free_bytes(folder: Path) -> int:
+    """On the disk where `folder` is, or would be."""
+    folder = folder.absolute()
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+
+
+def sync(fd: int) -> None:
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # not every file system has it
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENXIO):
+                raise
+    os.fsync(fd)
+
+
+def draft_of(path: Path, shared: bool = False) -> Path:
+    """Where `path` is written. Unless it is `shared`, the next draft replaces an abandoned one."""
+    return path.with_name(path.name + (f".{secrets.token_hex(4)}" if shared else "") + PARTIAL)
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Even after a power cut, `path` is then what it was or all of the draft."""
+    with open(draft, "rb+") as file:
+        sync(file.fileno())
+    draft.replace(path)
+    with suppress(OSError):  # not every file system can
+        fd = os.open(path.parent, os.O_RDONLY)
+        try:
+            sync(fd)
+        finally:
+            os.close(fd)
+
+
+@contextmanager
+def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
+    """A draft to write, which becomes `path`. If `shared`, several processes may be doing so."""
+    draft = draft_of(path, shared)
+    try:
+        yield draft
+        commit(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_atomically(path: Path, data: bytes, shared: bool = False) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, shared) as draft:
+            draft.write_bytes(data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
