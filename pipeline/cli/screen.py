@@ -1,6 +1,6 @@
 """What is shown during an answer: the prefill's bar, the text, and live statistics."""
 
-import shutil
+import os
 import sys
 import time
 from contextlib import ExitStack
@@ -27,7 +27,7 @@ class Screen(ExitStack):
         self._report = self._bar.enter_context(progress_bar("prefill"))
         self._generation: Generation | None = None
         self._reading: tuple[float, dict[str, Any]] | None = None
-        self._status = ""
+        self._status, self._status_shown, self._column = "", False, 0
         self._open_line = {False: False, True: False}  # by whether it is standard error's
         self.callback(self._finish)
 
@@ -41,15 +41,21 @@ class Screen(ExitStack):
         self._report(done, total, self._read_status())
 
     def _show(self, piece: Piece) -> None:
-        self._control(_CLEAR_BELOW)
+        self._clear_status()
         if self._show_text:
             self._write(piece.reasoning, err=True)
             if piece.text:
                 self._end_line(err=True)
             self._write(piece.text, err=False)
-        if status := self._read_status():
-            width = shutil.get_terminal_size().columns - 1
-            self._control(_BELOW + click.style(status[:width], dim=True) + _BACK)
+        # After a full row, any move of the cursor would cancel the wrap and so lose text.
+        if (status := self._read_status()) and self._column < (width := _width()):
+            self._control(_BELOW + click.style(status[: width - 1], dim=True) + _BACK)
+            self._status_shown = True
+
+    def _clear_status(self) -> None:
+        if self._status_shown:
+            self._control(_CLEAR_BELOW)
+            self._status_shown = False
 
     def _read_status(self) -> str:
         now = time.monotonic()
@@ -70,6 +76,8 @@ class Screen(ExitStack):
             stream.write(click.style(text, dim=True) if err and stream.isatty() else text)
             stream.flush()
             self._open_line[err] = not text.endswith("\n")
+            if self.live and stream.isatty():
+                self._column = _column_after(text, self._column, _width())
 
     def _end_line(self, err: bool) -> None:
         if self._open_line[err]:
@@ -77,11 +85,28 @@ class Screen(ExitStack):
             self._open_line[err] = False
 
     def _control(self, codes: str) -> None:
-        if self.live:
-            sys.stderr.write(codes)
-            sys.stderr.flush()
+        sys.stderr.write(codes)
+        sys.stderr.flush()
 
     def _finish(self) -> None:
-        self._control(_CLEAR_BELOW)
+        self._clear_status()
         self._end_line(err=True)
         self._end_line(err=False)
+
+
+def _width() -> int:
+    return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+
+
+def _column_after(text: str, column: int, width: int) -> int:
+    from rich.cells import cell_len
+
+    for character in text:
+        if character in "\r\n":
+            column = 0
+        elif character == "\t":
+            column = max(column, min(column // 8 * 8 + 8, width - 1))
+        else:
+            cells = cell_len(character)
+            column = cells if column + cells > width else column + cells
+    return column
