@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns errors into one line and an exit status."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,7 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
+    _mend_streams()
     try:
         status = cli.main(prog_name="deltafin-pipe", standalone_mode=False)
         sys.stdout.flush()
@@ -67,6 +69,17 @@ def main() -> NoReturn:
         place = f"{error.filename}: " if error.filename else ""
         status = _fail(f"{place}{error.strerror or error}")
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _mend_streams() -> None:
+    """A closed stream's number would go to the ring, and a locale may lack a model's characters."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            fd = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(fd, True)
+            setattr(sys, name, os.fdopen(fd, mode))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
 
 
 def _fail(message: str, status: int = 1) -> int:

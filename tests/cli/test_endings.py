@@ -99,6 +99,7 @@ def test_the_ring_has_no_name_and_takes_nothing_from_dev_shm(start):
         assert not any(path.startswith("/dev/shm") for path in paths)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits shared memory this way")
 def test_a_ring_that_the_system_refuses_is_explained(small_k3):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -9,7 +9,7 @@ from support.checkpoints import make_k3
 from support.cli import refusal, run_cli, run_json
 from support.faults import inject
 
-ASK = ("--prompt", "line one\nzwei ü", "--max-new", 6, "--ignore-eos")
+ASK = ("--prompt", "line one\nzwei ü", "--max-new", 6, "--ignore-eos", "--dtype", "float32")
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,23 @@ def test_logs_are_quiet_unless_asked_for_and_json_on_request(small_k3):
     assert run_cli("run", small_k3, *ASK).stderr == ""
     lines = run_cli("run", small_k3, *ASK, "--log-level", "debug", "--log-json").stderr.splitlines()
     assert {"main", "router"} <= {json.loads(line)["process"] for line in lines}
+
+
+def test_a_locale_that_lacks_the_models_characters(small_k3, clean):
+    done = run_cli("run", small_k3, *ASK, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert not clean["text"].isascii()
+    assert (done.returncode, done.stderr) == (0, "") and "?" in done.stdout
+
+
+def test_standard_input_may_be_closed(small_k3, clean):
+    closed = {"preexec_fn": lambda: os.close(0)}
+    assert run_json("run", small_k3, *ASK, **closed)["ids"] == clean["ids"]
+    assert "empty" in refusal("run", small_k3, "--prompt-file", "-", **closed)
+
+
+def test_a_reply_cut_off_in_its_thinking_says_why_there_is_no_answer(small_k3):
+    done = run_cli("run", small_k3, *ASK, "--chat")
+    assert done.stdout == "" and "raise --max-new" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -84,7 +101,7 @@ def test_300_shards_with_64_open_files(tmp_path):
 
 def test_without_the_native_kernels_it_falls_back_and_says_so(small_k3, clean, monkeypatch):
     inject(monkeypatch, {"kind": "no_kernels"})
-    done = run_cli("run", small_k3, *ASK, "--json", "--backend", "native", "--dtype", "float32")
+    done = run_cli("run", small_k3, *ASK, "--json", "--backend", "native")
     result = json.loads(done.stdout)
     assert "fell back to mlx" in done.stderr
     assert (result["stats"]["backend"], result["ids"]) == ("mlx", clean["ids"])

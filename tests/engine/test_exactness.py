@@ -79,7 +79,7 @@ def test_a_prefill_reads_each_expert_once(generate, wide, ring):
 def test_fewer_rows_a_pass_read_more_for_the_same_tokens(small_k3):
     results = []
     for rows in (None, 2, 16):
-        with Engine(small_k3, cache=0, prefill_rows=rows, predict=False) as engine:
+        with Engine(small_k3, dtype="float32", cache=0, prefill_rows=rows, predict=False) as engine:
             results.append(engine.generate(list(range(64)), max_new=4))
     one, tiny, four = (result.stats["prefill"] for result in results)
     assert results[0].ids == results[1].ids == results[2].ids

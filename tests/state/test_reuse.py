@@ -91,7 +91,10 @@ def test_state_is_kept_before_a_notice_that_the_next_turn_drops(models, k3, back
 
 def test_keys_and_values_are_rewound_to_any_common_prefix(models):
     prompts = [list(range(10, 40)), [*range(10, 25), 1, 2], list(range(10, 20))]
-    with Engine(models["granite"], state_memory="10MB") as warm, Engine(models["granite"]) as cold:
+    with (
+        Engine(models["granite"], dtype="float32", state_memory="10MB") as warm,
+        Engine(models["granite"], dtype="float32") as cold,
+    ):
         results = [ask(warm, prompt) for prompt in prompts]
         assert [r.ids for r in results] == [ask(cold, prompt).ids for prompt in prompts]
     assert list(map(cached, results)) == [0, 15, 9]
