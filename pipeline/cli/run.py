@@ -103,7 +103,7 @@ def command(
     if resume and not result.stats["replayed_tokens"]:
         log.warning("no unfinished answer to this request was saved, so it began anew")
     if result.finish_reason == "length" and result.reasoning and not (result.text or as_json):
-        log.warning("the model ran out of tokens as it thought: raise --max-new or lower --thinking")
+        log.warning("the reply was cut off in its thinking: raise --max-new or lower --thinking")
     if as_json:
         calls = [call._asdict() for call in result.tool_calls]
         click.echo(json.dumps({**dataclasses.asdict(result), "tool_calls": calls}))
