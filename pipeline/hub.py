@@ -27,6 +27,10 @@ def cached(repo: str, revision: str | None = None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def has_tokenizer(snapshot: Path) -> bool:
+    return any((snapshot / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
+
+
 def download(repo: str, patterns: list[str]) -> Path:
     """Fetch matching files into the Hub's cache, with its progress bar. It resumes."""
     from huggingface_hub import constants, snapshot_download
