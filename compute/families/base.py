@@ -14,6 +14,7 @@ from deltafin_pipe.readers.tensors import Floats
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # so neither NaN nor infinite
 _Args = TypeVar("_Args")
 
 

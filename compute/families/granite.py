@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin_pipe.compute.backends.base import Array, ExpertForm, Ids
-from deltafin_pipe.compute.families.base import Count, Gate, Pass, parse_args, require
+from deltafin_pipe.compute.families.base import Count, Gate, Pass, Positive, parse_args, require
 from deltafin_pipe.compute.families.rotary import RotaryArgs, RotaryDecoder
 from deltafin_pipe.compute.families.weights import Declarations, matrix_tensors
 from deltafin_pipe.readers.layout import ExpertLayout, Run
@@ -15,7 +15,7 @@ class Args(RotaryArgs, kw_only=True):
     attention_multiplier: float = 1.0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    logits_scaling: Positive = 1.0
 
 
 class Granite(RotaryDecoder):

@@ -17,6 +17,7 @@ from deltafin_pipe.compute.families.base import (
     Family,
     Gate,
     Pass,
+    Positive,
     Size,
     State,
     parse_args,
@@ -44,7 +45,7 @@ class Args(msgspec.Struct):
     num_hidden_layers: Count
     hidden_size: Size
     vocab_size: Size
-    rms_norm_eps: float
+    rms_norm_eps: Positive
     max_position_embeddings: Size
     attn_res_block_size: Size
     linear_attn_config: KdaArgs
@@ -62,8 +63,8 @@ class Args(msgspec.Struct):
     moe_intermediate_size: Size
     num_shared_experts: Size
     routed_scaling_factor: float
-    activation_situ_beta: float
-    activation_situ_linear_beta: float
+    activation_situ_beta: Positive
+    activation_situ_linear_beta: Positive
 
 
 class KimiK3(Family):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Array, Ids
-from deltafin_pipe.compute.families.base import Count, Family, Pass, Size, State, require
+from deltafin_pipe.compute.families.base import Count, Family, Pass, Positive, Size, State, require
 from deltafin_pipe.compute.families.weights import FLOATS, Declarations, float_dtype
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import ExpertLayout, Layout
@@ -16,14 +16,14 @@ from deltafin_pipe.readers.tensors import Floats
 
 
 class RopeArgs(msgspec.Struct):
-    rope_theta: float
+    rope_theta: Positive
 
 
 class RotaryArgs(msgspec.Struct, kw_only=True):
     num_hidden_layers: Count
     hidden_size: Size
     vocab_size: Size
-    rms_norm_eps: float
+    rms_norm_eps: Positive
     max_position_embeddings: Size
     num_attention_heads: Size
     num_key_value_heads: Size
@@ -31,7 +31,7 @@ class RotaryArgs(msgspec.Struct, kw_only=True):
     intermediate_size: Size
     head_dim: Size | None = None
     tie_word_embeddings: bool = False
-    rope_theta: float = 10000.0
+    rope_theta: Positive = 10000.0
     rope_parameters: RopeArgs | None = None  # where transformers 5 puts it
 
 

@@ -57,6 +57,8 @@ def test_a_missing_shard_is_named_despite_a_stray_file(model, which, index):
         ({"num_hidden_layers": 6}, r"calls for .*layers\.5\."),
         ({"hidden_size": 64}, "config.json implies"),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"activation_situ_beta": float("inf")}, "activation_situ_beta"),
         ({"num_experts": "many"}, "num_experts"),
         ({"num_experts_per_token": 99}, "no experts to choose"),
     ],
