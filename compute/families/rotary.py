@@ -70,7 +70,7 @@ class RotaryDecoder(Family):
     def observe(dtypes: Callable[[], Mapping[str, str]]) -> dict[str, Any]:
         # Converters change the weights' dtype and leave the config's as it was.
         found = dtypes().get("model.norm.weight")
-        return {"dtype": name for name, dtype in FLOATS.items() if dtype == found}
+        return next(({"dtype": name} for name, dtype in FLOATS.items() if dtype == found), {})
 
     @abstractmethod
     def _declare_feed_forward(self, w: Declarations, index: int) -> None: ...

@@ -33,7 +33,7 @@ def fetched(small_k3, tmp_path, monkeypatch):
             names.append(file.name)
         return str(snapshot)
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return names
 
