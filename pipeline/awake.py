@@ -4,7 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 class Awake:
@@ -28,3 +29,13 @@ class Awake:
             self._process.kill()
             self._process.wait()
             self._process = None
+
+
+@contextmanager
+def staying_awake() -> Iterator[None]:
+    awake = Awake()
+    awake.hold(True)
+    try:
+        yield
+    finally:
+        awake.hold(False)

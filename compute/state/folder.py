@@ -83,14 +83,15 @@ class StateFolder:
     def trim(self) -> None:
         """Remove the files unused for longest, of any model, down to the limits."""
         found = []
-        for kind in ("state", "answer"):
+        # The safetensors library writes through a hidden file, which a kill leaves behind.
+        for pattern in ("state-*.safetensors*", "answer-*.safetensors*", ".tmp??????"):
             with suppress(OSError):
-                for path in self._root.glob(f"model-*/{kind}-*.safetensors*"):
+                for path in self._root.glob(f"model-*/{pattern}"):
                     with suppress(OSError):
                         found.append((path.stat(), path))
         size = count = 0
         for stat, path in sorted(found, key=lambda pair: -pair[0].st_mtime_ns):
-            if path.suffix == PARTIAL:
+            if path.suffix == PARTIAL or path.name.startswith(".tmp"):
                 if time.time() - stat.st_mtime > _ABANDONED_S:
                     _unlink(path)
             elif count >= _MOST_FILES or size + stat.st_size > self._limit:

@@ -60,6 +60,7 @@ def command(
     if file and not file.parent.is_dir():
         raise InputError(f"{file.parent} is not a folder: make it, or name another file")
     messages = load_conversation(file) if file and file.exists() else []
+    saved = list(messages) if file else None
     if system is not None:
         messages = [Message("system", system), *(m for m in messages if m.role != "system")]
     history = _history_file(last.parent) if interactive and not no_history else None
@@ -73,6 +74,7 @@ def command(
             engine=engine,
             messages=messages,
             file=file or default_file,
+            saved=saved,
             default_file=default_file,
             chat=chat,
             sampling=sampling,

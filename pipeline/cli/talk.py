@@ -64,6 +64,7 @@ class Talk:
     engine: Engine
     messages: list[Message]
     file: Path | None  # is written after every change
+    saved: list[Message] | None  # what that file should hold; None if it may be replaced
     default_file: Path | None
     chat: ChatOptions
     sampling: Sampling
@@ -99,13 +100,14 @@ class Talk:
                 _note(_HELP)
             case ["/save", name]:
                 path = _path(name)
-                if path != self.file and path.exists():
+                if path.exists() and (path != self.file or self._is_changed(path)):
                     raise InputError(f"{path} exists: name a new file, or /load that one")
                 save_conversation(path, self.messages)
-                self.file = path
+                self.file, self.saved = path, list(self.messages)
                 _note(f"Saved to {path}.")
             case ["/load", name]:
                 self.messages, self.file = load_conversation(_path(name)), _path(name)
+                self.saved = list(self.messages)
                 self._take_up()
             case ["/undo"]:
                 asked = [n for n, message in enumerate(self.messages) if message.role == "user"]
@@ -117,6 +119,7 @@ class Talk:
             case ["/clear"]:
                 self.messages = [m for m in self.messages if m.role == "system"]
                 self.file = self.default_file  # a named file keeps the conversation that it has
+                self.saved = None
                 _note("This is a new conversation.")
             case ["/save" | "/load" as name]:
                 raise InputError(f"{name} needs a file: write {name} FILE")
@@ -203,10 +206,20 @@ class Talk:
         finally:
             signal.signal(signal.SIGINT, usual)
 
+    def _is_changed(self, file: Path) -> bool:
+        return self.saved is not None and file.exists() and load_conversation(file) != self.saved
+
     def _save(self) -> None:
+        if not self.file:
+            return
         try:
-            if self.file:
-                save_conversation(self.file, self.messages)
+            if self._is_changed(self.file):
+                raise InputError(
+                    f"something else has written to {self.file}, so this conversation is not "
+                    "saved there: name another file"
+                )
+            save_conversation(self.file, self.messages)
+            self.saved = list(self.messages)
         except InputError as error:
             if not self.interactive:
                 raise

@@ -1,6 +1,7 @@
 """Finding a model's stores: on the drives that were named, or on those that were remembered."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from deltafin_pipe.readers.store.manifest import (
     Manifest,
     Store,
     find_store,
+    store_folder,
 )
 from deltafin_pipe.stores import known
 from deltafin_pipe.stores.identity import require_same
@@ -70,6 +72,10 @@ def _no_intact_copy(path: Path) -> ModelError:
 
 
 def same_path(one: Path | str, other: Path | str) -> bool:
+    """Names alone cannot tell: a Mac ignores their case, and a drive may be mounted twice."""
+    for folder in (store_folder, _drive_of):
+        with suppress(OSError):
+            return folder(Path(one)).samefile(folder(Path(other)))
     return _drive_of(Path(one)).resolve() == _drive_of(Path(other)).resolve()
 
 

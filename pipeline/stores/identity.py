@@ -65,14 +65,14 @@ def stamp(folder: Path) -> str:
 
 
 def require_same(one: Identity, one_place: object, other: Identity, other_place: object) -> None:
-    if cause := _difference(one, other):
+    if cause := difference(one, other):
         raise OtherModelError(
             f"{one_place} holds another model or revision than {other_place} ({cause}): keep "
             "each on drives or in folders of its own"
         )
 
 
-def _difference(one: Identity, other: Identity) -> str | None:
+def difference(one: Identity, other: Identity) -> str | None:
     if one.revision and other.revision and one.revision != other.revision:
         return f"revision {one.revision[:10]}, not {other.revision[:10]}"
     if one.config != other.config:

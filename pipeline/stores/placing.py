@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from deltafin_pipe import hub
+from deltafin_pipe.awake import staying_awake
 from deltafin_pipe.model import (
     ModelName,
     checkpoint_root,
@@ -42,6 +43,7 @@ from deltafin_pipe.readers.store.manifest import (
 from deltafin_pipe.stores import known
 from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
 from deltafin_pipe.stores.identity import OtherModelError
+from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
@@ -79,18 +81,18 @@ def place(
             raise InputError(f"{path} is not a folder: check that it is mounted")
     found = find_stores(name, [*named, *retire, *sources])
     targets = choose_targets(found, drives, add, retire)
-    with locked([] if dry_run else [*map(created, targets), *retire]):
+    with locked([] if dry_run else [*map(created, targets), *retire]), staying_awake():
         found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
         origin = origin_among(found, targets, partial(resolve_origin, name, sources))
         origin.found.require_checked()
         for path in retire:
             if found.on(path) and not origin.found.on(path):
                 raise OtherModelError(f"drive {path} holds another model: omit --retire")
-        move = Move(origin, make_plan(origin, targets, options or Options()), remember)
+        move = Move(origin, make_plan(origin, targets, options or Options(), retire), remember)
         if not dry_run:
             move.begin()
             with stage("Placing") as report:
-                move.write(report)
+                move.write(report, retiring=any(map(found.on, retire)))
             move.finish(retire)
         return move.outcome
 
@@ -282,7 +284,7 @@ class Move:
         for store in self.stores:
             with writing_to(store.folder):
                 for path in store.folder.glob(f"*{PARTIAL}"):
-                    path.unlink()
+                    path.unlink(missing_ok=True)  # macOS removes ._NAME along with NAME
                 for name, data in self._origin.small_files.items():
                     if store.small_file(name) is None:
                         write_atomically(store.folder / name, data)
@@ -296,18 +298,39 @@ class Move:
             with writing_to(store.folder):
                 store.save()
 
-    def write(self, report: Report) -> None:
-        tally = Tally(report, sum(self.outcome.to_write))
+    def write(self, report: Report, retiring: bool = False) -> None:
+        """Where a layer loses a copy, the files that stay are read first, and mended from it."""
+        steps = []
+        for layer, lacking in zip(self.layers, self._lacking, strict=True):
+            old, new = self._old_files(layer[0].layer), {number for number, _ in lacking}
+            kept = [(n, file) for n, file in enumerate(layer) if len(file.pieces) and n not in new]
+            steps.append((lacking, kept if old or retiring else [], old))
+        doubted = sum(file.size for _, kept, _ in steps for _, file in kept)
+        tally = Tally(report, sum(self.outcome.to_write) + doubted)
         with Writer(self._source) as writer:
-            for layer, lacking in zip(self.layers, self._lacking, strict=True):
-                if lacking:
-                    writer.write([(self.stores[n].folder, file) for n, file in lacking], tally.add)
-                    log.info("layer written", layer=layer[0].layer, done=tally.done)
-                for store in self.stores:
-                    for path in layer_files(store.folder):
-                        old = path.name not in store.manifest.files
-                        if old and path.name.startswith(file_prefix(layer[0].layer)):
-                            path.unlink()
+            for lacking, kept, old in steps:
+                bad = [(n, file) for n, file in kept if not self._reads_well(n, file, tally)]
+                tally.total += sum(file.size for _, file in bad)
+                if files := [(self.stores[n].folder, file) for n, file in (*lacking, *bad)]:
+                    writer.write(files, tally.add)
+                    log.info("layer written", layer=files[0][1].layer, done=tally.done)
+                for path in old:
+                    with writing_to(path):
+                        path.unlink()
+
+    def _old_files(self, layer: int | None) -> list[Path]:
+        return [
+            path
+            for store in self.stores
+            for path in store.layer_files()
+            if path.name.startswith(file_prefix(layer)) and path.name not in store.manifest.files
+        ]
+
+    def _reads_well(self, drive: int, file: LayerFile, tally: Tally) -> bool:
+        try:
+            return not bad_pages(self.stores[drive].folder / file.name, tally)
+        except OSError:
+            return False
 
     def finish(self, retire: Sequence[Path] = ()) -> None:
         leaving = self.stores[0].manifest.leaving

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -30,14 +30,15 @@ _SCRATCH = 2**28
 class Options:
     """What is None stays as the stores have it, or else takes its default.
 
-    experts  those of each layer to place, with the whole trunk: one rank's share
+    experts  those of each layer to place, with the whole trunk: one rank's share; or what chooses
+             them, given the plan as it is asked for
     spare    the most bytes that each drive gives to extra copies of the hottest experts
     replan   measure the drives and read the usage record again
     """
 
     copies: int | None = None
     whole_experts: bool | None = None
-    experts: Sequence[int] | None = None
+    experts: Sequence[int] | Callable[[Origin, Plan], Sequence[int]] | None = None
     spare: int | None = None
     replan: bool = False
 
@@ -54,7 +55,9 @@ def schedule(origin: Origin, plan: Plan) -> Schedule:
     return Schedule(plan, [stripe_layer(layout, plan, origin.model, n) for n in layers_of(layout)])
 
 
-def make_plan(origin: Origin, drives: Sequence[Drive], options: Options) -> Schedule:
+def make_plan(
+    origin: Origin, drives: Sequence[Drive], options: Options, retire: Sequence[Path] = ()
+) -> Schedule:
     """The stores' own plan is kept if it answers the request, which is what resumes a placing."""
     rewritten = tuple(filter(None, (origin.found.on(drive.path) for drive in drives)))
     before = StoreSet(rewritten).newest.plan if rewritten else Plan(())
@@ -62,14 +65,24 @@ def make_plan(origin: Origin, drives: Sequence[Drive], options: Options) -> Sche
         tuple(_members(drives, origin.found, before, options.replan)),
         options.copies or before.copies,
         before.whole_experts if options.whole_experts is None else options.whole_experts,
-        before.experts if options.experts is None else _subset(origin.layout, options.experts),
+        before.experts,
         before.spare_bytes if options.spare is None else options.spare,
     )
+    if options.experts is None and asked.experts is not None:
+        for store in (*rewritten, *filter(None, map(origin.found.on, retire))):
+            if not set(placed_experts(origin.layout, store.manifest.plan)) <= set(asked.experts):
+                raise InputError(
+                    f"drive {store.drive} holds experts that the other drives' share leaves "
+                    "out, and they would be deleted: leave that drive out, or name the share"
+                )
     if asked.copies > len(drives):
         raise InputError(
             f"{asked.copies} copies need as many drives, and there are {len(drives)}: add a "
             "drive or lower --copies"
         )
+    if options.experts is not None:
+        chosen = options.experts(origin, asked) if callable(options.experts) else options.experts
+        asked = replace(asked, experts=_subset(origin.layout, chosen))
     if not options.replan and _request(asked) == _request(before):
         paths = {member.id: member.path for member in asked.members}
         members = tuple(replace(member, path=paths[member.id]) for member in before.members)
@@ -80,6 +93,17 @@ def make_plan(origin: Origin, drives: Sequence[Drive], options: Options) -> Sche
     if shortage := _shortage(origin, fresh):
         raise InputError(shortage)
     return fresh
+
+
+def capacity(origin: Origin, plan: Plan) -> tuple[float, int]:
+    """The drives' speed together, and about how many experts of each layer they have room for."""
+    paths = [Path(member.path) for member in plan.members]
+    none, one = (_layer_sizes(origin.layout, replace(plan, experts=some)) for some in ((), (0,)))
+    whole = sum(_layer_sizes(origin.layout, replace(plan, experts=None)))
+    rates = _rates(paths, [member.rate for member in plan.members], whole, even_alone=True)
+    room = 0.99 * sum(_rooms(paths, rates)) / plan.copies - len(paths) * origin.small_bytes()
+    each = (sum(one) - sum(none)) * (1 + 1 / len(origin.layout.experts.layers))
+    return sum(rates), max(0, int((room - sum(none) - max(none)) / each))
 
 
 def _request(plan: Plan) -> object:
@@ -166,10 +190,12 @@ def _device(path: Path) -> int:
     return _existing(path).stat().st_dev
 
 
-def _rates(paths: list[Path], given: list[float], total: int) -> list[float]:
+def _rates(
+    paths: list[Path], given: list[float], total: int, even_alone: bool = False
+) -> list[float]:
     """Folders on one device are measured once, and split its speed."""
     unknown = [path for path, rate in zip(paths, given, strict=True) if not rate]
-    if not unknown or len(paths) == 1:
+    if not unknown or (len(paths) == 1 and not even_alone):
         return given
     devices = {_device(path): _existing(path) for path in unknown}
     size = min(_SCRATCH, total, *(free_bytes(path) // 2 for path in unknown))

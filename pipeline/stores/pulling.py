@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import partial
 
 from deltafin_pipe import hub
+from deltafin_pipe.awake import staying_awake
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.formats import shards
@@ -40,6 +40,7 @@ from deltafin_pipe.stores.remote import Repository
 from deltafin_pipe.stores.sources import (
     CONFIG,
     Origin,
+    Source,
     describe,
     header_path,
     is_small_file,
@@ -67,16 +68,23 @@ def pull(
     named = [drive.path for drive in drives]
     check_targets(named)
     targets = choose_targets(find_stores(repo, named), drives, (), ())
-    with locked([] if dry_run else list(map(created, targets))):
+    with locked([] if dry_run else list(map(created, targets))), staying_awake():
         found = find_stores(repo, named)
         if revision is None and found.stores and found.is_named(repo):
             revision = found.newest.identity.revision
         with closing(Repository(repo, revision)) as repository:
-            origin = origin_among(found, targets, partial(remote_origin, repository))
+
+            def resolve(found: StoreSet) -> Origin:
+                origin = remote_origin(repository, found)
+                if not dry_run:
+                    _require_published(origin, repository, stage)
+                return origin
+
+            origin = origin_among(found, targets, resolve)
             move = Move(origin, make_plan(origin, targets, options or Options()), remember)
             if dry_run:
                 return move.outcome
-            layers = _layers_by_shard(origin, repository)
+            layers = layers_by_shard(origin, repository)
             unchecked = _to_check(origin, move, layers)
             move.begin(unchecked)
             with stage("Downloading") as report:
@@ -152,7 +160,7 @@ def _shard_names(repository: Repository) -> list[str]:
     return names
 
 
-def _layers_by_shard(origin: Origin, repository: Repository) -> dict[str, set[int | None]]:
+def layers_by_shard(origin: Origin, repository: Repository) -> dict[str, set[int | None]]:
     layout, held = origin.layout, repository.holdings
     layer_of = {index: span.layer for index, span in layout.trunk_ranges()}
     per_layer = layout.expert_ranges // len(layout.experts.layers)
@@ -161,6 +169,23 @@ def _layers_by_shard(origin: Origin, repository: Repository) -> dict[str, set[in
         layer = layer_of[index] if index in layer_of else layout.experts.layers[index // per_layer]
         layers[held.files[file]].add(layer)
     return layers
+
+
+def _require_published(origin: Origin, repository: Repository, stage: Stage) -> None:
+    """Stores that were placed from a folder get the Hub's hashes only if they match them."""
+    stores, held = origin.found.stores, repository.holdings
+    names = set(origin.identity.hashes).difference(*(s.manifest.identity.hashes for s in stores))
+    if not stores or not names:
+        return
+    missing = set(Source(origin, stores_only=True).placement.missing())
+    names -= {held.files[file] for index, _, _, file, _ in held.rows if index in missing}
+    with stage("Checking hashes") as report:
+        for name, digest in shard_hashes(origin, names, report):
+            if digest != origin.identity.hashes[name]:
+                raise identity.OtherModelError(
+                    f"{stores[0].drive} holds another model or revision than {repository.repo} "
+                    f"({name} differs): keep each on drives or in folders of its own"
+                )
 
 
 def _to_check(origin: Origin, move: Move, layers: dict[str, set[int | None]]) -> list[str]:

@@ -8,7 +8,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, hf_hub_url
@@ -174,11 +174,12 @@ class Repository:
                 )
             )
 
-        if url := self._redirects.pop(name, None):
-            if (response := get(url, headers)).is_success:
-                self._redirects[name] = url
-                return response
-            response.close()
+        if url := self._redirects.get(name):
+            with suppress(Exception):  # whatever is wrong with it, the Hub gives a new one
+                if (response := get(url, headers)).is_success:
+                    return response
+                response.close()
+            self._redirects.pop(name, None)
         response = get(self._url(name), build_hf_headers() | headers).raise_for_status()
         if response.history and "authorization" not in response.request.headers:
             self._redirects[name] = str(response.url)

@@ -231,8 +231,8 @@ class Source:
         name = self.placement.layout.describe(index).tensors[0].name
         cause = next(iter(problems + self.damage), "no drive holds it all")
         return ModelError(
-            f"there is no intact copy of {name} ({cause}): give the checkpoint as MODEL, or add "
-            "a drive that holds a copy"
+            f"there is no intact copy of {name} ({cause}): run `deltafin-pipe verify --repair`, "
+            "give the checkpoint as MODEL, or add a drive that holds a copy"
         )
 
 

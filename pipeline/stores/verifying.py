@@ -1,29 +1,31 @@
 """Checking every byte of a model's stores, and writing damaged files again."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from deltafin_pipe import hub
+from deltafin_pipe.awake import staying_awake
 from deltafin_pipe.model import ModelName, checkpoint_root
-from deltafin_pipe.readers import direct, durable
+from deltafin_pipe.readers import durable
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.store.checksums import Checksums
 from deltafin_pipe.readers.store.layer_file import file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import COPIES, Store, find_store, read_manifest
 from deltafin_pipe.stores.finding import StoreSet, store_named
 from deltafin_pipe.stores.hashes import shard_hashes
+from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.placing import find_stores, locked, resolve_origin
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.striping import layers_of, stripe_layer
 from deltafin_pipe.stores.writer import Writer, writing_to
 
-_CHUNK = 2**24
 _THREADS_A_DRIVE = 2
 
 
@@ -73,14 +75,14 @@ def verify(
     if name is not None and not store_named(name) and not found.is_named(name):
         resolve_origin(name, (), found)  # refuses another model
 
-    with locked([store.drive for store in found.stores] if repair else []):
+    with locked([store.drive for store in found.stores] if repair else []), staying_awake():
+        found = find_stores(name, [store.drive for store in found.stores]) if repair else found
         with stage("Verifying") as report:
             findings, size = _examine(found, report)
         paths = [str(store.drive) for store in found.stores]
         verdict = Verdict(found.newest.name, paths, size, findings, {})
         if repair:
-            with stage("Repairing") as report:
-                hashes |= _repair(name, found, findings, report)
+            _repair(name, found, verdict, stage)
         if hashes and verdict.ok:
             with stage("Checking hashes") as report:
                 _compare_hashes(found, verdict, report)
@@ -91,6 +93,13 @@ def _examine(found: StoreSet, report: Report) -> tuple[list[Finding], int]:
     findings = [
         Finding(path, None, "is absent or empty: mount it, or `place --retire` it")
         for path in found.absent
+    ]
+    newest = found.newest
+    findings += [
+        Finding(str(store.drive), None, "has missed a later `place`: run that again")
+        for store in found.stores
+        if store.manifest.serial < newest.serial
+        and any(member.id == store.manifest.drive for member in newest.plan.members)
     ]
     files = [(path, store) for store in found.stores for path in store.layer_files()]
     files.sort(key=lambda file: file[0].name)  # so that all drives are busy
@@ -114,7 +123,7 @@ def _examine_small_files(store: Store) -> Iterator[Finding]:
     for name in manifest.small_files:
         if store.small_file(name) is None:
             yield Finding(drive, name, "is damaged or missing")
-    if not manifest.complete:
+    if not manifest.complete or manifest.unchecked:
         yield Finding(drive, None, "is not finished: run the same `place` or `pull` again")
         return
     for name in manifest.files:
@@ -127,16 +136,8 @@ def _examine_file(path: Path, store: Store, tally: Tally) -> Finding | None:
         file, _ = read_layer_file(path, store.manifest.model)
     except ModelError as error:
         return Finding(str(store.drive), path.name, str(error).removeprefix(f"{path} "))
-    buffer, bad = direct.aligned_buffer(_CHUNK), []
     try:
-        with open(direct.open_uncached(path), "rb", buffering=0) as opened:
-            sums = Checksums(str(path), opened.fileno())
-            for offset in range(0, sums.covered(), _CHUNK):
-                if tally.stopped:
-                    break
-                count = direct.read_all(opened.fileno(), buffer, offset)
-                bad += sums.bad_pages(offset, buffer[:count])
-                tally.add(count)
+        bad = bad_pages(path, tally)
     except OSError as error:
         return Finding(str(store.drive), path.name, f"cannot be read ({error.strerror})")
     if not bad:
@@ -146,40 +147,77 @@ def _examine_file(path: Path, store: Store, tally: Tally) -> Finding | None:
     return Finding(str(store.drive), path.name, f"has {pages} byte {bad[0]:,}", list(tensors))
 
 
-def _repair(name: str | None, found: StoreSet, findings: list[Finding], report: Report) -> bool:
-    """From the stores if they can, then the checkpoint, then the Hub. True if it came to that."""
-    stores = {str(store.drive): store for store in found.stores}
-    left = [(stores[f.drive], f) for f in findings if f.drive in stores and f.file]
-    manifest = found.newest
+def _repair(name: str | None, found: StoreSet, verdict: Verdict, stage: Stage) -> None:
+    """From the stores if they can, then the checkpoint, then the Hub."""
+    manifest, note = found.newest, ""
     if name is None or store_named(name):
         name = manifest.name
-
-    def attempt(origin: Origin) -> None:
-        with Writer(Source(origin)) as writer:
-            for store, finding in list(left):
-                with suppress(ModelError):
-                    if _rewrite(origin, writer, store, str(finding.file), report):
-                        finding.repaired = True
-                        left.remove((store, finding))
-
-    roots = [None, checkpoint_root(name, manifest.identity.revision)]
-    for root in dict.fromkeys(roots):
-        with suppress(ModelError):
-            if left:
-                attempt(local_origin(manifest.name, root, (), found))
-    note, unrepaired = "", len(left)
-    if left and hub.is_hub_id(manifest.name) and manifest.identity.revision:
-        from deltafin_pipe.stores.pulling import remote_origin
-        from deltafin_pipe.stores.remote import Repository
-
+    with stage("Repairing") as report:
+        for root in dict.fromkeys([None, checkpoint_root(name, manifest.identity.revision)]):
+            with suppress(ModelError):
+                if _damaged(found, verdict):
+                    _mend(local_origin(manifest.name, root, (), found), verdict, report)
+    if _damaged(found, verdict) and hub.is_hub_id(manifest.name) and manifest.identity.revision:
         try:
-            with closing(Repository(manifest.name, manifest.identity.revision)) as repository:
-                attempt(remote_origin(repository, found))
+            _download(found, verdict, stage)
         except ModelError as error:
             note = f"; {error}"
-    for _, finding in left:
+    for _, finding in _damaged(found, verdict):
         finding.problem += f", and no intact copy was found{note}"
-    return len(left) < unrepaired and manifest.plan.experts is None
+
+
+def _damaged(found: StoreSet, verdict: Verdict) -> list[tuple[Store, Finding]]:
+    stores = {str(store.drive): store for store in found.stores}
+    left = (finding for finding in verdict.findings if finding.file and not finding.repaired)
+    return [(stores[finding.drive], finding) for finding in left if finding.drive in stores]
+
+
+def _mend(origin: Origin, verdict: Verdict, report: Report) -> None:
+    with Writer(Source(origin)) as writer:
+        for store, finding in _damaged(origin.found, verdict):
+            with suppress(ModelError):
+                finding.repaired = _rewrite(origin, writer, store, str(finding.file), report)
+
+
+def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
+    """What arrives gets sums of its own, so the model must not open until its shards match."""
+    from deltafin_pipe.stores.pulling import layers_by_shard, remote_origin
+    from deltafin_pipe.stores.remote import Repository
+
+    manifest, damaged = found.newest, _damaged(found, verdict)
+    with closing(Repository(manifest.name, manifest.identity.revision)) as repository:
+        origin = remote_origin(repository, found)
+        published = origin.identity.hashes if manifest.plan.experts is None else {}
+        shards = {
+            shard: files
+            for shard, layers in layers_by_shard(origin, repository).items()
+            if shard in published
+            and (prefixes := tuple(map(file_prefix, layers)))
+            and (files := [(s, f) for s, f in damaged if str(f.file).startswith(prefixes)])
+        }
+        origin.found = StoreSet(tuple(_save(store, shards) for store in found.stores))
+        with stage("Downloading") as report:
+            _mend(origin, verdict, report)
+    fetched = [shard for shard, files in shards.items() if any(f.repaired for _, f in files)]
+    with stage("Checking hashes") as report:
+        digests = dict(shard_hashes(origin, fetched, report))
+    wrong = [shard for shard in fetched if digests[shard] != published[shard]]
+    for store, finding in (file for shard in wrong for file in shards[shard]):
+        if finding.repaired:
+            (store.folder / str(finding.file)).unlink()
+            finding.repaired = False
+    for store in found.stores:
+        _save(store)
+    if wrong:
+        raise ModelError(f"what came of {wrong[0]} did not match the Hub's SHA-256")
+
+
+def _save(store: Store, unchecked: Iterable[str] = ()) -> Store:
+    shards = tuple(sorted({*store.manifest.unchecked, *unchecked}))
+    store = store._replace(manifest=replace(store.manifest, unchecked=shards))
+    with writing_to(store.folder):
+        store.save()
+    return store
 
 
 def _rewrite(origin: Origin, writer: Writer, store: Store, name: str, report: Report) -> bool:

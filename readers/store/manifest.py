@@ -119,6 +119,16 @@ def find_store(drive: Path) -> Store | None:
                 f"{folder} is of store version {version}, and this release reads version "
                 f"{VERSION}: upgrade deltafin-pipe"
             )
+    for name in COPIES:
+        try:
+            (folder / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise DamagedStoreError(
+                f"cannot read {folder / name} ({error.strerror}): check the drive, and connect "
+                "it again"
+            ) from None
     if layer_files(folder) or any((folder / name).exists() for name in COPIES):
         raise DamagedStoreError(
             f"{folder} has no intact manifest: delete that folder, and fill the drive again with "

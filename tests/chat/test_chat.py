@@ -173,3 +173,15 @@ def test_version_1_opens_and_other_files_are_refused_untouched(granite, tmp_path
     assert "exists" in refusal("chat", granite, *FAST, input=f"/save {file}\n")
     assert file.read_text() == "my notes"
     assert "no earlier conversation" in refusal("chat", granite, "--resume", input="")
+
+
+def test_what_another_chat_saved_meanwhile_is_not_overwritten(granite, tmp_path):
+    file = tmp_path / "talk.json"
+    with terminal(granite, "--max-new", 2, "--conversation", file, "--no-history") as chat:
+        chat.expect("/help lists")
+        file.write_text(VERSION_1)
+        chat.enter("world")
+        chat.expect("something else")
+        chat.enter(f"/save {tmp_path / 'ours.json'}")
+        assert chat.leave() == 0
+    assert (file.read_text(), said(tmp_path / "ours.json")) == (VERSION_1, ["world"])

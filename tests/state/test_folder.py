@@ -106,13 +106,14 @@ def test_the_files_unused_for_longest_go_first_and_only_ours(tmp_path, capsys):
     foreign, abandoned = saved.folder / "notes", saved.folder / "state-1-0.safetensors.7.partial"
     foreign.write_bytes(bytes(30_000))
     abandoned.touch()
+    (saved.folder / ".tmpAb3dEf").touch()
     for path in saved.folder.iterdir():
         os.utime(path, (0, 0))
     assert found(folder, 1)
     folder.put(snapshot(3))
     folder.trim()
     assert [found(folder, token) for token in (1, 2, 3)] == [True, False, True]
-    assert foreign.exists() and not abandoned.exists()
+    assert foreign.exists() and not abandoned.exists() and not list(saved.folder.glob(".*"))
     assert not StateFolder(saved._replace(limit=100)).put(snapshot(4))
     assert "--state-disk" in capsys.readouterr().err
 

@@ -153,7 +153,6 @@ def test_repair_fetches_only_what_no_drive_has(hub, k3, tmp_path):
     hub.requests.clear()
     verdict = verify(REPO, repair=True)
     assert [finding.repaired for finding in verdict.findings] == [True]
-    assert verdict.hashes
     assert hub.weight_bytes() < shard_bytes(hub) / 4
     assert_holds(drives, k3)
 

@@ -1,0 +1,23 @@
+"""Reading a whole layer file against its checksums."""
+
+from pathlib import Path
+
+from deltafin_pipe.readers import direct
+from deltafin_pipe.readers.store.checksums import Checksums
+from deltafin_pipe.stores.progress import Tally
+
+_CHUNK = 2**24
+
+
+def bad_pages(path: Path, tally: Tally) -> list[int]:
+    """Their offsets. Raises OSError."""
+    buffer, bad = direct.aligned_buffer(_CHUNK), []
+    with open(direct.open_uncached(path), "rb", buffering=0) as file:
+        sums = Checksums(str(path), file.fileno())
+        for offset in range(0, sums.covered(), _CHUNK):
+            if tally.stopped:
+                break
+            count = direct.read_all(file.fileno(), buffer, offset)
+            bad += sums.bad_pages(offset, buffer[:count])
+            tally.add(count)
+    return bad
