@@ -73,7 +73,10 @@ def main(
         for experiment in chosen:
             if experiment.name not in problems:
                 problems[experiment.name] = _run(experiment, rig, logs)
-                write_pages(EXPERIMENTS.values(), logs, results, announce=experiment.name)
+                if problems[experiment.name]:
+                    click.echo(f"  failed: {problems[experiment.name]}")
+                whole = None if problems[experiment.name] else experiment.name
+                write_pages(EXPERIMENTS.values(), logs, results, announce=whole)
     if failures := [f"{name}: {problem}" for name, problem in problems.items() if problem]:
         sys.exit("\n".join(failures))
 

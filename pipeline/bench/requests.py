@@ -15,7 +15,7 @@ from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.messages import Submit
 from deltafin_pipe.engine import Engine
 from deltafin_pipe.generation import Generation, Result
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.errors import EngineError, InputError
 
 
 class _Answer(NamedTuple):
@@ -29,7 +29,11 @@ def measure_engine(job: EngineJob, launched: float) -> Figures:
     count, longest = len(job.prompts), max(map(len, job.prompts))
     options = dict(job.options)
     if count > 1:
-        options |= {"sequences": count, "context": longest + job.new}
+        options |= {
+            "sequences": count,
+            "context": longest + job.new,
+            "prefill_rows": longest * count,
+        }
     with ExitStack() as stack:
         if job.profile:
             options["trace"] = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trace")
@@ -62,7 +66,7 @@ def _ask(engine: Engine, job: EngineJob) -> list[_Answer]:
         if len(job.prompts) > 1:
             # The first to arrive would have a pass to itself. This one takes that pass, and is
             # cancelled when the others are queued, so that they all start together.
-            stack.enter_context(submit(job.prompts[0][:1]))
+            stack.enter_context(submit(job.prompts[0][:1]))._messages.get()  # its pass has begun
         generations = [submit(prompt) for prompt in job.prompts]
     answers = []
     for generation in generations:
@@ -109,6 +113,8 @@ def _describe(answer: _Answer, launched: float, expert_bytes: int) -> Figures:
 
 def _describe_batch(answers: Sequence[_Answer]) -> Figures:
     """Steady speed is all the tokens that came after the last request's first."""
+    if any(answer.result.stats["prefill"]["passes"] > 1 for answer in answers):
+        raise EngineError("the requests did not start together, so they were not timed: run again")
     began = max(answer.times[0] for answer in answers)
     ended = max(answer.times[-1] for answer in answers)
     tokens = sum(moment > began for answer in answers for moment in answer.times)
