@@ -1,15 +1,42 @@
+"""The launcher and its set-up, in a checkout whose pip and compiler are stand-ins."""
+
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 
-def test_the_launcher_works_through_a_link_on_the_path(tmp_path):
-    checkout = tmp_path / "a checkout"
-    scripts = {"scripts/setup": "echo set up", ".venv/bin/deltafin-pipe": 'echo "$2"'}
-    for name, body in scripts.items():
-        (script := checkout / name).parent.mkdir(parents=True)
-        script.write_text(f"#!/bin/sh\n{body}\n")
-        script.chmod(0o755)
-    launcher = shutil.copy(Path(__file__).parents[2] / "deltafin-pipe", checkout)
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    real, checkout = Path(__file__).parents[2], tmp_path / "a checkout"
+    for name in ("scripts", "compute/kernels/src"):
+        shutil.copytree(real / name, checkout / name)
+    for name in ("deltafin-pipe", "pyproject.toml", "setup.py"):
+        shutil.copy(real / name, checkout)
+    script(checkout / ".venv/bin/pip", '[ ! -e "$CC" ] || touch compute/kernels/_native.so')
+    script(checkout / ".venv/bin/deltafin-pipe", 'echo "$2"')
+    return checkout / "deltafin-pipe"
+
+
+def test_it_works_through_a_link(launcher, tmp_path):
     (tmp_path / "link").symlink_to(launcher)
-    assert subprocess.check_output([tmp_path / "link", "run", "a b"]) == b"set up\na b\n"
+    assert subprocess.check_output([tmp_path / "link", "run", "a b"]) == b"a b\n"
+
+
+def test_it_installs_once_and_again_when_a_compiler_appears(launcher, tmp_path):
+    def installs():
+        env = os.environ | {"CC": str(tmp_path / "cc")}
+        done = subprocess.run([launcher], env=env, capture_output=True, check=True)
+        return b"Installing" in done.stderr
+
+    assert [installs(), installs()] == [True, False]
+    script(tmp_path / "cc", "echo a compiler")
+    assert [installs(), installs()] == [True, False]
