@@ -13,6 +13,7 @@ from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.formats import deltafin, shards
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.placement import Holdings, Placement
@@ -92,7 +93,7 @@ def read_config(name: ModelName) -> dict[str, Any]:
     name = os.fspath(name)
     if Path(name).is_file():
         return read_json_object(Path(name))
-    if not meta_folder(Path(name).expanduser()) and (found := recalled(name)).stores:
+    if not meta_folder(user_path(name)) and (found := recalled(name)).stores:
         root = found.small_folder()
     elif hub.is_hub_id(name) and not name.endswith(".json"):
         root = hub.cached(name) or hub.download(name, ["config.json"])
@@ -103,7 +104,7 @@ def read_config(name: ModelName) -> dict[str, Any]:
 
 def checkpoint_root(name: str, revision: str | None = None) -> Path | None:
     """The folder of a checkpoint that is on this machine."""
-    root = hub.cached(name, revision) if hub.is_hub_id(name) else Path(name).expanduser().absolute()
+    root = hub.cached(name, revision) if hub.is_hub_id(name) else user_path(name)
     return root if root and meta_folder(root) else None
 
 
@@ -170,7 +171,7 @@ class _IncompleteError(ModelError):
 
 
 def _local_root(name: str) -> Path:
-    root = Path(name).expanduser().absolute()
+    root = user_path(name)
     if not root.is_dir():
         raise ModelError(f"{name} is not a folder: give a model's folder or its Hugging Face id")
     return root

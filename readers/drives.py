@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.units import PAGE, parse_rate, parse_size
 
 DEFAULT_READERS = 4
@@ -28,7 +29,7 @@ class Drive:
     read_size: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", Path(self.path).expanduser().absolute())
+        object.__setattr__(self, "path", user_path(self.path))
         if self.readers is not None and not 1 <= self.readers <= _MAX_READERS:
             raise InputError(f"readers={self.readers} for {self.path}: give 1 to {_MAX_READERS}")
         if self.limit is not None and not self.limit > 0:
@@ -40,7 +41,7 @@ class Drive:
     def parse(cls, text: str) -> "Drive":
         """From `PATH[,readers=N][,limit=RATE][,read_size=SIZE]`. The path may hold commas."""
         options: dict[str, Any] = {}
-        while (match := _OPTION.fullmatch(text)) and not Path(text).expanduser().is_dir():
+        while (match := _OPTION.fullmatch(text)) and not user_path(text).is_dir():
             text, key, value = match[1], match[2].replace("-", "_"), match[3].strip()
             if key in options:
                 raise InputError(f"{key}= is given twice for one drive: give it once")

@@ -6,7 +6,12 @@ from pathlib import Path
 import platformdirs
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Absolute, with `~` expanded. `Path.expanduser` raises on a slip such as `~models`."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def home() -> Path:
     """It may not exist yet."""
     chosen = os.environ.get("DELTAFIN_PIPE_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("deltafin-pipe")
+    return user_path(chosen) if chosen else platformdirs.user_data_path("deltafin-pipe")

@@ -9,6 +9,7 @@ import click
 
 from deltafin_pipe.cli.options import log_options
 from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.units import format_size
 from deltafin_pipe.synth.presets import LAYERS, PRESETS, k3_config
 
@@ -55,7 +56,7 @@ def command(
         num_experts=experts,
         num_experts_per_token=min(experts, text["num_experts_per_token"]),
     )
-    folder, started = folder.expanduser(), time.monotonic()
+    folder, started = user_path(folder), time.monotonic()
     with progress_bar("Writing", in_bytes=True) as report:
         written = write_checkpoint(folder, config, linked, seed, report)
     seconds = round(time.monotonic() - started, 2)

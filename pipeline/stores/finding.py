@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import (
@@ -121,5 +122,5 @@ def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:
 
 def store_named(name: str) -> Store | None:
     """The store of a MODEL argument that names a drive, and not a checkpoint."""
-    path = Path(name).expanduser().absolute()
+    path = user_path(name)
     return find_store(path) if path.is_dir() and not (path / "config.json").exists() else None

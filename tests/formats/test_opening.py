@@ -155,3 +155,10 @@ def test_drive_options_follow_a_path_that_may_hold_commas():
     for bad in ("/a,reader=3", "/a,readers=0", "/a,readers=x", "/a,limit=0", ",readers=1"):
         with pytest.raises(InputError):
             Drive.parse(bad)
+
+
+def test_a_tilde_that_lacks_its_slash(small_k3):
+    with pytest.raises(ModelError, match="~no-such-models is not a folder"):
+        open_model("~no-such-models")
+    with pytest.raises(InputError, match="~no-such-drive is not a folder"):
+        open_model(small_k3, [Drive.parse("~no-such-drive,readers=2")])
