@@ -188,7 +188,9 @@ def _has_weights(root: Path) -> bool:
 
 
 def _check_drives(drives: Sequence[Drive]) -> None:
-    for drive in drives:
+    for count, drive in enumerate(drives):
+        if any(drive.path == other.path for other in drives[:count]):
+            raise InputError(f"drive {drive.path} is given twice: for more reads, raise readers=")
         if not drive.path.is_dir():
             raise InputError(f"drive {drive.path} is not a folder: check that it is mounted")
 

@@ -65,6 +65,10 @@ class DriveHealth:
         at_once = self.backlog * min(1.0, self.readers / self._reads)
         return now - self._heard_at - 2 * at_once / self.rate
 
+    def excuse(self, seconds: float, now: float) -> None:
+        """The router itself stood still for that long, and so may the reader have."""
+        self._heard_at = min(now, self._heard_at + seconds)
+
     def overdue(self, now: float) -> bool:
         return self.silence(now) > _PATIENCE_S
 

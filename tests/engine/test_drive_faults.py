@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -129,3 +130,19 @@ def test_reads_move_off_a_drive_that_slows_in_a_prefill(wide, wide_digest, tmp_p
     assert result.logits_sha256 == wide_digest
     slow, fast = (drive["bytes_read"] for drive in result.stats["drives"])
     assert slow < fast / 3
+
+
+def test_a_pause_of_all_processes_is_not_blamed_on_the_drive(wide, wide_digest):
+    with Engine(wide, [f"{wide},limit=100MB/s"], cache=0, read_deadline=1) as engine:
+        generation = engine.stream(PROMPT, max_new=12, ignore_eos=True)
+        pieces = iter(generation)
+        next(pieces)
+        processes = family()
+        processes[f"reader of {wide}"].suspend()
+        time.sleep(0.1)  # so that reads are outstanding
+        processes["router"].suspend()
+        time.sleep(2)
+        processes["router"].resume()
+        time.sleep(0.1)
+        processes[f"reader of {wide}"].resume()
+        assert generation.result().logits_sha256 == wide_digest

@@ -127,6 +127,8 @@ def test_drives_may_each_hold_some_shards(model, tmp_path):
 def test_drives_that_are_absent_empty_or_of_other_weights(model, tmp_path, capsys):
     with pytest.raises((InputError, ModelError), match="mounted"):
         open_model(model, [Drive(tmp_path / "absent")])
+    with pytest.raises(InputError, match="given twice"):
+        open_model(model, [Drive(model), Drive(model)])
     (tmp_path / "empty").mkdir()
     assert open_model(model, [Drive(model), Drive(tmp_path / "empty")]).drives == (Drive(model),)
     assert "empty is absent or holds none" in capsys.readouterr().err
