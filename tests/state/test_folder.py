@@ -29,7 +29,9 @@ def found(folder, token):
 
 
 def reused(model, folder, **options):
-    with Engine(model, state_dir=folder, **{"backend": "native", **options}) as engine:
+    with Engine(
+        model, state_dir=folder, **{"backend": "native", "threads": 1, **options}
+    ) as engine:
         return engine.generate(PROMPT, max_new=2).stats["prefill"]["cached_tokens"]
 
 

@@ -73,7 +73,9 @@ def test_an_answer_resumes_when_its_drive_is_back(models, tmp_path):
 
 def test_saved_answers_go_to_the_same_request_and_to_one_request_each(models, tmp_path):
     options = {"sampling": WARM, "ignore_eos": True}
-    with Engine(models["granite"], backend="native", sequences=2, state_dir=tmp_path) as engine:
+    with Engine(
+        models["granite"], backend="native", threads=1, sequences=2, state_dir=tmp_path
+    ) as engine:
         streams = [engine.stream(PROMPT, max_new=4000, **options) for _ in range(2)]
         for stream in streams:
             for _ in zip(range(8), stream, strict=False):
@@ -94,7 +96,7 @@ def test_saved_answers_go_to_the_same_request_and_to_one_request_each(models, tm
 
 
 def test_an_answer_that_met_a_stop_string_is_not_left_to_resume(models, tmp_path):
-    with Engine(models["granite"], backend="native", state_dir=tmp_path) as engine:
+    with Engine(models["granite"], backend="native", threads=1, state_dir=tmp_path) as engine:
         text = engine.generate(PROMPT, max_new=20, ignore_eos=True).text
         stopped = engine.generate(PROMPT, max_new=4000, ignore_eos=True, stop=text[-4:-1])
     assert stopped.finish_reason == "stop"
@@ -103,8 +105,12 @@ def test_an_answer_that_met_a_stop_string_is_not_left_to_resume(models, tmp_path
 
 def test_resuming_needs_a_folder_and_says_when_there_was_nothing(models, tmp_path):
     args = ["run", models["granite"], "--prompt", "Hello", "--max-new", 2, "--resume"]
+    args += ["--backend", "native", "--threads", 1]
     assert "--state-dir" in refusal(*args)
-    with Engine(models["granite"]) as engine, pytest.raises(InputError, match="state_dir"):
+    with (
+        Engine(models["granite"], backend="native") as engine,
+        pytest.raises(InputError, match="state_dir"),
+    ):
         engine.stream(PROMPT, resume=True)
     done = run_cli(*args, "--state-dir", tmp_path)
     assert done.returncode == 0 and "began anew" in done.stderr

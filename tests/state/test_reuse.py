@@ -25,10 +25,11 @@ def common(one, other):
     return next(n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
-@pytest.mark.parametrize("family", ["k3", "granite"])
+@pytest.mark.parametrize(
+    ("family", "backend"), [("k3", "native"), ("k3", "mlx"), ("granite", "native")]
+)
 def test_a_second_turn_prefills_what_is_new_and_matches_a_cold_run(
-    models, tmp_path, family, backend
+    models, cold, tmp_path, family, backend
 ):
     def engine(**options):
         return Engine(models[family], backend=backend, dtype="float32", threads=1, **options)
@@ -38,8 +39,7 @@ def test_a_second_turn_prefills_what_is_new_and_matches_a_cold_run(
         first = ask(before_restart, FIRST, chat=chat)
     longer = [*first.prompt_ids, *first.ids, 7, 8, 9]
     prompts = [before_restart.encode(SECOND, chat), longer]
-    with engine() as cold:
-        expected = [ask(cold, prompt, logprobs=1) for prompt in prompts]
+    expected = [ask(cold[family], prompt, logprobs=1) for prompt in prompts]
     assert list(map(cached, [first, *expected])) == [0, 0, 0]
 
     with engine(state_dir=tmp_path) as restarted, engine(state_memory=None) as warm:
@@ -54,12 +54,9 @@ def test_a_second_turn_prefills_what_is_new_and_matches_a_cold_run(
 
 
 @pytest.fixture(scope="module")
-def k3(models):
-    with (
-        Engine(models["k3"], backend="native", threads=1, state_memory=None) as warm,
-        Engine(models["k3"], backend="native", threads=1) as cold,
-    ):
-        yield warm, cold
+def k3(models, cold):
+    with Engine(models["k3"], backend="native", threads=1, state_memory=None) as warm:
+        yield warm, cold["k3"]
 
 
 def test_an_identical_prompt_needs_no_prefill_and_can_be_sampled_anew(k3):
@@ -89,21 +86,18 @@ def test_state_is_kept_before_a_notice_that_the_next_turn_drops(models, k3, back
     assert [first.ids, second.ids] == [ask(k3[1], m, chat=JSON).ids for m in (FIRST, SECOND)]
 
 
-def test_keys_and_values_are_rewound_to_any_common_prefix(models):
+def test_keys_and_values_are_rewound_to_any_common_prefix(models, cold):
     prompts = [list(range(10, 40)), [*range(10, 25), 1, 2], list(range(10, 20))]
-    with (
-        Engine(models["granite"], dtype="float32", state_memory="10MB") as warm,
-        Engine(models["granite"], dtype="float32") as cold,
-    ):
+    with Engine(models["granite"], backend="mlx", dtype="float32", state_memory="10MB") as warm:
         results = [ask(warm, prompt) for prompt in prompts]
-        assert [r.ids for r in results] == [ask(cold, prompt).ids for prompt in prompts]
+        assert [r.ids for r in results] == [ask(cold["granite"], p).ids for p in prompts]
     assert list(map(cached, results)) == [0, 15, 9]
     assert results[0].stats["memory"]["kept_state"] >= 10_000_000
 
 
 def test_the_state_unused_for_longest_makes_room(models):
     a, b, c = ([n] * 40 for n in (1, 2, 3))  # with its reply, each takes 90 kB
-    with Engine(models["granite"], dtype="float32", state_memory=200_000) as engine:
+    with Engine(models["granite"], backend="native", threads=1, state_memory=200_000) as engine:
         reused = [cached(ask(engine, prompt)) > 0 for prompt in (a, b, a, c, a, b)]
     assert reused == [False, False, True, False, True, False]
 

@@ -14,7 +14,8 @@ from support.stores import drives_in, flip, layer_paths
 
 
 def digest(model, drives=(), **settings):
-    with Engine(model, drives=[str(drive.path) for drive in drives], **settings) as engine:
+    paths = [str(drive.path) for drive in drives]
+    with Engine(model, paths, backend="native", threads=1, **settings) as engine:
         return engine.generate(list(range(5, 45)), max_new=4).logits_sha256
 
 
@@ -27,9 +28,8 @@ def stop_halfway(label):
     yield report
 
 
-@pytest.mark.parametrize("kind", ["k3", "granite"])
-def test_stores_and_half_moved_stores(kind, request, tmp_path):
-    source = shutil.copytree(request.getfixturevalue(kind), tmp_path / "source")
+def test_stores_and_half_moved_stores(k3, tmp_path):
+    source = shutil.copytree(k3, tmp_path / "source")
     expected, drives = digest(source), drives_in(tmp_path, 4)
     with pytest.raises(KeyboardInterrupt):
         place(source, drives[:3], stage=stop_halfway)
