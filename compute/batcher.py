@@ -6,8 +6,7 @@ they were taken, and never from the clock.
 
 from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +28,11 @@ from deltafin_pipe.compute.state.keeper import Keeper
 _NOTHING = Keeping()
 
 
+class Inbox(Protocol):
+    def empty(self) -> bool: ...
+    def get(self) -> Submit | Cancel: ...
+
+
 class _Step(NamedTuple):
     """A pass and the sequences in it. A parked step may be one that has not begun."""
 
@@ -40,15 +44,18 @@ class Batcher:
     def __init__(
         self,
         runtime: Runtime,
-        inbox: "SimpleQueue[Submit | Cancel]",
+        inbox: Inbox,
         send: Callable[[object], None],
         rows_per_pass: int,
         sequences: int,
         keeping: Keeping = _NOTHING,
+        bind: Callable[[int], int] = int,
     ) -> None:
+        """Among several ranks, `bind` gives rank 0's decision in place of this one's."""
+        self._bind = bind
         self._runtime, self._inbox, self._send = runtime, inbox, send
         self._rows_per_pass, self._most = rows_per_pass, sequences
-        self._ledger = Ledger(runtime.family.layout, runtime.slabs)
+        self._ledger = Ledger(runtime.family.layout, runtime.slabs, runtime.experts.owned)
         self._keeper = Keeper(runtime.ops, keeping)
         self._waiting: deque[Submit] = deque()
         self._running: list[Sequence] = []
@@ -88,7 +95,7 @@ class Batcher:
         while self._waiting and len(self._running) < self._most:
             if not any(sequence.prefilling for sequence in self._running):
                 self._ledger.begin_prefill()
-            sequence = Sequence(self._waiting.popleft(), self._runtime.slabs.counters())
+            sequence = Sequence(self._waiting.popleft(), self._runtime.slabs.counters(), self._bind)
             self._running.append(sequence)
             for token in self._keeper.begin(sequence):
                 self._send(token)
@@ -172,7 +179,7 @@ class Batcher:
             token = None
             if not sequence.finish_reason:
                 token = sequence.advance(logits, routes[:, forward.rows[place]])
-            if prefills[place] and np.isfinite(logits).all():
+            if prefills[place] and sequence.are_finite(logits):
                 last = logits[-1] if len(logits) else None
                 self._keeper.prefilled(sequence, forward.forks.get(place), last)
             if token:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltafin_pipe.compute.backends.base import Array, Backend, Expert, Ids
 from deltafin_pipe.compute.families.base import Family
@@ -10,9 +11,12 @@ from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.messages import Lent
+from deltafin_pipe.readers.tensors import Floats
 
 
 class StreamingExperts:
+    """`owned`, `_select`, `_picks` and `_complete` differ where ranks share the experts."""
+
     def __init__(
         self,
         family: Family,
@@ -27,6 +31,7 @@ class StreamingExperts:
         self._planes = [planes[role] for role in ("gate", "up", "down")]
         self._offsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
         self.routes: list[Ids] = []  # [T, K] for each layer so far; the pass takes them away
+        self.owned: NDArray[np.bool_] = np.ones(self._layout.experts.per_layer, bool)
 
     def route(self, layer: int, x: Array) -> Callable[[Array], Array]:
         ops, gate, rows = self._ops, self._family.gate(layer), x.shape[0]
@@ -37,9 +42,9 @@ class StreamingExperts:
         if self._mailbox:
             self._mailbox.write(layer, sample[0])
         bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
-        chosen, weights = self._family.select(logits, bias)
+        chosen, weights = self._select(logits, bias)
         self.routes.append(chosen)
-        picks = _picks_by_slab(chosen, self._layout.first_expert(layer))
+        picks = self._picks(chosen, self._layout.first_expert(layer))
 
         def borrow() -> Iterator[Sequence[Lent]]:
             return self._slabs.borrow(list(picks), layer, rows)
@@ -52,9 +57,18 @@ class StreamingExperts:
         def run(inputs: Array) -> Array:
             landed = ([self._expert(x, picks[x.slab]) for x in w] for w in waves or borrow())
             outputs = ops.experts(inputs, self._family.top_k, self._family.expert_form, landed)
-            return ops.combine(outputs, weights)
+            return ops.combine(self._complete(outputs, chosen), weights)
 
         return run
+
+    def _select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
+        return self._family.select(logits, bias)
+
+    def _picks(self, chosen: Ids, first_slab: int) -> dict[int, Ids]:
+        return _picks_by_slab(chosen, first_slab)
+
+    def _complete(self, outputs: Array, chosen: Ids) -> Array:
+        return outputs
 
     def _expert(self, lent: Lent, picks: Ids) -> Expert:
         if lent.slot < 0:

@@ -1,6 +1,7 @@
 """Counting what the passes used, for statistics and for the usage record."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.messages import Counts
@@ -10,7 +11,9 @@ from deltafin_pipe.readers.messages import Account, Counters
 
 
 class Ledger:
-    def __init__(self, layout: Layout, slabs: SlabClient) -> None:
+    def __init__(self, layout: Layout, slabs: SlabClient, owned: NDArray[np.bool_]) -> None:
+        """Only the experts that are `owned` count."""
+        self._owned = owned
         self._slabs, self._per_layer = slabs, layout.experts.per_layer
         self._usage = np.zeros(layout.expert_slabs, np.int64)
         self._prefilled = np.zeros(layout.expert_slabs, bool)
@@ -22,7 +25,7 @@ class Ledger:
     def count_pass(self, account: Account, routes: Ids) -> None:
         """`routes` is [layers, T, K]."""
         first = np.arange(len(routes))[:, None, None] * self._per_layer
-        slabs, uses = np.unique(routes + first, return_counts=True)
+        slabs, uses = np.unique((routes + first)[self._owned[routes]], return_counts=True)
         totals = self._slabs.totals
         totals[f"{account}.passes"] += 1
         totals[f"{account}.layer_passes"] += len(routes)

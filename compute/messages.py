@@ -49,6 +49,19 @@ class Keeping(NamedTuple):
     saved: SavedState | None = None
 
 
+class Share(NamedTuple):
+    """This machine's part, where there are several."""
+
+    rank: int
+    size: int
+    owners: Sequence[int]  # the rank of each expert, in every layer
+    patience: float  # seconds within which the main process notices a lost rank
+
+    @property
+    def owned(self) -> frozenset[int]:
+        return frozenset(n for n, owner in enumerate(self.owners) if owner == self.rank)
+
+
 class Load(NamedTuple):
     """Main -> compute. Answered by Progress, then Loaded."""
 
@@ -62,6 +75,7 @@ class Load(NamedTuple):
     predict: bool
     trace: Path | None
     keeping: Keeping = Keeping()
+    share: Share | None = None
 
 
 class Loaded(NamedTuple):
@@ -93,6 +107,10 @@ class Submit(NamedTuple):
 class Cancel(NamedTuple):
     request: int
     answered: bool = False  # it met a stop string, so there is nothing to resume
+
+
+class Wake(NamedTuple):
+    """Main -> compute, on the ranks after the first: rank 0 has a Submit or a Cancel to share."""
 
 
 class Counts(NamedTuple):

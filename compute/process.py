@@ -2,11 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from deltafin_pipe.compute.backends.choose import choose_hardware, make_backend
 from deltafin_pipe.compute.backends.traced import trace_backend
-from deltafin_pipe.compute.batcher import Batcher
+from deltafin_pipe.compute.batcher import Batcher, Inbox
 from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.forward import Runtime
 from deltafin_pipe.compute.mailbox import Mailbox
@@ -23,19 +24,29 @@ def serve(main: Channel) -> None:
     hardware = choose_hardware(*main.receive())
     main.send(hardware)
     load: Load = main.receive()
-    runtime = _load(load, hardware, main)
+    queue: SimpleQueue[Submit | Cancel] = SimpleQueue()
+    inbox: Inbox = queue
+    bind: Callable[[int], int] = int
+    experts: Callable[..., StreamingExperts] = StreamingExperts
+    if load.share:
+        from deltafin_pipe.compute.cluster.joining import join
+
+        lockstep, experts = join(load.share, queue)
+        inbox, bind = lockstep, lockstep.bind
+    runtime = _load(load, hardware, main, experts)
     main.send(Loaded(runtime.ops.device))
-    inbox: SimpleQueue[Submit | Cancel] = SimpleQueue()
 
     def listen() -> None:
         while True:
-            inbox.put(main.receive())
+            queue.put(main.receive())
 
     threading.Thread(target=listen, daemon=True).start()
-    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping).run()
+    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping, bind).run()
 
 
-def _load(load: Load, hardware: Hardware, main: Channel) -> Runtime:
+def _load(
+    load: Load, hardware: Hardware, main: Channel, experts: Callable[..., StreamingExperts]
+) -> Runtime:
     family, ring = load.family, Ring(load.ring)
     ops = make_backend(hardware, ring, load.threads)
     tracer = Tracer(load.trace, "compute") if load.trace else None
@@ -53,7 +64,7 @@ def _load(load: Load, hardware: Hardware, main: Channel) -> Runtime:
 
     trunk.load(ring, report)
     mailbox = Mailbox(ring, family.hidden_size) if load.predict else None
-    return Runtime(family, ops, slabs, trunk, StreamingExperts(family, ops, trunk, slabs, mailbox))
+    return Runtime(family, ops, slabs, trunk, experts(family, ops, trunk, slabs, mailbox))
 
 
 if __name__ == "__main__":

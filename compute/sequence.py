@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +22,9 @@ _NOT_FINITE = (
 
 
 class Sequence:
-    def __init__(self, submit: Submit, counters: Counters) -> None:
-        self.submit, self.counters_at_start = submit, counters
+    def __init__(self, submit: Submit, counters: Counters, bind: Callable[[int], int]) -> None:
+        """`bind` has the last word on whatever is decided from the logits."""
+        self.submit, self.counters_at_start, self._bind = submit, counters, bind
         self.tokens = list(submit.prompt)
         self.choices: list[Choice] = []
         self.state = State()
@@ -64,9 +66,12 @@ class Sequence:
         fork = submit.keep_at - start if start < submit.keep_at < start + len(ids) else 0
         return Feed(self.state, ids, logits, fork)
 
+    def are_finite(self, logits: Floats) -> bool:
+        return bool(self._bind(int(np.isfinite(logits).all())))
+
     def advance(self, logits: Floats, routes: Ids) -> Token | None:
         """Take the outcome of a pass. There is a token unless more of the prompt is left."""
-        if not np.isfinite(logits).all():
+        if not self.are_finite(logits):
             self.finish_reason, self.error = "error", _NOT_FINITE
             return None
         if self.submit.record_routes:
@@ -79,6 +84,7 @@ class Sequence:
         submit, row = self.submit, np.ascontiguousarray(logits)
         self._digest.update(row.data)
         token = Sampler(replace(submit.sampling, seed=self.seed)).choose(row, len(self.tokens))
+        token = self._bind(token)
         if submit.logprobs is None:
             return self._append(Choice(token, None, ()))
         return self._append(Choice(token, *log_probabilities(row, token, submit.logprobs)))

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from deltafin_pipe.cluster import group
 from deltafin_pipe.compute.messages import Recording, Submit
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.generation import Generation, Result
@@ -20,6 +21,7 @@ from deltafin_pipe.memory import Workload
 from deltafin_pipe.model import Model, open_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import EngineError, InputError
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.units import parse_size
 from deltafin_pipe.settings import Settings
 from deltafin_pipe.stats import Setup
@@ -27,6 +29,9 @@ from deltafin_pipe.stores.usage import record_usage
 from deltafin_pipe.supervisor import Supervisor
 from deltafin_pipe.text import ChatOptions, load_codec
 from deltafin_pipe.tuning.saved import with_tuning
+
+if TYPE_CHECKING:
+    from deltafin_pipe.cluster.rank import Rank
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages in OpenAI's shape."""
@@ -42,7 +47,8 @@ class Engine:
     """A model and the processes that run it. Several threads may generate at once.
 
     The constructor checks the model and the drives. The processes start with `load`, or with the
-    first request, and end with `close` or the `with` block.
+    first request, and end with `close` or the `with` block. With MLX_RANK and MLX_HOSTFILE set, it
+    also waits for the other ranks. Rank 0 then takes the requests, and the others `follow`.
 
     model          a folder or a Hugging Face id; by default a small demonstration model
     drives         folders that hold all or part of it, as `Drive`s or as `--drive` takes them
@@ -61,7 +67,7 @@ class Engine:
                    only what is new; 0 keeps none, and None chooses a size
     state_dir      also keep that state in this folder, and save long generations there as they go
     state_disk     the most that `state_dir` may hold; by default 20 GB
-    read_deadline  seconds to wait for a silent drive that no other can replace
+    read_deadline  seconds to wait for a silent drive that no other can replace, or a silent rank
     verify_reads   check a store's sums as reads arrive
     trace          write a Perfetto trace to this file
     """
@@ -103,7 +109,7 @@ class Engine:
             context=context,
             sequences=sequences,
             state_memory=_size(state_memory),
-            state_dir=None if state_dir is None else Path(state_dir).expanduser().absolute(),
+            state_dir=None if state_dir is None else user_path(state_dir),
             state_disk=_STATE_DISK if (disk := _size(state_disk)) is None else disk,
             read_deadline=read_deadline,
             verify_reads=verify_reads,
@@ -111,7 +117,8 @@ class Engine:
         )
         if isinstance(drives, str | os.PathLike | Drive):
             drives = [drives]
-        self._model = with_tuning(open_model(model, [_drive(drive) for drive in drives]))
+        members, drives = group(), [_drive(drive) for drive in drives]
+        self._model = with_tuning(open_model(model, drives, share=bool(members)))
         self._codec = load_codec(self._model.folder, self._model.config)
         if context is not None and context > self._model.family.context:
             raise InputError(
@@ -127,6 +134,12 @@ class Engine:
         self._closed = False
         self._loading = threading.Lock()
         self._requests = count()
+        self._rank: Rank | None = None
+        if members:
+            from deltafin_pipe.cluster import rank
+
+            self._rank = rank.Rank(members, self._model, self._settings)
+            self._shut_down = weakref.finalize(self, self._rank.leave)
 
     def __enter__(self) -> "Engine":
         return self
@@ -169,6 +182,12 @@ class Engine:
         if prompt_tokens is not None:
             context = context or min(prompt_tokens + max_new, self._model.family.context)
         self._load(context, prompt_tokens, 0, progress)
+
+    def follow(self) -> None:
+        """On a rank after the first: do its share of rank 0's requests, until rank 0 closes."""
+        if not self._rank or self._rank.leads:
+            raise InputError("only the ranks after the first follow: use generate or stream")
+        self._rank.follow(lambda: self._load(None, None, 0, None)[0])
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """The whole of `stream`, which lists the options."""
@@ -231,6 +250,8 @@ class Engine:
         stop: Sequence[str] = (),
         progress: Progress | None = None,
     ) -> Generation:
+        if self._rank and not self._rank.leads:
+            raise InputError("only rank 0 takes requests: on the others, call follow")
         if not isinstance(submit.max_new, int) or submit.max_new < 1:
             raise InputError(f"max_new is {submit.max_new!r}: it must be 1 or more")
         if submit.logprobs is not None and (
@@ -299,7 +320,8 @@ class Engine:
             predict=settings.predict,
             drives=len(model.drives),
         )
-        supervisor = Supervisor(model, settings, work, progress)
+        supervise = self._rank.supervise if self._rank else Supervisor
+        supervisor = supervise(model, settings, work, progress)
         self._shut_down = weakref.finalize(self, _shut_down, supervisor, self._model)
         return supervisor, Setup(
             hardware=supervisor.hardware,
@@ -309,6 +331,7 @@ class Engine:
             plan=supervisor.plan,
             drives=model.drives,
             load_s=self._open_s + time.monotonic() - began,
+            owners=self._rank.owners if self._rank else (),
         )
 
 

@@ -45,6 +45,7 @@ class Workload:
     ring: int | None = None
     predict: bool = True
     drives: int = 1
+    owned: int | None = None  # of each layer's experts, for one of several ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +113,10 @@ def _plan_pool(
     }
     transient = _streaming_bytes(hardware, matrices)
     row = family.row_bytes(item) * (2 if hardware.backend == "mlx" else 1)  # lazy: frees late
+    if work.owned:  # the exchange copies the experts' outputs: with MLX, to the host and back
+        row += (
+            4 * family.top_k * family.expert_form.down.rows * (1 + 2 * (hardware.backend == "mlx"))
+        )
     fewest_slots, wanted_slots = _ring_slots(family, work)
     rows = min(work.prefill_rows or context, work.prompt or context * work.sequences)
     fewest_rows = rows if work.prefill_rows else 1
@@ -145,7 +150,7 @@ def _plan_pool(
     parts["trunk"] = total - streamed_bytes
     room = 0 if streamed else spare - total
     cache_slots = min(
-        layout.expert_slabs, (room if work.cache is None else min(room, work.cache)) // slot
+        owned_slabs(family, work), (room if work.cache is None else min(room, work.cache)) // slot
     )
     parts["cache"] = cache_slots * slot
     return MemoryPlan(
@@ -184,7 +189,7 @@ def _add_host(
         read = _choose_streamed(lacking, spare, slots_for)
     parked = [s for name in card.streamed - {w.name for w in read} for s in layout.tiles(name)]
     wanted = layout.expert_slabs if work.cache is None else work.cache // slot
-    wanted = min(wanted, layout.expert_slabs) - card.cache_slots
+    wanted = min(wanted, owned_slabs(family, work)) - card.cache_slots
     cache_slots = 0 if read else min(wanted, spare - len(parked))
     slots = {"ring": ring_slots, "trunk": len(parked), "cache": cache_slots}
     return replace(
@@ -202,6 +207,11 @@ def _add_host(
         frames=card.cache_slots,
         parked=frozenset(parked),
     )
+
+
+def owned_slabs(family: Family, work: Workload) -> int:
+    experts = family.layout.experts
+    return len(experts.layers) * (work.owned or experts.per_layer)
 
 
 def _ring_slots(family: Family, work: Workload) -> tuple[int, int]:
@@ -237,9 +247,11 @@ def _fixed_working_bytes(family: Family, hardware: Hardware, work: Workload, con
     if hardware.backend == "native":
         return logits
     scores = 3 * 4 * family.attention_heads() * min(_SCORE_ROWS, context) * context
-    # A float32 product makes a float32 copy of a narrower matrix.
-    widened = max(w.form.rows * w.form.cols * 4 for w in family.layout.trunk.values())
-    return logits + scores + (widened if hardware.item == 4 else 0)
+    # A float32 product makes a float32 copy of a narrower matrix, and CUDA decodes a quantised one.
+    forms = [weight.form for weight in family.layout.trunk.values()]
+    if hardware.item == 2:
+        forms = [f for f in forms if hardware.device == "cuda" and f.encoding.kind != "float"]
+    return logits + scores + max((f.rows * f.cols * hardware.item for f in forms), default=0)
 
 
 def _streaming_bytes(hardware: Hardware, matrices: list[Weight]) -> int:

@@ -1,5 +1,6 @@
 """A request's statistics, as `--json` prints them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Setup(NamedTuple):
     plan: MemoryPlan
     drives: Sequence[Drive]
     load_s: float
+    owners: Sequence[int] = ()  # the rank of each expert, where there are several
 
 
 class Timing(NamedTuple):
@@ -62,6 +64,7 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0)
             "fetched": total("prediction.fetched"),
             "cancelled": total("prediction.cancelled"),
         },
+        "experts_by_rank": _by_rank(setup.owners),
         "reads_moved": total("reads_moved"),
         "drives": [
             {
@@ -81,6 +84,11 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0)
         },
         "gpu_memory": dict(setup.plan.card) or None,
     }
+
+
+def _by_rank(owners: Sequence[int]) -> list[int] | None:
+    counts = Counter(owners)
+    return [counts[rank] for rank in range(max(owners) + 1)] if owners else None
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -21,10 +21,11 @@ from deltafin_pipe.compute.messages import (
     Keeping,
     Load,
     Loaded,
+    Share,
     Submit,
 )
 from deltafin_pipe.keeping import open_saved_state, plan_with_state
-from deltafin_pipe.memory import MemoryPlan, Workload, default_budget
+from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, owned_slabs
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.channel import channel_pair
 from deltafin_pipe.readers.child import Child
@@ -47,11 +48,12 @@ class Supervisor:
     hardware: Hardware
     plan: MemoryPlan
     device: str
+    share: Share | None = None
 
     def __init__(
         self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
     ) -> None:
-        self._settings = settings
+        self._settings, self.sequences = settings, settings.sequences
         self._children: list[Child] = []
         self._lock = threading.Lock()
         self._loading: SimpleQueue[Any] = SimpleQueue()
@@ -64,26 +66,24 @@ class Supervisor:
             begin_trace(settings.trace)
         self._awake.hold(True)
         try:
-            self._start(model, work)
-            while not isinstance(message := self._loading.get(), Loaded):
-                if isinstance(message, Failed):
-                    raise EngineError(message.reason)
-                report(message.done, message.total)
+            self._load(model, work, report)
         except BaseException:
             self.close()
             raise
-        self.device = message.device
         with self._lock:
             self._sinks.pop(None, None)
             self._awake.hold(False)
 
     def submit(self, submit: Submit, sink: Sink) -> None:
+        self.listen(submit.request, sink)
+        self._send(submit)
+
+    def listen(self, request: int, sink: Sink) -> None:
         with self._lock:
             if self.failure:
                 raise EngineError(self.failure)
-            self._sinks[submit.request] = sink
+            self._sinks[request] = sink
             self._awake.hold(True)
-        self._send(submit)
 
     def cancel(self, request: int, answered: bool = False) -> None:
         self._send(Cancel(request, answered))
@@ -98,9 +98,26 @@ class Supervisor:
         if self._watcher is None:
             self._stop_children()
         elif self._watcher is not threading.current_thread():
-            with suppress(OSError):
-                self._compute.channel.socket.shutdown(socket.SHUT_RDWR)  # wakes the watcher
+            self._wake_watcher()
             self._watcher.join()
+
+    def _wake_watcher(self) -> None:
+        with suppress(OSError):
+            self._compute.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def _load(self, model: Model, work: Workload, report: Callable[[int, int], None]) -> None:
+        self._start(model, work)
+        while not isinstance(message := self._loading.get(), Loaded):
+            if isinstance(message, Failed):
+                raise EngineError(message.reason)
+            report(message.done, message.total)
+        self.device = message.device
+
+    def _plan(self, model: Model, budget: int, work: Workload) -> tuple[MemoryPlan, int]:
+        family = model.family
+        plan, kept = plan_with_state(family, self.hardware, budget, work, self._settings)
+        _note_plan(plan, work, family.layout.slot_bytes, owned_slabs(family, work))
+        return plan, kept
 
     def _start(self, model: Model, work: Workload) -> None:
         settings, family = self._settings, model.family
@@ -116,9 +133,8 @@ class Supervisor:
             available = limits.available_memory()
             self.hardware = self._choose_hardware()
             budget = _budget(settings.memory, available, self.hardware)
-            plan, kept = plan_with_state(family, self.hardware, budget, work, settings)
+            plan, kept = self._plan(model, budget, work)
             self.plan = plan
-            _note_plan(plan, work, family.layout.slot_bytes, family.layout.expert_slabs)
             slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
             self._send(
@@ -128,11 +144,12 @@ class Supervisor:
                     router_fd=to_router.fileno(),
                     streamed=plan.streamed,
                     rows_per_pass=plan.rows_per_pass,
-                    sequences=settings.sequences,
+                    sequences=self.sequences,
                     threads=settings.threads or limits.usable_cores(),
                     predict=plan.predict,
                     trace=settings.trace,
                     keeping=Keeping(kept, open_saved_state(model, self.hardware, settings)),
+                    share=self.share,
                 )
             )
             setup = RouterSetup(
@@ -144,6 +161,7 @@ class Supervisor:
                 cache_slots=plan.cache_slots,
                 frames=plan.frames,
                 parked=plan.parked,
+                owned=self.share.owned if self.share else None,
                 predict=plan.predict,
                 verify=settings.verify_reads,
                 read_deadline=settings.read_deadline,

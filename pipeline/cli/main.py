@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from deltafin_pipe.cluster import is_rank
 from deltafin_pipe.readers.errors import DeltafinError
 from deltafin_pipe.readers.logs import log
 
@@ -18,6 +19,7 @@ COMMANDS = (
     "chat",
     "serve",
     "batch",
+    "cluster",
     "plan",
     "doctor",
     "pull",
@@ -37,6 +39,10 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
+        if is_rank():
+            from deltafin_pipe.cli.cluster import on_this_rank
+
+            return on_this_rank(command, cmd_name)
         return command
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from deltafin_pipe import cluster
 from deltafin_pipe.cli.options import DRIVE, Parsed, drive_option, group, log_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
@@ -15,6 +16,7 @@ from deltafin_pipe.readers.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from deltafin_pipe.stores.placing import Outcome
+    from deltafin_pipe.stores.planning import Options
 
 _ALL = 2**62
 
@@ -71,7 +73,6 @@ def command(
     """
     from deltafin_pipe.stores import known
     from deltafin_pipe.stores.placing import place
-    from deltafin_pipe.stores.planning import Options
 
     if forget:
         if model is None or drives or add or retire or dry_run:
@@ -82,7 +83,7 @@ def command(
     outcome = place(
         model,
         drives,
-        Options(**options),
+        planning_options(options),
         add=add,
         retire=[drive.path for drive in retire],
         sources=[drive.path for drive in sources],
@@ -90,6 +91,17 @@ def command(
         stage=partial(progress_bar, in_bytes=True),
     )
     show(outcome, dry_run, as_json)
+
+
+def planning_options(options: dict[str, Any]) -> "Options":
+    """One of several ranks writes only its share."""
+    from deltafin_pipe.stores.planning import Options
+
+    if not (members := cluster.group()):
+        return Options(**options)
+    from deltafin_pipe.cluster.placing import agree_on_share
+
+    return Options(**options, experts=partial(agree_on_share, members, replan=options["replan"]))
 
 
 def show(outcome: "Outcome", dry_run: bool, as_json: bool) -> None:
@@ -111,6 +123,7 @@ def show(outcome: "Outcome", dry_run: bool, as_json: bool) -> None:
     ]
     if as_json:
         facts = {"copies": plan.copies, "whole_experts": plan.whole_experts, "drives": drives}
+        facts["experts"] = plan.experts
         click.echo(json.dumps({"model": outcome.name, "dry_run": dry_run, **facts}))
         return
     rows = [["Drive", "Speed", "Share", "Extra", "Store", "To write" if dry_run else "Written"]]
@@ -123,5 +136,7 @@ def show(outcome: "Outcome", dry_run: bool, as_json: bool) -> None:
         click.echo("  ".join([path.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
     copies = "one copy" if plan.copies == 1 else f"{plan.copies} copies"
     form = "whole experts" if plan.whole_experts else "striped"
+    if plan.experts is not None:
+        form += f", {len(plan.experts)} of each layer's experts"
     state = "would be placed" if dry_run else "is placed"
     click.echo(f"{outcome.name} {state}: {copies}, {form}.")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from deltafin_pipe.cli.options import drive_option
-from deltafin_pipe.cli.place import plan_options, show
+from deltafin_pipe.cli.place import plan_options, planning_options, show
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
 
@@ -29,11 +29,10 @@ def command(
     No disk gets a second copy. If this is interrupted, run it again. HF_TOKEN and HF_ENDPOINT
     apply as usual.
     """
-    from deltafin_pipe.stores.planning import Options
     from deltafin_pipe.stores.pulling import pull
 
     stage = partial(progress_bar, in_bytes=True)
     outcome = pull(
-        repo, drives, Options(**options), revision=revision, dry_run=dry_run, stage=stage
+        repo, drives, planning_options(options), revision=revision, dry_run=dry_run, stage=stage
     )
     show(outcome, dry_run, as_json)

@@ -29,6 +29,9 @@ def describe_stats(stats: dict[str, Any]) -> str:
     if card := stats["gpu_memory"]:
         trunk, cache = format_size(card["trunk"]), format_size(card["cache"])
         lines.insert(2, f"GPU memory  {trunk} of trunk kept, {cache} of cache")
+    if shares := stats["experts_by_rank"]:
+        owned = " + ".join(map(str, shares))
+        lines.insert(1, f"ranks       {owned} experts a layer; memory and reads are rank 0's")
     lines += [
         f"drive       {drive['path']}: {format_size(drive['bytes_read'])}, {drive['readers']} "
         f"readers, {'direct' if drive['direct_io'] else 'buffered'}, last in "

@@ -18,8 +18,11 @@ _Place = TypeVar("_Place")
 class ExpertCache(Generic[_Place]):
     """Keys are expert slabs: layer position * `per_layer` + expert."""
 
-    def __init__(self, slots: int, layers: int, per_layer: int, frames: int = 0) -> None:
-        self._per_layer = per_layer
+    def __init__(
+        self, slots: int, layers: int, per_layer: int, frames: int = 0, owned: int | None = None
+    ) -> None:
+        """One of several ranks is asked for only `owned` of a layer's experts."""
+        self._per_layer, self._owned = per_layer, owned or per_layer
         self._shares = [slots * (n + 1) // layers - slots * n // layers for n in range(layers)]
         self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
         self._scores = [0.0] * (layers * per_layer)
@@ -40,7 +43,7 @@ class ExpertCache(Generic[_Place]):
 
     def pins(self, slab: int) -> bool:
         """Whether its layer has room for every expert, so that none is ever evicted."""
-        return not self._has_frames and self._shares[slab // self._per_layer] >= self._per_layer
+        return not self._has_frames and self._shares[slab // self._per_layer] >= self._owned
 
     def frame(self, slab: int) -> tuple[int, bool] | None:
         """Its frame, if it has one, and whether that is for good."""
@@ -48,7 +51,7 @@ class ExpertCache(Generic[_Place]):
         framed = self._framed[layer]
         if slab not in framed:
             return None
-        return framed[slab], len(framed) + len(self._free_frames[layer]) >= self._per_layer
+        return framed[slab], len(framed) + len(self._free_frames[layer]) >= self._owned
 
     def give_frame(self, slab: int) -> int:
         """The frame that an expert which was just read is to be kept in, or -1."""

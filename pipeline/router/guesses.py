@@ -6,7 +6,7 @@ is wrong. So a guess is taken when its chance times the idle time that it uses o
 of the chance times its overhang. Chances by rank and the gap are both learnt during the run.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -34,11 +34,15 @@ class GuessPolicy:
         usual = self._gap.get(account, seconds)
         self._gap[account] = usual + 0.1 * (min(seconds, 4 * usual + 1e-3) - usual)
 
-    def saw_outcome(self, ranked: list[int], chosen: Collection[int]) -> int:
-        """Learn from one row's prediction. Returns how many of its guesses were right."""
+    def saw_outcome(self, ranked: Sequence[int | None], chosen: Collection[int]) -> int:
+        """Learn from one row's prediction. Returns how many of its guesses were right.
+
+        None stands for an expert of another rank, of which this one hears nothing.
+        """
+        seen = np.array([expert is not None for expert in ranked])
         right = np.array([expert in chosen for expert in ranked])
         self._observed = min(self._observed + 1, 200)
-        self._chance += (right - self._chance) / self._observed
+        self._chance += seen * (right - self._chance) / self._observed
         return int(right.sum())
 
     def choose(

@@ -26,6 +26,7 @@ class RouterSetup(NamedTuple):
     trace: Path | None = None
     frames: int = 0  # places for experts on a CUDA card
     parked: frozenset[int] = frozenset()  # trunk slabs that keep their slots
+    owned: frozenset[int] | None = None  # this rank's experts in each layer; None is all
 
 
 def start_router(setup: RouterSetup) -> Child:

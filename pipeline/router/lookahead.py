@@ -1,5 +1,6 @@
 """Joins the predictor to the scheduler: asks for predictions, scores them and passes on guesses."""
 
+from collections.abc import Container
 from itertools import pairwise
 
 from deltafin_pipe.compute.families.base import Family
@@ -10,13 +11,20 @@ from deltafin_pipe.router.scheduler import Scheduler
 
 
 class Lookahead:
-    def __init__(self, family: Family, scheduler: Scheduler, predictor: Predictor) -> None:
+    def __init__(
+        self,
+        family: Family,
+        scheduler: Scheduler,
+        predictor: Predictor,
+        owned: Container[int] | None = None,
+    ) -> None:
+        self._owned = range(family.layout.experts.per_layer) if owned is None else owned
         self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
         self._next = dict(pairwise(family.layout.experts.layers))
         self._policy = GuessPolicy(family.top_k, family.layout.experts.per_layer)
         self._serial = 0
         self._last = Need((), "load")
-        self._ranked: list[int] = []  # one row's prediction for the layer after `_last`
+        self._ranked: list[int | None] = []  # one row's prediction for the layer after `_last`
         self._idle_since: float | None = None
 
     def on_need(self, need: Need, now: float) -> None:
@@ -29,7 +37,7 @@ class Lookahead:
             if self._ranked:
                 totals = self._scheduler.totals
                 totals["prediction.found"] += self._policy.saw_outcome(self._ranked, need.slabs)
-                totals["prediction.sought"] += len(self._ranked)
+                totals["prediction.sought"] += len(self._ranked) - self._ranked.count(None)
         self._serial += 1
         self._last, self._ranked, self._idle_since = need, [], None
         if need.layer in self._next and self._policy.wants_prediction(need.account):
@@ -45,10 +53,15 @@ class Lookahead:
             return  # too late
         first = self._layout.first_expert(self._next[need.layer])
         if need.rows == 1:
-            self._ranked = (first + prediction.ranked[0]).tolist()
+            ranked = prediction.ranked[0].tolist()
+            self._ranked = [first + expert if expert in self._owned else None for expert in ranked]
         rate = sum(drive.rate for drive in scheduler.drives if drive.alive) or 1.0
         seconds = self._layout.expert_bytes / rate
+
+        def needless(slab: int) -> bool:
+            return slab in scheduler.cache or slab - first not in self._owned
+
         slabs = self._policy.choose(
-            prediction.ranked, need.rows, need.account, first, scheduler.cache.__contains__, seconds
+            prediction.ranked, need.rows, need.account, first, needless, seconds
         )
         scheduler.guess(slabs, need.account)

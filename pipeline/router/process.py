@@ -58,6 +58,7 @@ class Router:
             setup.read_deadline,
             setup.frames,
             setup.parked,
+            None if setup.owned is None else len(setup.owned),
         )
         self._compute = channel_from(setup.compute_fd)
         self._compute.socket.setblocking(False)
@@ -66,7 +67,7 @@ class Router:
         if setup.predict:
             mailbox = Mailbox(Ring(setup.ring), setup.family.hidden_size)
             predictor = Predictor(setup.family, setup.placement, mailbox)
-            self._lookahead = Lookahead(setup.family, self._scheduler, predictor)
+            self._lookahead = Lookahead(setup.family, self._scheduler, predictor, setup.owned)
             self._selector.register(
                 predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
             )

@@ -61,12 +61,15 @@ class Scheduler:
         deadline: float,
         frames: int = 0,
         parked: Collection[int] = (),
+        owned: int | None = None,
     ) -> None:
         """`parked` are trunk slabs that keep their slots once they are read."""
         self._placement, self._layout = placement, placement.layout
         self.drives, self._deadline = drives, deadline
         experts = self._layout.experts
-        self.cache = ExpertCache[Lent](cache_slots, len(experts.layers), experts.per_layer, frames)
+        self.cache = ExpertCache[Lent](
+            cache_slots, len(experts.layers), experts.per_layer, frames, owned
+        )
         self._parked = parked
         self._working = slots - cache_slots - len(parked)
         self._free = list(range(slots))[::-1]  # a stack, so that untouched pages stay untouched

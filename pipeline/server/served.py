@@ -50,6 +50,11 @@ class Served:
         """Why the engine stopped, if it has."""
         return self._supervisor.failure
 
+    @property
+    def can_restart(self) -> bool:
+        """Not as one of several ranks, because the others have exited."""
+        return self.engine._rank is None
+
     def encode(self, prompt: Prompt, chat: ChatOptions | None) -> list[int]:
         field = "prompt" if chat is None else "messages"
         # Tokenizing megabytes takes seconds, and memory that the engine has taken.

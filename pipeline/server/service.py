@@ -108,6 +108,9 @@ class Service:
         while not self._stopping.wait(_WATCH_S):
             if not (reason := self.served.failure) or self._stopping.is_set():
                 continue
+            if not self.served.can_restart:
+                self.fatal = EngineError(reason)
+                return
             deaths.append(time.monotonic())
             if len(deaths) == _MOST_DEATHS and deaths[-1] - deaths[0] < _DEATHS_WINDOW_S:
                 self.fatal = EngineError(f"the engine keeps stopping: {reason}")

@@ -1,0 +1,56 @@
+"""A layer's experts, shared out: rank 0 routes, each rank runs its own, and all get the outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Array, Ids
+from deltafin_pipe.compute.cluster.lockstep import Lockstep
+from deltafin_pipe.compute.cluster.transport import Transport
+from deltafin_pipe.compute.experts import StreamingExperts
+from deltafin_pipe.compute.messages import Share
+from deltafin_pipe.readers.tensors import Floats
+
+_BLOCK_BYTES = 1 << 22  # of one rank's outputs at a time, so that a prefill needs little room
+
+
+class SharedExperts(StreamingExperts):
+    def __init__(self, share: Share, transport: Transport, lockstep: Lockstep, *rest: Any) -> None:
+        super().__init__(*rest)
+        self._share, self._transport, self._lockstep = share, transport, lockstep
+        self._owners = np.array(share.owners)
+        self.owned = self._owners == share.rank
+
+    def _select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
+        chosen, weights = super()._select(logits, bias)
+        ours = np.stack([chosen.astype(np.int32), weights.astype(np.float32).view(np.int32)])
+        bound = self._lockstep.broadcast(ours.ravel().view(np.uint8)).view(np.int32)
+        ids, bits = bound.reshape(ours.shape)
+        return ids.astype(np.intp), bits.view(np.float32)
+
+    def _picks(self, chosen: Ids, first_slab: int) -> dict[int, Ids]:
+        picks, owners, rank = super()._picks(chosen, first_slab), self._owners, self._share.rank
+        return {slab: ids for slab, ids in picks.items() if owners[slab - first_slab] == rank}
+
+    def _complete(self, outputs: Array, chosen: Ids) -> Array:
+        """Outputs are copied and never added, so they keep every bit."""
+        whole = np.require(self._ops.to_host(outputs)[0], np.float32, "CW")
+        rows = whole.reshape(chosen.size, -1)
+        # A bfloat16 is the upper half of its float32.
+        bits = rows.view(np.uint16)[:, 1::2] if self._ops.dtype == "bfloat16" else rows
+        owners = self._owners[chosen.ravel()]
+        places = [np.flatnonzero(owners == rank) for rank in range(self._share.size)]
+        step = max(1, _BLOCK_BYTES // bits[0].nbytes)
+        for start in range(0, max(map(len, places)), step):
+            self._swap(bits, [some[start : start + step] for some in places])
+        return self._ops.activations(whole)
+
+    def _swap(self, rows: Array, places: list[Ids]) -> None:
+        """Fill in the rows that each rank has."""
+        ours = places[self._share.rank]
+        block = np.zeros((max(map(len, places)), rows.shape[1]), rows.dtype)
+        block[: len(ours)] = rows[ours]
+        parts = self._transport.gather(block.ravel().view(np.uint8))
+        for theirs, part in zip(places, parts, strict=True):
+            if theirs is not ours:
+                rows[theirs] = part.view(rows.dtype).reshape(block.shape)[: len(theirs)]

@@ -1,0 +1,78 @@
+"""Keeping every rank's batcher in step with rank 0's.
+
+A batcher's course follows from its messages, from where it took them, and from the tokens. So rank
+0 shares those. Each of its broadcasts also says how many messages it has waiting, and all ranks
+see just so many until the next, which lets them look between layers without a collective.
+"""
+
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from deltafin_pipe.compute.cluster.transport import Transport
+from deltafin_pipe.compute.messages import Cancel, Submit
+from deltafin_pipe.readers.tensors import Bytes
+
+
+class _Request(msgspec.Struct, tag=True):
+    """What of a Submit steers the batcher. Only rank 0's sampling counts, so it is left out."""
+
+    request: int
+    prompt: list[int]
+    max_new: int
+    stop_ids: frozenset[int]
+    record_routes: bool
+    record_logits: bool
+    keep_at: int
+
+
+class _Cancel(msgspec.Struct, tag=True):
+    request: int
+    answered: bool
+
+
+class Lockstep:
+    """Stands in for the batcher's inbox. That of another rank has a Wake for each message."""
+
+    def __init__(self, transport: Transport, rank: int, inbox: "SimpleQueue[Any]") -> None:
+        self._transport, self._leads, self._inbox = transport, rank == 0, inbox
+        self._announced = 0
+
+    def broadcast(self, data: Bytes) -> Bytes:
+        """Rank 0's bytes. The others give as many, of any value."""
+        waiting = np.array([self._inbox.qsize()], "<i8").view(np.uint8)
+        first = self._transport.gather(np.concatenate([waiting, data]))[0]
+        self._announced = int.from_bytes(first[:8].tobytes(), "little")
+        return first[8:].copy()
+
+    def bind(self, decision: int) -> int:
+        """Rank 0's."""
+        return int(self.broadcast(np.array([decision], "<i8").view(np.uint8)).view("<i8")[0])
+
+    def empty(self) -> bool:
+        return not self._announced
+
+    def get(self) -> Submit | Cancel:
+        ours: Submit | Cancel = self._inbox.get()  # an idle rank sleeps here; a collective spins
+        if self._leads:
+            data = np.frombuffer(_encode(ours), np.uint8)
+            self.bind(len(data))
+            self.broadcast(data)
+            return ours
+        return _decode(self.broadcast(np.zeros(self.bind(0), np.uint8)).tobytes())
+
+
+def _encode(message: Submit | Cancel) -> bytes:
+    """Never by pickle: the link is not authenticated."""
+    if isinstance(message, Cancel):
+        return msgspec.msgpack.encode(_Cancel(*message))
+    fields = {name: getattr(message, name) for name in _Request.__struct_fields__}
+    return msgspec.msgpack.encode(_Request(**fields | {"max_new": int(message.max_new)}))
+
+
+def _decode(data: bytes) -> Submit | Cancel:
+    message = msgspec.msgpack.decode(data, type=_Request | _Cancel)
+    fields = msgspec.structs.asdict(message)
+    return Cancel(**fields) if isinstance(message, _Cancel) else Submit(**fields)

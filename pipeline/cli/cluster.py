@@ -1,0 +1,91 @@
+"""`deltafin-pipe cluster`, and what the ordinary commands become on the ranks after the first."""
+
+import copy
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from deltafin_pipe.cluster import group
+from deltafin_pipe.cluster.launch import Host, Launch, Seat, launched, read_hosts
+
+_GENERATING = ("run", "chat", "serve", "batch")
+_WRITING = ("place", "pull")
+
+
+@click.command("cluster", context_settings={"allow_interspersed_args": False})
+@click.option("--hosts", metavar="ADDRESS,...", help="One for each rank, this machine's first.")
+@click.option(
+    "--file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The same in TOML, with each rank's own drives and ssh name.",
+)
+@click.option("--seat", hidden=True)
+@click.argument("words", nargs=-1, required=True, metavar="COMMAND [ARGS]...")
+@click.pass_context
+def command(
+    context: click.Context,
+    hosts: str | None,
+    file: Path | None,
+    seat: str | None,
+    words: tuple[str, ...],
+) -> None:
+    """Run a command on several machines, which share the experts.
+
+    COMMAND is run, chat, serve, batch, place or pull. This machine is rank 0, and starts the others
+    through ssh. The link between them is not authenticated: keep it private.
+    """
+    if words[0] not in (*_GENERATING, *_WRITING):
+        raise click.UsageError(f"COMMAND must be one of {', '.join((*_GENERATING, *_WRITING))}")
+    if seat is not None:
+        with launched(_parse_seat(seat)):
+            return _invoke(context, list(words))
+    if (hosts is None) == (file is None):
+        raise click.UsageError("give exactly one of --hosts and --file")
+    ranks = read_hosts(file) if file else [Host(text.strip()) for text in (hosts or "").split(",")]
+    launch, ours = Launch(ranks, words), [*words, *ranks[0].args]
+    _find(context, ours)[1].close()  # so that a mistake is reported once, and starts nothing
+    with launch:
+        _invoke(context, ours)
+        if words[0] in _WRITING:
+            sys.stdout.flush()
+            launch.wait()
+
+
+def on_this_rank(ordinary: click.Command, name: str) -> click.Command:
+    """After rank 0, a command that generates takes the same arguments, and only follows."""
+    if name not in _GENERATING or not (members := group()) or members.rank == 0:
+        return ordinary
+    following = copy.copy(ordinary)
+    following.callback = _follow
+    return following
+
+
+def _follow(**arguments: Any) -> None:
+    from deltafin_pipe.engine import Engine
+
+    options = {k: v for k, v in arguments.items() if k in inspect.signature(Engine).parameters}
+    with Engine(**options | {"sequences": options.get("sequences") or 1}) as engine:
+        engine.follow()
+
+
+def _parse_seat(text: str) -> Seat:
+    try:
+        return msgspec.json.decode(text, type=Seat)
+    except msgspec.DecodeError:
+        raise click.UsageError("--seat is from another version: install one on all") from None
+
+
+def _find(context: click.Context, words: list[str]) -> tuple[click.Command, click.Context]:
+    root: Any = context.find_root()
+    found: click.Command = root.command.get_command(root, words[0])
+    return found, found.make_context(words[0], words[1:], root)
+
+
+def _invoke(context: click.Context, words: list[str]) -> None:
+    found, parsed = _find(context, words)
+    with parsed:
+        found.invoke(parsed)

@@ -1,0 +1,35 @@
+"""The share of the experts that `place` and `pull` write on one rank."""
+
+from collections.abc import Sequence
+
+from deltafin_pipe.cluster.agreement import require_one_model
+from deltafin_pipe.cluster.control import Control
+from deltafin_pipe.cluster.hosts import Membership
+from deltafin_pipe.cluster.shares import is_settled, share_out
+from deltafin_pipe.readers.store.manifest import Plan
+from deltafin_pipe.stores.planning import capacity
+from deltafin_pipe.stores.sources import Origin
+
+
+def agree_on_share(members: Membership, origin: Origin, plan: Plan, replan: bool) -> Sequence[int]:
+    """The ranks meet only for this, and then write on their own.
+
+    `plan` has the share that the drives hold now. Shares that fit together are kept, which is what
+    resumes a placing.
+    """
+    control, experts = Control(members, "place"), origin.layout.experts.per_layer
+    try:
+        require_one_model(control, origin.identity)
+        held = control.gather([] if replan else list(plan.experts or ()), list[int])
+        share = held[members.rank]
+        if not (all(held) and is_settled(experts, held)):
+            rate, room = capacity(origin, plan)
+            rates, rooms = control.gather(rate, float), control.gather(room, int)
+            owners = share_out(experts, rates, rooms=rooms)
+            share = [expert for expert, owner in enumerate(owners) if owner == members.rank]
+        control.gather(True, bool)
+    except BaseException as error:
+        control.leave(error)
+        raise
+    control.leave()
+    return share

@@ -1,0 +1,60 @@
+"""A lost rank ends the job everywhere, by name, and leaves no process."""
+
+import signal
+
+import pytest
+
+from support.faults import family, is_gone, wait_until
+from support.ranks import ENGINE, REQUEST, Group, everyone
+from support.server import Server
+
+
+def start_long_run(group, model, *more):
+    """Returns all the processes, once text is coming."""
+    drive = "--drive", f"{model},limit=20MB/s", "--cache", 0
+    for rank in range(len(group.ports)):
+        group.start(rank, "run", model, *drive, *ENGINE, *REQUEST, "--max-new", 4000, *more)
+    assert group.ranks[0].stdout.buffer.read1(1), group.end(0)
+    return everyone(*(process.pid for process in group.ranks.values()))
+
+
+@pytest.mark.parametrize(("size", "victim"), [(2, 0), (2, 1), (3, 2)])
+def test_killing_a_rank_in_mid_run(small_k3, tmp_path, size, victim):
+    with Group(tmp_path, size) as group:
+        processes = start_long_run(group, small_k3)
+        group.ranks[victim].kill()
+        for rank in set(range(size)) - {victim}:
+            assert f"{group.name(victim)} was lost" in group.error(rank)
+        wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def test_a_silent_rank_meets_the_deadline(small_k3, tmp_path):
+    with Group(tmp_path, 2) as group:
+        processes = start_long_run(group, small_k3, "--read-deadline", 3)
+        frozen = everyone(group.ranks[1].pid)
+        for process in frozen:
+            process.send_signal(signal.SIGSTOP)
+        assert f"{group.name(1)} was silent for 3 s" in group.error(0)
+        for process in frozen[::-1]:
+            process.send_signal(signal.SIGCONT)
+        assert group.error(1)
+        wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def test_a_server_sleeps_when_idle_and_exits_when_a_rank_fails(small_k3, tmp_path):
+    with Group(tmp_path, 2) as group:
+        second = group.start(1, "serve", small_k3, *ENGINE)
+        with Server(small_k3, env=group.variables(0)) as server:
+            assert server.complete("Hello", max_tokens=3).usage.completion_tokens == 3
+            processes = everyone(server.process.pid, second.pid)
+            computes = [family(pid)["compute"] for pid in (server.process.pid, second.pid)]
+            before = sum(sum(process.cpu_times()[:2]) for process in computes)
+            with pytest.raises(Exception, match="timed out"):
+                second.wait(1)
+            assert sum(sum(process.cpu_times()[:2]) for process in computes) - before < 0.1
+            computes[1].kill()
+            assert server.process.wait(30) == 1
+            assert f"error: {group.name(1)} stopped: the compute process" in server.log
+            assert "restart" not in server.log
+        assert "killed by SIGKILL" in group.error(1)
+        wait_until(lambda: all(map(is_gone, processes)), 10)
