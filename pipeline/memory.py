@@ -114,9 +114,8 @@ def _plan_pool(
     transient = _streaming_bytes(hardware, matrices)
     row = family.row_bytes(item) * (2 if hardware.backend == "mlx" else 1)  # lazy: frees late
     if work.owned:  # the exchange copies the experts' outputs: with MLX, to the host and back
-        row += (
-            4 * family.top_k * family.expert_form.down.rows * (1 + 2 * (hardware.backend == "mlx"))
-        )
+        copies = 3 if hardware.backend == "mlx" else 1
+        row += copies * 4 * family.top_k * family.expert_form.down.rows
     fewest_slots, wanted_slots = _ring_slots(family, work)
     rows = min(work.prefill_rows or context, work.prompt or context * work.sequences)
     fewest_rows = rows if work.prefill_rows else 1

@@ -34,7 +34,7 @@ class SharedExperts(StreamingExperts):
 
     def _complete(self, outputs: Array, chosen: Ids) -> Array:
         """Outputs are copied and never added, so they keep every bit."""
-        whole = np.require(self._ops.to_host(outputs)[0], np.float32, "CW")
+        whole = np.require(self._ops.to_host(outputs)[0], np.float32, ["C", "W"])
         rows = whole.reshape(chosen.size, -1)
         # A bfloat16 is the upper half of its float32.
         bits = rows.view(np.uint16)[:, 1::2] if self._ops.dtype == "bfloat16" else rows

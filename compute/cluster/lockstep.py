@@ -43,7 +43,7 @@ class Lockstep:
     def broadcast(self, data: Bytes) -> Bytes:
         """Rank 0's bytes. The others give as many, of any value."""
         waiting = np.array([self._inbox.qsize()], "<i8").view(np.uint8)
-        first = self._transport.gather(np.concatenate([waiting, data]))[0]
+        first: Bytes = self._transport.gather(np.concatenate([waiting, data]))[0]
         self._announced = int.from_bytes(first[:8].tobytes(), "little")
         return first[8:].copy()
 
@@ -69,7 +69,8 @@ def _encode(message: Submit | Cancel) -> bytes:
     if isinstance(message, Cancel):
         return msgspec.msgpack.encode(_Cancel(*message))
     fields = {name: getattr(message, name) for name in _Request.__struct_fields__}
-    return msgspec.msgpack.encode(_Request(**fields | {"max_new": int(message.max_new)}))
+    fields["max_new"] = int(message.max_new)
+    return msgspec.msgpack.encode(_Request(**fields))
 
 
 def _decode(data: bytes) -> Submit | Cancel:

@@ -68,7 +68,8 @@ def _follow(**arguments: Any) -> None:
     from deltafin_pipe.engine import Engine
 
     options = {k: v for k, v in arguments.items() if k in inspect.signature(Engine).parameters}
-    with Engine(**options | {"sequences": options.get("sequences") or 1}) as engine:
+    options["sequences"] = options.get("sequences") or 1
+    with Engine(**options) as engine:
         engine.follow()
 
 
