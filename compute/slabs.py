@@ -49,6 +49,8 @@ class SlabClient:
         while owed:
             began = time.monotonic()
             ready: Ready = self._router.receive()
+            if len(ready.slabs) < owed and (later := self._router.drain()):  # we have fallen behind
+                ready = Ready([lent for message in (ready, *later) for lent in message.slabs])
             ended = time.monotonic()
             self.totals[f"{self.account}.wait_s"] += ended - began  # type: ignore[assignment]
             if self._tracer:

@@ -32,6 +32,7 @@ from deltafin_pipe.router.readers import Reader
 from deltafin_pipe.router.scheduler import Scheduler
 
 _CHECK_S = 0.2
+_AT_ONCE = 2  # slabs to plan before their reads are sent, so that the drives do not wait for all
 
 
 class Router:
@@ -85,11 +86,14 @@ class Router:
                 reader.reap(0.2)
 
     def _loop(self) -> None:
-        next_check = 0.0
+        next_check, more = time.monotonic(), False
         while True:
             self._flush()
-            events = self._selector.select(_CHECK_S)
+            events = self._selector.select(0 if more else _CHECK_S)
             now = time.monotonic()
+            if now - next_check > 2 * _CHECK_S:  # a paused container, or a machine asleep
+                for drive in self._scheduler.drives:
+                    drive.excuse(now - next_check, now)
             for key, _ in events:
                 handle: Callable[[float], None] = key.data
                 handle(now)
@@ -97,7 +101,7 @@ class Router:
                 next_check = now + _CHECK_S
                 self._check(now)
             if not self._starting:  # or a reader's start-up would count against its drive's rate
-                self._scheduler.advance(now)
+                more = self._scheduler.advance(now, _AT_ONCE)
             if self._lookahead and self._scheduler.satisfied:
                 self._lookahead.on_satisfied(now)
 

@@ -11,6 +11,7 @@ A read that fails or hangs is not repaired. Its slot is set aside until every re
 returned, and the slab starts again in another slot, from other drives.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -202,7 +203,8 @@ class Scheduler:
             expired = drive.silence(now) > self._deadline
             if not drive.silent and not expired:
                 continue
-            drive.problem = f"drive {drive.name} has not answered for {self._deadline:g} s"
+            waited = f"for {self._deadline:g} s" if expired else "in time"
+            drive.problem = f"drive {drive.name} has not answered {waited}"
             others = [i for i, d in enumerate(self.drives) if i != index and d.alive]
             others = [i for i in others if not self.drives[i].overdue(now)]
             for fill in {flight.fill for flight in self._flights.values() if flight.drive == index}:
@@ -220,16 +222,17 @@ class Scheduler:
 
     # Starting reads
 
-    def advance(self, now: float) -> None:
-        if any(self._queues.values()):
-            self._start_reads(now)
+    def advance(self, now: float, most: float = math.inf) -> bool:
+        """Start `most` demands at most. Returns whether it stopped for that reason."""
+        more = any(self._queues.values()) and self._start_reads(now, most)
         waiting_on_reads = any(fill.kind == "demand" for fill in self._fills.values())
         if len(self._landed) >= min(self._need.wave, self._owed) or not waiting_on_reads:
             for place in self._landed:
                 self._lend(place)
             self._landed.clear()
+        return more
 
-    def _start_reads(self, now: float) -> None:
+    def _start_reads(self, now: float, most: float) -> bool:
         # Half of the working slots at most are being read, so a drive that hangs leaves spares.
         depth = max(1, (self._working - len(self._set_aside)) // 2)
         reading = sum(1 for fill in self._fills.values() if fill.tickets)
@@ -237,12 +240,14 @@ class Scheduler:
         if demands and not self._free and not self._lent and not self._landed:
             self._reclaim()
         while demands and self._free and (reading < depth or not self._demand_in_flight()):
-            slab = demands.popleft()
+            if most <= 0:
+                return True
+            slab, most = demands.popleft(), most - 1
             if not self._start(slab, "demand", now):
                 raise self._stuck([self.drives[i] for i in self._holders(slab)])
             reading += 1
         if demands:
-            return
+            return False
         room = self._working * 3 // 4 - len(self._set_aside)
         room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
         busy = max(drive.readers for drive in self.drives) + 1
@@ -257,6 +262,7 @@ class Scheduler:
                     continue
                 if self._start(slab, kind, now):
                     room, reading = room - 1, reading + 1
+        return False
 
     def _demand_in_flight(self) -> bool:
         return any(fill.kind == "demand" for fill in self._fills.values())
