@@ -16,10 +16,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import metadata
 from itertools import cycle
 from pathlib import Path
@@ -34,18 +36,29 @@ from deltafin_pipe.readers.formats.deltafin import EXPERTS
 from deltafin_pipe.readers_alone import readers_alone
 
 RATES = (13.6e9, 7.1e9, 7.1e9, 5.7e9)
+READERS = (8, 4, 4, 4)  # one thread copies far less than a drive gives
 PROMPTS = (512, 64, 2048, 8192)
 CACHED_PER_LAYER = 48  # a size for which real K3's hit rate is known
 SMALL_CARD = 80e9
-STAGES = ("readers", "prefill", "decode", "cached", "ladder", "small-card", "striped")
+STAGES = ("striped", "readers", "decode", "prefill", "cached", "ladder", "small-card")
 SHORT = {"prompt": 1, "max_new": 9}  # the request whose digest is compared between set-ups
 
 
+@dataclass
 class Rehearsal:
-    def __init__(self, folder: Path, log: Path, preset: str, backend: str, seconds: float) -> None:
-        self.folder, self.log, self.preset = folder, log, preset
-        self.backend, self.seconds = backend, seconds
-        self.mirrors: list[Drive] = []
+    folder: Path
+    log: Path
+    preset: str
+    backend: str
+    seconds: float
+    readers: Sequence[int] = READERS
+    read_size: int | None = None
+
+    def drives(self, name: str) -> list[Drive]:
+        return [
+            Drive(self.folder / f"{name}{number}", readers, rate, self.read_size)
+            for number, (readers, rate) in enumerate(zip(self.readers, RATES, strict=True))
+        ]
 
     def record(self, kind: str, **facts: Any) -> None:
         with self.log.open("a") as file:
@@ -68,16 +81,19 @@ class Rehearsal:
             mlx=metadata.version("mlx"),
             preset=self.preset,
             rates=RATES,
+            readers=self.readers,
+            read_size=self.read_size,
+            file_system=file_system(self.folder),
         )
 
-    def synth(self, *options: str) -> None:
+    def synth(self, *options: str, name: str = "mirror") -> None:
         """One checkpoint, and three more folders of hard links to it."""
         self.clear()
-        first = self.folder / "mirror0"
+        first = self.folder / f"{name}0"
         summary = command("synth", first, "--preset", self.preset, *options)
         for number in range(1, len(RATES)):
-            subprocess.run(["cp", "-al", first, self.folder / f"mirror{number}"], check=True)
-        self.mirrors = [Drive(self.folder / f"mirror{n}", limit=r) for n, r in enumerate(RATES)]
+            subprocess.run(["cp", "-al", first, self.folder / f"{name}{number}"], check=True)
+        self.mirrors = self.drives(name)
         self.family = open_model(first).family
         del summary["folder"]
         layout = self.family.layout
@@ -95,11 +111,14 @@ class Rehearsal:
         files = sorted((self.mirrors[0].path / EXPERTS).iterdir())
         threads, size = len(os.sched_getaffinity(0)), files[0].stat().st_size
 
+        together = threading.Barrier(threads)
+
         def copy(seed: int) -> float:
             # Four buffers a thread are about as large as the ring.
             buffers, rng, total = [mmap.mmap(-1, size) for _ in range(4)], random.Random(seed), 0
             for buffer in buffers:
                 buffer.write(bytes(size))
+            together.wait()
             began = time.monotonic()
             for buffer in cycle(buffers):
                 with rng.choice(files).open("rb", buffering=0) as file:
@@ -120,15 +139,16 @@ class Rehearsal:
 
         with readers_alone(open_model(drives[0].path, drives)) as readers:
             readers.read(layers(experts.per_layer), 0)  # touches the ring's pages
+            make_readers_yield()
             for count in (self.family.top_k, experts.per_layer):
                 reading = readers.read(layers(count), self.seconds)
                 facts = {"store": store, "drives": len(drives), "experts": count}
                 self.record("readers", **facts, rate=reading.rate, **reading._asdict())
 
     def striped(self) -> None:
-        self.synth("--layers", "2")
+        self.synth("--layers", "2", name="shards")
         self.read("shards", self.mirrors)
-        drives = [Drive(self.folder / f"stripe{n}", limit=rate) for n, rate in enumerate(RATES)]
+        drives = self.drives("stripe")
         for drive in drives:
             drive.path.mkdir()
         options = [f"--drive={drive.path},limit={drive.limit:.0f}B/s" for drive in drives]
@@ -142,7 +162,7 @@ class Rehearsal:
         began, model = time.monotonic(), self.folder / "warm-up"
         command("synth", model, "--preset", "small" if self.preset == "small" else "medium")
         with Engine(model, backend=self.backend, cache=0) as engine:
-            for length in (1, 64, 300):
+            for length in (1, 300):
                 engine.generate(list(range(length)), max_new=2)
         shutil.rmtree(model)
         self.record("compile", seconds=time.monotonic() - began)
@@ -152,6 +172,7 @@ class Rehearsal:
         settings = {"backend": self.backend, "cache": 0, "context": 256} | settings
         with Engine(self.mirrors[0].path, self.mirrors[:drives], **settings) as engine:
             engine.generate([0], max_new=1)  # loads the trunk and the kernels
+            make_readers_yield()
             yield engine
 
     def generate(self, engine: Engine, kind: str, prompt: int, max_new: int, **facts: Any) -> None:
@@ -164,7 +185,9 @@ class Rehearsal:
 
     def run(self, stages: Sequence[str], prompts: Sequence[int], tokens: int) -> None:
         self.describe_machine()
-        if set(stages) - {"readers", "striped"}:
+        if "striped" in stages:
+            self.striped()
+        if "prefill" in stages:
             self.compile_kernels()
         if set(stages) - {"striped"}:
             self.synth("--linked")
@@ -172,7 +195,7 @@ class Rehearsal:
             self.plain_copy()
             for count in range(len(RATES), 0, -1):
                 self.read("linked", self.mirrors[:count])
-        if {"prefill", "decode", "ladder"} & set(stages):
+        if {"prefill", "decode"} & set(stages):
             with self.engine(context=max(*prompts, tokens) + 16) as engine:
                 self.generate(engine, "short", **SHORT, setup="4 drives")
                 if "decode" in stages:
@@ -194,8 +217,15 @@ class Rehearsal:
             with card_filled_to(SMALL_CARD), self.engine(predict=False) as engine:
                 setup = f"4 drives, {SMALL_CARD / 1e9:.0f} GB of the card, no prediction"
                 self.generate(engine, "short", **SHORT, setup=setup)
-        if "striped" in stages:
-            self.striped()
+
+
+def make_readers_yield() -> None:
+    """A drive moves its bytes without a CPU, so the threads that stand in for it give way."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if "deltafin_pipe.readers.process" in child.cmdline():
+                for thread in child.threads():
+                    os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
 
 def command(*words: object) -> Any:
@@ -204,6 +234,12 @@ def command(*words: object) -> Any:
     if done.returncode:
         raise click.ClickException(f"`deltafin-pipe {words[0]}` failed")
     return json.loads(done.stdout)
+
+
+def file_system(folder: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return f"{mount.fstype}{' with huge pages' if 'huge=always' in mount.opts else ''}"
 
 
 def nvidia_smi(field: str) -> str | None:
@@ -240,6 +276,8 @@ def card_filled_to(free: float) -> Iterator[None]:
 @click.option("--prompt", "prompts", type=click.IntRange(1), multiple=True, default=PROMPTS)
 @click.option("--tokens", type=click.IntRange(2, 240), default=128, help="To decode.")
 @click.option("--seconds", default=2.0, help="For each measurement of reads alone.")
+@click.option("--readers", type=int, nargs=len(RATES), default=READERS, help="For each drive.")
+@click.option("--read-size", type=int, help="In bytes, as for a drive.")
 @click.option("--preset", default="k3", help="A smaller one tries the script out.")
 @click.option("--backend", default="auto")
 def main(

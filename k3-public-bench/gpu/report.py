@@ -34,7 +34,8 @@ class Report:
             self.log[entry["kind"]].append(entry)
         if not (self.log["machine"] and self.log["copy"] and self.log["readers"]):
             raise click.ClickException("the log has no rate to compare with: run --stage readers")
-        self.machine, self.copy, self.model = (self.log[k][0] for k in ("machine", "copy", "synth"))
+        self.machine, self.copy = self.log["machine"][0], self.log["copy"][0]
+        self.model = next(entry for entry in self.log["synth"] if "--linked" in entry["options"])
         self.rate = self.limit(len(self.machine["rates"]))
 
     def limit(self, drives: int) -> float:
@@ -51,6 +52,7 @@ class Report:
     def introduction(self, name: str) -> Iterator[str]:
         m, model = self.machine, self.model
         rates = ", ".join(gb(rate) for rate in m["rates"])
+        pieces = f" with reads of {m['read_size'] / 1e6:g} MB at most" if m["read_size"] else ""
         yield "# A rehearsal of K3 on a GPU"
         yield (
             "This measures the pipeline, not K3 on a Mac. **The weights are synthetic, the drives "
@@ -71,6 +73,12 @@ class Report:
                     "Drives",
                     f"Four folders in memory, limited to {rates} GB/s. They are hard links to one "
                     f"set of {gb(model['disk_bytes'])} GB of files, and act as four full mirrors",
+                ),
+                (
+                    "Readers",
+                    f"{', '.join(map(str, m['readers']))} threads{pieces}, on {m['file_system']}. "
+                    "A drive moves bytes without a CPU and these do not, so they run at idle "
+                    "priority",
                 ),
                 ("Method", f"One run of each, on random token ids. The log is `{name}`"),
             ],

@@ -72,9 +72,11 @@ class MlxBackend(Backend):
         return self._handover.gather(form, waves)
 
     def lookup(self, matrix: MlxMatrix, rows: Ids) -> mx.array:
-        return matrix.rows(self._indices(rows)).astype(self._dtype)
+        return matrix.rows(self._indices(rows), self._dtype)
 
     def linear(self, x: mx.array, matrix: MlxMatrix, precise: bool = False) -> mx.array:
+        if self.device == "cuda" and matrix.encoding.kind != "float" and x.shape[0] == 1:
+            x = x * 1  # a copy, since that kernel faults on a slice that is not aligned
         return matrix.apply(wide(x) if precise else x)
 
     def linear_streamed(
