@@ -117,7 +117,9 @@ def _plan_pool(
         copies = 3 if hardware.backend == "mlx" else 1
         row += copies * 4 * family.top_k * family.expert_form.down.rows
     fewest_slots, wanted_slots = _ring_slots(family, work)
-    rows = min(work.prefill_rows or context, work.prompt or context * work.sequences)
+    # Short prompts of several sequences share a pass, up to the rows of one usual context.
+    together = max(context, min(context * work.sequences, _DEFAULT_CONTEXT))
+    rows = min(work.prefill_rows or together, work.prompt or context * work.sequences)
     fewest_rows = rows if work.prefill_rows else 1
 
     spare = budget - sum(parts.values()) - work.sequences * row

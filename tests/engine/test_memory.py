@@ -75,3 +75,7 @@ def test_a_prompt_past_the_memory_is_refused_with_the_numbers(k3):
         InputError, match=r"1,000,000 tokens needs at least .* GB.*budget is 12.0 GB"
     ):
         plan_memory(k3, CPU, 12 * GB, Workload(context=1_000_000))
+
+
+def test_short_prompts_of_several_sequences_share_a_pass(k3):
+    assert plan_memory(k3, CPU, 200 * GB, Workload(context=16, sequences=32)).rows_per_pass == 512
