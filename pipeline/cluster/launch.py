@@ -76,13 +76,14 @@ def seated(seat: Seat) -> Iterator[None]:
 def launched(seat: Seat) -> Iterator[None]:
     """This process as a rank after the first. It repeats no error that rank 0 has reported."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    dismissed = threading.Event()
+    dismissed, closed = threading.Event(), threading.Event()
 
     def watch() -> None:
         with suppress(OSError):
             while os.read(0, 1):
                 dismissed.set()
-        time.sleep(0.5)  # in which the heartbeat may say why
+        closed.set()
+        time.sleep(1)  # in which it normally ends by itself
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(_EXIT_S / 2)
         os._exit(1)
@@ -91,12 +92,14 @@ def launched(seat: Seat) -> Iterator[None]:
     try:
         with seated(seat):
             yield
-    except DeltafinError as error:
-        with suppress(KeyboardInterrupt):
-            dismissed.wait(2)
+    except (DeltafinError, KeyboardInterrupt) as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        lost = f"rank 0 ({seat.addresses[0]}) was lost: run again"
+        cause = str(error) or (lost if closed.is_set() else "it was interrupted")
+        closed.wait(2)
         if dismissed.is_set():
             sys.exit(1)
-        raise EngineError(f"on rank {seat.rank}, {error}") from None
+        raise EngineError(f"on rank {seat.rank}, {cause}") from None
 
 
 class Launch:

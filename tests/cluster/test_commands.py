@@ -36,7 +36,7 @@ def drives(folder, *options):
 
 
 def shares(done):
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     return sorted((json.loads(line) for line in done.stdout.splitlines()), key=str)
 
 

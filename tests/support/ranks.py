@@ -70,7 +70,7 @@ class Group:
             env=os.environ | self.variables(rank) | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            text=True,
+            errors="replace",
         )
         return self.ranks[rank]
 
