@@ -1,8 +1,17 @@
 """Every experiment, in the order in which they run and are shown."""
 
-from suite.experiments import against_peers, batches, drives, k3, kernels, prediction, replay
+from suite.experiments import (
+    against_peers,
+    batches,
+    drives,
+    k3,
+    kernels,
+    machines,
+    prediction,
+    replay,
+)
 from suite.parts import Experiment
 
-_MODULES = (against_peers, k3, kernels, prediction, replay, drives, batches)
+_MODULES = (against_peers, k3, kernels, prediction, replay, drives, batches, machines)
 
 EXPERIMENTS: dict[str, Experiment] = {e.name: e for module in _MODULES for e in module.EXPERIMENTS}
