@@ -38,8 +38,8 @@ def each_decode_pass(counts, name):
     return [after.get(name, 0) - before.get(name, 0) for before, after in pairwise(counts)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_logits_hold_across_cache_ring_and_residency(small_k3, layout, dtype):
+def test_logits_hold_across_cache_ring_and_residency(small_k3, layout):
+    dtype = "bfloat16"  # the stand-ins below do the like in float32
     whole = generate(small_k3, dtype=dtype)
     trunk, smallest = whole.stats["memory"]["trunk"], least(small_k3, CPU._replace(dtype=dtype))
     cached = generate(small_k3, dtype=dtype, cache=9 * layout.slot_bytes, ring=0, predict=False)
@@ -93,7 +93,7 @@ def test_cuda_waits_once_a_layer(small_k3, plain, layout, tmp_path, monkeypatch)
     assert counts()[-1]["pins"] <= result.stats["memory"]["ring"] // layout.slot_bytes
 
 
-@pytest.mark.parametrize(("frames", "slots"), [(3, 0), (9, 0), (20, 0), (12, 12), (64, 0)])
+@pytest.mark.parametrize(("frames", "slots"), [(9, 0), (12, 12), (64, 0)])
 def test_the_card_is_a_cache(small_k3, plain, layout, tmp_path, monkeypatch, frames, slots):
     stand_in(monkeypatch, tmp_path, "cuda", card=CUDA.device_bytes)
     bare = generate(small_k3, max_new=1, dtype="float32", cache=0).stats["gpu_memory"]

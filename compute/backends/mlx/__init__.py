@@ -1,4 +1,6 @@
-"""The `mlx` backend: the same code on Metal, CUDA and the CPU, but for `handover` and `delta`.
+"""The `mlx` backend, for Metal, CUDA and the CPU.
+
+They differ in `handover`, in `delta`, and in one choice of kernel in `matrix`.
 
 This file does not import MLX, so that the memory plan can read its constants.
 """
