@@ -1,7 +1,9 @@
 """A lost rank ends the job everywhere, by name, and leaves no process."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from support.faults import family, is_gone, wait_until
@@ -34,9 +36,12 @@ def test_a_silent_rank_meets_the_deadline(small_k3, tmp_path):
         frozen = everyone(group.ranks[1].pid)
         for process in frozen:
             process.send_signal(signal.SIGSTOP)
-        assert f"{group.name(1)} was silent for 3 s" in group.error(0)
-        for process in frozen[::-1]:
-            process.send_signal(signal.SIGCONT)
+        try:
+            assert f"{group.name(1)} was silent for 3 s" in group.error(0)
+        finally:
+            for process in frozen:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGCONT)
         assert group.error(1)
         wait_until(lambda: all(map(is_gone, processes)), 10)
 
