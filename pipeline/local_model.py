@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from deltafin_pipe import hub
-from deltafin_pipe.model import Model, meta_folder, open_model
+from deltafin_pipe.model import Model, has_weights, meta_folder, open_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.formats import deltafin, shards
 from deltafin_pipe.stores.finding import gather, recalled
 
 
@@ -28,13 +26,9 @@ def open_local_model(name: str | None, drives: Sequence[Drive]) -> Model | None:
             "give each one's present path with --drive"
         )
     root = hub.cached(name) or next(filter(meta_folder, paths), None)
-    if root is None or not any(map(_has_weights, (root, *paths))):
+    if root is None or not any(map(has_weights, (root, *paths))):
         raise ModelError(
             f"{name} is not on this machine: check the name, or download it with "
             f"`deltafin-pipe pull {name} --drive ...`"
         )
     return replace(open_model(root, drives, share=True), name=name)
-
-
-def _has_weights(folder: Path) -> bool:
-    return bool(shards.shard_files(folder)) or (folder / deltafin.META).is_dir()

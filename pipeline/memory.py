@@ -69,6 +69,13 @@ class MemoryPlan:
         return self.ring_slots + self.cache_slots + len(self.parked)
 
 
+def usable_memory(available: int, hardware: Hardware) -> int:
+    """Metal may work in only part of a Mac's memory."""
+    if hardware.device == "metal" and hardware.device_bytes:
+        return min(available, hardware.device_bytes)
+    return available
+
+
 def default_budget(available: int) -> int:
     """Leave the system a twentieth, and on a small machine at least half a gigabyte."""
     return max(available // 2, available - max(available // 20, 500_000_000))
@@ -131,8 +138,7 @@ def _plan_pool(
         raise InputError(
             f"{family.name} with {context:,} tokens needs at least "
             f"{format_size(budget - spare + least)} of memory ({format_size(parts['state'])} of "
-            f"it for their state), and {limit} {format_size(budget)}: shorten the prompt, "
-            f"lower --max-new or --prefill-rows, or {remedy}"
+            f"it for their state), and {limit} {format_size(budget)}: {_savings(work)}, or {remedy}"
         )
     busy = min(wanted_slots * slot, max(fewest_slots * slot, (spare - least) // 4))
     rows = max(fewest_rows, min(rows, (spare - transient - busy) // row))
@@ -165,6 +171,14 @@ def _plan_pool(
         streamed_bytes=streamed_bytes,
         parts=parts,
     )
+
+
+def _savings(work: Workload) -> str:
+    """A known prompt sets the context. Otherwise an option does."""
+    options = ["--max-new" if work.prompt else "--context"]
+    options += ["--sequences"] if work.sequences > 1 else []
+    options += ["--prefill-rows"] if work.prefill_rows else []
+    return f"{'shorten the prompt, ' if work.prompt else ''}lower {' or '.join(options)}"
 
 
 def _add_host(

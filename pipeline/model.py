@@ -60,7 +60,7 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
                 raise
             raise ModelError(f"{error}, or stop using them with `place {name} --forget`") from None
     if name is None:
-        if drives and not any(meta_folder(d.path) or _has_weights(d.path) for d in drives):
+        if drives and not any(meta_folder(d.path) or has_weights(d.path) for d in drives):
             raise InputError(
                 f"drive {drives[0].path} holds no model: check that it is mounted, or name the "
                 "MODEL"
@@ -147,7 +147,7 @@ def explain_missing(root: Path | None, found: StoreSet, layout: Layout, missing:
     span = layout.describe(missing[0])
     if found.absent:
         return _absence(found)
-    if found.stores and not (root and found.newest.plan.experts is None and _has_weights(root)):
+    if found.stores and not (root and found.newest.plan.experts is None and has_weights(root)):
         return _explain_stores(found, span.tensors[0].name)
     root = root or Path()
     if (root / deltafin.META).is_dir():
@@ -183,7 +183,7 @@ def _require_meta(root: Path) -> Path:
     raise ModelError(f"{root} has no config.json: give the folder that holds the checkpoint")
 
 
-def _has_weights(root: Path) -> bool:
+def has_weights(root: Path) -> bool:
     return bool(shards.shard_files(root)) or (root / deltafin.META).is_dir()
 
 
@@ -210,7 +210,7 @@ def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], sha
     else:
         named = found.is_named(name)
         root = checkpoint_root(name, manifest.identity.revision if named else None)
-        if not named and not (root and (_has_weights(root) or not hub.is_hub_id(name))):
+        if not named and not (root and (has_weights(root) or not hub.is_hub_id(name))):
             raise ModelError(
                 f"drive {found.stores[0].drive} holds another model, {manifest.name}, and not "
                 f"{name}: give that name, or none"
@@ -219,7 +219,7 @@ def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], sha
     config = read_json_object(folder / "config.json")
     family = load_family(config, lambda: manifest.dtypes)
     for path in {root, *(drive.path for drive in drives)}:
-        if path and (meta_folder(path) or _has_weights(path)):
+        if path and (meta_folder(path) or has_weights(path)):
             try:
                 check_source(path, family.layout, found)
             except ModelError as error:  # damage to their own source does not harm the stores

@@ -25,7 +25,7 @@ from deltafin_pipe.compute.messages import (
     Submit,
 )
 from deltafin_pipe.keeping import open_saved_state, plan_with_state
-from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, owned_slabs
+from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, owned_slabs, usable_memory
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.channel import channel_pair
 from deltafin_pipe.readers.child import Child
@@ -53,7 +53,7 @@ class Supervisor:
     def __init__(
         self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
     ) -> None:
-        self._settings, self.sequences = settings, settings.sequences
+        self._settings, self.sequences = settings, work.sequences
         self._children: list[Child] = []
         self._lock = threading.Lock()
         self._loading: SimpleQueue[Any] = SimpleQueue()
@@ -132,7 +132,7 @@ class Supervisor:
             self._children.append(self._compute)
             available = limits.available_memory()
             self.hardware = self._choose_hardware()
-            budget = _budget(settings.memory, available, self.hardware)
+            budget = _budget(settings.memory, usable_memory(available, self.hardware))
             plan, kept = self._plan(model, budget, work)
             self.plan = plan
             slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
@@ -239,9 +239,7 @@ def _death(child: Child) -> str:
     return f"{child.obituary()}: if the system ran out of memory, lower --memory; else run again"
 
 
-def _budget(asked: int | None, available: int, hardware: Hardware) -> int:
-    if hardware.device == "metal" and hardware.device_bytes:
-        available = min(available, hardware.device_bytes)
+def _budget(asked: int | None, available: int) -> int:
     if asked is None:
         return default_budget(available)
     if asked > available:

@@ -8,7 +8,7 @@ import click
 from deltafin_pipe.batch.lines import Line, read_lines
 from deltafin_pipe.batch.results import Results
 from deltafin_pipe.batch.running import Run, prepare
-from deltafin_pipe.cli.opening import _notice, open_engine
+from deltafin_pipe.cli.opening import notice, open_engine
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
 from deltafin_pipe.readers.errors import InputError
@@ -53,7 +53,7 @@ def command(
                 _answer(run, requests, results, len(lines))
                 speed = f" {run.tokens:,} tokens at {run.speed:,.2f} a second."
     answers = sum(results.succeeded.values())
-    _notice(
+    notice(
         f"{target}: {answers:,} answered, {len(results.succeeded) - answers:,} failed"
         + (f" ({earlier:,} from earlier runs)." if earlier else ".")
         + speed

@@ -27,16 +27,14 @@ def chat_options(thinking: str | None) -> ChatOptions:
 def open_engine(**options: Any) -> Engine:
     """From `engine_options`, saying what the user should know about the model."""
     if options["model"] is None and not options["drives"]:
-        _notice(
-            f"No MODEL was given: using {hub.DEMO_MODEL}, a small demonstration model (2.7 GB)."
-        )
+        notice(f"No MODEL was given: using {hub.DEMO_MODEL}, a small demonstration model (2.7 GB).")
     engine = Engine(**options)
     if options["trunk"] == "int8":
-        _notice("The trunk is int8, which is lossy: this is not exactly the published model.")
+        notice("The trunk is int8, which is lossy: this is not exactly the published model.")
     return engine
 
 
-def _notice(text: str) -> None:
+def notice(text: str) -> None:
     if log.settings.json:
         log.warning(text)
     else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.cli.opening import _notice, open_engine
+from deltafin_pipe.cli.opening import notice, open_engine
 from deltafin_pipe.cli.options import SIZE
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
@@ -86,5 +86,5 @@ def command(
             f"Serving {served.name} at {base_url(listener)} "
             f"({served.sequences} at once, {served.context:,} tokens each)"
         )
-        server = Server(Service(served, reload, queue), settings, lambda: _notice(ready))
+        server = Server(Service(served, reload, queue), settings, lambda: notice(ready))
         server.run_until_stopped(listener)

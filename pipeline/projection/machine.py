@@ -11,7 +11,7 @@ from deltafin_pipe import limits
 from deltafin_pipe.compute.messages import Hardware
 from deltafin_pipe.doctor.probe import probe
 from deltafin_pipe.local_model import open_local_model
-from deltafin_pipe.memory import default_budget
+from deltafin_pipe.memory import default_budget, usable_memory
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.durable import free_bytes
@@ -67,9 +67,7 @@ def choose_budget(hardware: Hardware, memory: int | None, ram: int | None) -> in
             raise InputError("--memory is more than --ram: lower it, or give only one of the two")
         return memory
     available = limits.available_memory() if ram is None else ram * 7 // 8
-    if hardware.device == "metal" and hardware.device_bytes:
-        available = min(available, hardware.device_bytes)
-    return default_budget(available)
+    return default_budget(usable_memory(available, hardware))
 
 
 def drive_speeds(name: str, drives: Sequence[Drive]) -> list[Speed]:
