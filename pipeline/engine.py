@@ -294,11 +294,17 @@ class Engine:
         return ids
 
     def _load(
-        self, context: int | None, prompt: int | None, at_least: int, progress: Progress | None
+        self,
+        context: int | None,
+        prompt: int | None,
+        at_least: int,
+        progress: Progress | None,
+        sequences: int | None = None,
     ) -> tuple[Supervisor, Setup]:
         with self._loading:
             if self._running is None and not self._closed:
-                work = Workload(context=context, at_least=at_least, prompt=prompt)
+                most = sequences or self._settings.sequences
+                work = Workload(context=context, at_least=at_least, prompt=prompt, sequences=most)
                 self._running = self._start(work, progress or (lambda done, total: None))
             if self._running is None or self._closed:
                 self._shut_down()  # another thread may have closed it while it loaded
@@ -313,7 +319,6 @@ class Engine:
             model = with_int8_trunk(model, progress)
         work = replace(
             work,
-            sequences=settings.sequences,
             prefill_rows=settings.prefill_rows,
             cache=settings.cache,
             ring=settings.ring,

@@ -29,20 +29,19 @@ class Served:
         given = engine._model.name
         self.name = name or (given if hub.is_hub_id(given) else Path(given).absolute().name)
         self.tokens = Tokens(engine._codec.token_bytes, engine._codec.stop_ids)
-        self.context = engine._settings.context or min(engine._model.family.context, _USUAL_CONTEXT)
+        self._reserved = engine._settings.context  # None leaves it to the memory plan
+        self.context = self._reserved or min(engine._model.family.context, _USUAL_CONTEXT)
 
     def narrow(self, longest: int) -> None:
         """Before `load`: no sequence will be longer, so more of them fit."""
         if longest < self.context:
-            self.context = longest
-            self.engine._settings = replace(self.engine._settings, context=longest)
+            self.context = self._reserved = longest
 
     def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
         """Without `sequences`, as many as suit the memory, up to `most`."""
-        engine = self.engine
         self.sequences = sequences or min(most, self._sequences_that_fit())
-        engine._settings = replace(engine._settings, sequences=self.sequences)
-        self._supervisor, setup = engine._load(engine._settings.context, None, 0, progress)
+        loaded = self.engine._load(self._reserved, None, 0, progress, self.sequences)
+        self._supervisor, setup = loaded
         self.context = setup.plan.context
 
     @property
@@ -58,7 +57,8 @@ class Served:
     def encode(self, prompt: Prompt, chat: ChatOptions | None) -> list[int]:
         field = "prompt" if chat is None else "messages"
         # Tokenizing megabytes takes seconds, and memory that the engine has taken.
-        size = len(json.dumps([prompt, chat and chat.tools], ensure_ascii=False))
+        texts = [prompt, chat.tools, chat.response_format] if chat else prompt
+        size = len(json.dumps(texts, ensure_ascii=False))
         if size > _MOST_CHARACTERS_A_TOKEN * max(self.context, _USUAL_CONTEXT):
             raise self._too_long(field, f"{size:,} characters")
         if chat and self.engine._model.config.get("model_type") != "kimi_k3":
