@@ -25,10 +25,11 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        is_count = isinstance(self.top_k, int) and 0 <= self.top_k < 2**64
         rules = (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
-            ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a count, or 0 for all"),
+            ("top_k", is_count, "a count, or 0 for all"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("seed", self.seed is None or isinstance(self.seed, int), "a whole number"),
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from deltafin_pipe.generation import Generation
-from deltafin_pipe.readers.errors import EngineError, InputError
+from deltafin_pipe.readers.errors import EngineError, InputError, ModelError
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.server.protocol.errors import ApiError
 from deltafin_pipe.server.protocol.requests import Request
@@ -23,6 +23,7 @@ class Job:
     def __init__(
         self, served: Served, request: Request, post: Callable[[Event], None], resume: bool = False
     ) -> None:
+        self.choices = request.choices
         self._generations: list[Generation] = []
         prompts = [served.encode(prompt, request.chat) for prompt in request.prompts]
         self.response = Response(request, served.name, served.tokens)
@@ -45,6 +46,9 @@ def failure(error: Exception) -> ApiError:
     """An error that is no fault of the request's."""
     if isinstance(error, EngineError):
         return ApiError(f"the engine stopped: {error}", 503, "engine_stopped")
+    if isinstance(error, ModelError):
+        log.error(str(error))
+        return ApiError(str(error), 500, "model_error")
     log.debug("".join(traceback.format_exception(error)))
     message = f"a request failed ({type(error).__name__}: {error})"
     log.error(f"{message}: please report it, with --log-level debug")

@@ -77,5 +77,18 @@ def test_a_prompt_past_the_memory_is_refused_with_the_numbers(k3):
         plan_memory(k3, CPU, 12 * GB, Workload(context=1_000_000))
 
 
+@pytest.mark.parametrize(
+    ("work", "advice"),
+    [
+        ({"prompt": 900_000}, "shorten the prompt, lower --max-new"),
+        ({"sequences": 2}, "lower --context or --sequences"),
+        ({"prefill_rows": 8}, "lower --context or --prefill-rows"),
+    ],
+)
+def test_a_refusal_names_the_options_that_would_help(k3, work, advice):
+    with pytest.raises(InputError, match=f"GB: {advice}, or raise --memory"):
+        plan_memory(k3, CPU, 12 * GB, Workload(context=1_000_000, **work))
+
+
 def test_short_prompts_of_several_sequences_share_a_pass(k3):
     assert plan_memory(k3, CPU, 200 * GB, Workload(context=16, sequences=32)).rows_per_pass == 512

@@ -1,6 +1,7 @@
 """Both routes through the official client, against what the engine gives when used directly."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -215,6 +216,8 @@ def test_a_limit_beyond_the_context_ends_with_the_context(server):
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": float("nan")}, "temperature"),
         (CHAT, {"top_p": 10**400}, "top_p"),
+        (CHAT, {"top_k": 10**400}, "top_k"),
+        (CHAT, {"seed": 10**4300 - 1, "n": 2}, "seed"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"n": 100}, "n"),
@@ -239,6 +242,28 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, param
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert param in error["message"]
     assert server.health()["running"] == 0
+
+
+def test_the_largest_numbers_reach_the_engine_and_do_no_harm(server):
+    fields = dict.fromkeys(("top_k", "seed"), 2**64 - 1) | {"temperature": 1e-320, "n": 2}
+    assert len(server.complete("Hello", max_tokens=2, extra_body=fields).choices) == 2
+    with pytest.raises(ValueError, match="top_k"):
+        Sampling(top_k=2**64)
+
+
+def test_a_huge_schema_is_refused_before_it_is_tokenized(server):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"a": "b " * 10**6}}}
+    error = server.refusal(CHAT, {"messages": user("Hello"), "response_format": schema})[1]
+    assert error["code"] == "context_length_exceeded" and "characters" in error["message"]
+
+
+def test_a_damaged_model_is_not_called_our_fault(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "chat_template.jinja").write_text("{% if %}")
+    with Server(copy) as server:
+        status, error = server.refusal(CHAT, {"messages": user("Hello")})
+        assert (status, error["code"]) == (500, "model_error")
+        assert "download it again" in server.log
 
 
 def test_prompts_that_the_model_cannot_take(server):

@@ -15,6 +15,7 @@ MOST_CHOICES = 128
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for a raw prompt, which has no natural end
 _MOST_LOGPROBS = 20
+_LARGEST = 2**64 - 1
 _MOST_STOPS, _LONGEST_STOP = 64, 1000
 _EFFORTS = {
     "none": "off",
@@ -151,7 +152,7 @@ def _chat_options(fields: Fields, default: str) -> ChatOptions:
 
 
 def _sampling(fields: Fields, default: Sampling) -> Sampling:
-    top_k, seed = fields.whole("top_k", -1), fields.whole("seed")
+    top_k, seed = fields.whole("top_k", -1, _LARGEST), fields.whole("seed", -_LARGEST, _LARGEST)
     return Sampling(
         temperature=fields.number("temperature", 0, 2, default.temperature),
         top_p=fields.number("top_p", 0, 1, default.top_p),
