@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from deltafin_pipe.batch.lines import ID_PREFIX, Line
-from deltafin_pipe.readers.durable import sync
+from deltafin_pipe.readers.durable import replacing, sync
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.server.protocol.errors import ApiError
@@ -48,7 +48,8 @@ class Results:
         try:
             self.succeeded = self._resume(lines, model, retry_errors)
         except BaseException:
-            self._file.close()
+            with suppress(OSError):  # it would try the failed write again
+                self._file.close()
             raise
 
     def __enter__(self) -> "Results":
@@ -111,6 +112,8 @@ class Results:
         except BlockingIOError:
             file.close()
             raise InputError(f"another run is writing {self._path}: wait for it") from None
+        except OSError:
+            pass  # the file system has no locks
         return file  # type: ignore[no-any-return]
 
     def _resume(self, lines: Sequence[Line], model: str, retry_errors: bool) -> dict[str, bool]:
@@ -162,16 +165,11 @@ class Results:
 
     def _replace(self, data: bytes) -> None:
         target = self._path.resolve()
-        draft = target.with_name(f".{target.name}.new")
-        file = self._open_locked(draft, "wb")
-        with self._writing():
+        with self._file, self._writing(), replacing(target) as draft:
+            self._file = self._open_locked(draft, "wb")  # so the output is never unlocked
             shutil.copymode(target, draft)
-            file.write(data)
-            file.flush()
-            sync(file.fileno())
-            draft.replace(target)
-        self._file.close()
-        self._file = file
+            self._file.write(data)
+            self._file.flush()
 
     def _foreign(self, reason: str) -> InputError:
         return InputError(

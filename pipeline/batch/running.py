@@ -11,7 +11,7 @@ from deltafin_pipe.batch.results import Results
 from deltafin_pipe.generation import Piece
 from deltafin_pipe.readers.errors import EngineError
 from deltafin_pipe.server.job import Event, Job
-from deltafin_pipe.server.protocol.errors import ApiError
+from deltafin_pipe.server.protocol.errors import ApiError, bad_field
 from deltafin_pipe.server.protocol.requests import Request
 from deltafin_pipe.server.served import Served
 
@@ -19,11 +19,16 @@ from deltafin_pipe.server.served import Served
 def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tuple[Line, Request]]:
     """Before the model is loaded: record the bad lines, and fit the context to the others."""
     requests, longest = [], 0
+    answered = {line.custom_id: line.number for line in lines if results.succeeded.get(line.id)}
     for line in lines:
         if line.id in results.succeeded:
             continue
         if isinstance(request := line.request, ApiError):
             results.add_error(line, request)
+            continue
+        if later := answered.get(line.custom_id):  # this one was added above it
+            problem = f"is also that of line {later}: give each request its own"
+            results.add_error(line, bad_field("custom_id", problem, "duplicate_custom_id"))
             continue
         try:
             prompt = max(len(served.encode(prompt, request.chat)) for prompt in request.prompts)
@@ -56,7 +61,8 @@ class Run:
         stopped: ApiError | None = None
         while self._jobs or (waiting and not stopped):
             # Spare requests wait in the engine, so that a freed place joins the very next pass.
-            if waiting and not stopped and len(self._jobs) < 2 * self._served.sequences:
+            taken = sum(job.choices for job in self._jobs.values())  # each has a thread
+            if waiting and not stopped and taken < 2 * self._served.sequences:
                 stopped = self._start(*waiting.popleft())
             else:
                 stopped = self._take(*self._events.get()) or stopped

@@ -1,5 +1,7 @@
 """The real command, on files."""
 
+import errno
+import fcntl
 import json
 import os
 import pty
@@ -18,8 +20,10 @@ from openai.types.chat import ChatCompletion
 from deltafin_pipe import Engine, Sampling
 from deltafin_pipe.batch.lines import read_lines
 from deltafin_pipe.batch.results import Results
+from deltafin_pipe.batch.running import Run, prepare
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.server.protocol.requests import Defaults
+from deltafin_pipe.server.served import Served
 from support.checkpoints import make_granite
 from support.cli import COMMAND, refusal, run_cli
 from support.server import CHAT, COMPLETIONS, compute_process, user, wait_for
@@ -170,6 +174,48 @@ def test_a_write_that_was_cut_at_any_byte_keeps_the_whole_records(files):
         with Results(out, lines, "small-granite") as results:
             assert out.read_bytes() == whole[: whole.rfind(b"\n", 0, size + 1) + 1]
             assert len(results.succeeded) == recorded(out)
+
+
+def test_a_new_line_cannot_take_the_name_of_an_answered_one(files, model):
+    source, out = files
+    write(source, request("b", prompt="new"), *source.read_bytes().splitlines())
+    assert "3 answered, 1 failed" in batch(source, out, model)
+    assert "also that of line 3" in records(out)[-1]["error"]["message"]
+
+
+def test_lines_with_many_choices_do_not_all_start_at_once(model, tmp_path):
+    """Each choice takes a thread, of which macOS allows a few thousand."""
+    source = write(tmp_path / "in", *(request(name, n=4, max_tokens=1) for name in "abcd"))
+    lines, started = read_lines(source, Defaults()), []
+    with Engine(model, threads=1) as engine, Results(tmp_path / "out", lines, "any") as results:
+        served = Served(engine)
+        requests = prepare(served, lines, results)
+        served.load(2, 2)
+        run = Run(served, results, resume=False)
+        run.answer(requests, lambda: started.append(len(run._jobs)))
+    assert max(started) == 1 and recorded(tmp_path / "out") == 4
+
+
+def test_an_output_that_was_rewritten_is_still_locked_and_private(files):
+    source, out = files
+    lines = read_lines(write(source, *source.read_bytes().splitlines(), "bad"), Defaults())
+    with Results(out, lines, "small-granite") as results:
+        results.add_error(lines[-1], lines[-1].request)
+    out.chmod(0o600)
+    with Results(out, lines, "small-granite", retry_errors=True):
+        assert (recorded(out), out.stat().st_mode & 0o777) == (3, 0o600)
+        with pytest.raises(InputError, match="another run"):
+            Results(out, lines, "small-granite")
+    assert sorted(out.parent.iterdir()) == [source, out]
+
+
+def test_a_file_system_without_locks_will_do(files, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with Results(files[1], read_lines(files[0], Defaults()), "small-granite") as results:
+        assert len(results.succeeded) == 3
 
 
 def test_a_torn_record_is_answered_again(files, model):
