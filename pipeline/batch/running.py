@@ -56,13 +56,17 @@ class Run:
     def speed(self) -> float:
         return self.tokens / (time.monotonic() - self._began)
 
+    @property
+    def under_way(self) -> int:
+        """Choices, each of which has a thread."""
+        return sum(job.response.choices_left for job in self._jobs.values())
+
     def answer(self, requests: Sequence[tuple[Line, Request]], report: Callable[[], None]) -> None:
         waiting = deque(requests)
         stopped: ApiError | None = None
         while self._jobs or (waiting and not stopped):
             # Spare requests wait in the engine, so that a freed place joins the very next pass.
-            taken = sum(job.choices for job in self._jobs.values())  # each has a thread
-            if waiting and not stopped and taken < 2 * self._served.sequences:
+            if waiting and not stopped and self.under_way < 2 * self._served.sequences:
                 stopped = self._start(*waiting.popleft())
             else:
                 stopped = self._take(*self._events.get()) or stopped

@@ -23,7 +23,6 @@ class Job:
     def __init__(
         self, served: Served, request: Request, post: Callable[[Event], None], resume: bool = False
     ) -> None:
-        self.choices = request.choices
         self._generations: list[Generation] = []
         prompts = [served.encode(prompt, request.chat) for prompt in request.prompts]
         self.response = Response(request, served.name, served.tokens)

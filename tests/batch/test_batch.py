@@ -192,8 +192,8 @@ def test_lines_with_many_choices_do_not_all_start_at_once(model, tmp_path):
         requests = prepare(served, lines, results)
         served.load(2, 2)
         run = Run(served, results, resume=False)
-        run.answer(requests, lambda: started.append(len(run._jobs)))
-    assert max(started) == 1 and recorded(tmp_path / "out") == 4
+        run.answer(requests, lambda: started.append(run.under_way))
+    assert max(started) < 8 and recorded(tmp_path / "out") == 4
 
 
 def test_an_output_that_was_rewritten_is_still_locked_and_private(files):

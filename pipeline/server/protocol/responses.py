@@ -35,6 +35,10 @@ class Response:
     def finished(self) -> bool:
         return all(choice.finished for choice in self._choices)
 
+    @property
+    def choices_left(self) -> int:
+        return sum(not choice.finished for choice in self._choices)
+
     def opening(self) -> list[Json]:
         return [self._chunk(part) for choice in self._choices if (part := choice.opening())]
 
