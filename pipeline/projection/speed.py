@@ -177,10 +177,10 @@ def _compute_seconds(family: Family, target: Target, rows: int, distinct: float)
 
 
 def _exchange_seconds(family: Family, target: Target, rows: int) -> float:
-    """A ring sums a layer's [T, K, Z] outputs in 2 (N - 1) hops, each with an Nth of them."""
+    """Two gathers of N - 1 hops: the routing, which is small, and each rank's Nth of [T, K, Z]."""
     outputs = rows * family.top_k * family.expert_form.down.rows * target.hardware.item
-    hop = target.link.latency + outputs / target.machines / target.link.bandwidth
-    return 2 * (target.machines - 1) * hop
+    transfer = outputs / target.machines / target.link.bandwidth
+    return (target.machines - 1) * (2 * target.link.latency + transfer)
 
 
 def _total(passes: Sequence[Cost]) -> Cost:

@@ -81,7 +81,7 @@ def test_two_machines_wait_for_the_busier_and_for_the_link(k3):
     two = project(k3, mac(machines=2, link=Link(1e9, 1e-3)), **options)
     assert two.bytes_per_token == pytest.approx(one.bytes_per_token)
     assert one.step.read_s / two.step.read_s == pytest.approx(1.675, rel=0.01)
-    assert two.step.link_s == pytest.approx(92 * (2e-3 + 16 * 3584 * 2 / 1e9))
+    assert two.step.link_s == pytest.approx(92 * (2e-3 + 8 * 3584 * 2 / 1e9))
     assert 1 / two.tok_s == pytest.approx(two.step.read_s + two.step.link_s)
 
 
