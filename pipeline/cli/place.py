@@ -36,7 +36,11 @@ plan_options = group(
         default=None,
         help="Keep each expert on one drive, which is slower.  [default: striped]",
     ),
-    click.option("--replan", is_flag=True, help="Measure the drives and read usage again."),
+    click.option(
+        "--replan",
+        is_flag=True,
+        help="Measure the drives and read usage again. A rank deletes all but its new share.",
+    ),
     click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing."),
     click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON."),
     log_options,

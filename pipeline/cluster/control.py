@@ -42,7 +42,8 @@ class _Message(msgspec.Struct):
 class _Link:
     def __init__(self, sock: socket.socket, peer: int) -> None:
         self.socket, self.peer = sock, peer
-        self._lines, self._sending = sock.makefile("rb"), threading.Lock()
+        self._lines = sock.makefile("rb")
+        self._sending = threading.RLock()  # the finalizer of a dropped request may send
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: _Message) -> None:

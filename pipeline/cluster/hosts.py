@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.textfiles import read_text
 
 _EXAMPLE = json.dumps([["10.0.0.1:32323"], ["10.0.0.2:32323"]])
+_ADDRESS = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
 
 
 class Address(NamedTuple):
@@ -23,10 +25,9 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        host, _, port = text.partition(":")
-        if not host or not port.isdecimal() or len(port) > 5 or not 0 < int(port) < 65536:
+        if not (match := _ADDRESS.fullmatch(text)) or not 0 < int(match[2]) < 65536:
             raise InputError(f"{text!r} is not an address: write it like 10.0.0.1:32323")
-        return cls(host, int(port))
+        return cls(match[1], int(match[2]))
 
 
 class Membership(NamedTuple):

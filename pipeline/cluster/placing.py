@@ -1,14 +1,17 @@
 """The share of the experts that `place` and `pull` write on one rank."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from deltafin_pipe.cluster.agreement import require_one_model
 from deltafin_pipe.cluster.control import Control
 from deltafin_pipe.cluster.hosts import Membership
 from deltafin_pipe.cluster.shares import is_settled, share_out
+from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.store.manifest import Plan
 from deltafin_pipe.stores.planning import capacity
 from deltafin_pipe.stores.sources import Origin
+from deltafin_pipe.stores.striping import placed_experts
 
 
 def agree_on_share(members: Membership, origin: Origin, plan: Plan, replan: bool) -> Sequence[int]:
@@ -27,9 +30,20 @@ def agree_on_share(members: Membership, origin: Origin, plan: Plan, replan: bool
             rates, rooms = control.gather(rate, float), control.gather(room, int)
             owners = share_out(experts, rates, rooms=rooms)
             share = [expert for expert, owner in enumerate(owners) if owner == members.rank]
-        control.gather(True, bool)
+        if not replan:
+            _require_no_loss(origin, plan, share)
+        control.gather(True, bool)  # nobody writes until all can
     except BaseException as error:
         control.leave(error)
         raise
     control.leave()
     return share
+
+
+def _require_no_loss(origin: Origin, plan: Plan, share: Sequence[int]) -> None:
+    for store in filter(None, (origin.found.on(Path(member.path)) for member in plan.members)):
+        if lost := set(placed_experts(origin.layout, store.manifest.plan)) - set(share):
+            raise InputError(
+                f"drive {store.drive} holds {len(lost)} of each layer's experts that this rank's "
+                "share leaves out: to delete them there, add --replan"
+            )

@@ -59,6 +59,16 @@ def test_place_writes_shares_that_run_only_together(small_k3, alone, tmp_path):
     assert "no rank holds 4 of each layer's 16 experts" in line
 
 
+def test_a_whole_store_is_cut_to_a_share_only_when_asked(small_k3, tmp_path):
+    run_json("place", small_k3, "--drive", tmp_path / "1")
+    launcher = with_file(tmp_path, *drives(tmp_path, ",limit=100MB/s", ",limit=100MB/s"))
+    before = snapshot(tmp_path / "1")
+    assert "to delete them there, add --replan" in refusal(*launcher, "place", small_k3)
+    assert (snapshot(tmp_path / "0"), snapshot(tmp_path / "1")) == ({}, before)
+    placed = shares(run_cli(*launcher, "place", small_k3, "--replan", "--json"))
+    assert [len(share["experts"]) for share in placed] == [8, 8]
+
+
 def test_pull_writes_shares_by_measured_speed(small_k3, alone, tmp_path, monkeypatch):
     hub = MockHub(small_k3)
     for name, value in hub_environment(hub.url, tmp_path / "hf").items():
@@ -82,7 +92,8 @@ def test_batch_through_ssh(small_k3, ssh, tmp_path):
     (tmp_path / "it's in.jsonl").write_text("\n".join(map(json.dumps, lines)))
 
     def answers(launcher, name):
-        done = run_cli(*launcher, "batch", "it's in.jsonl", name, small_k3, *ENGINE, cwd=tmp_path)
+        options = *ENGINE, "--context", 256  # more than these need, so rank 0 reserves less
+        done = run_cli(*launcher, "batch", "it's in.jsonl", name, small_k3, *options, cwd=tmp_path)
         assert (done.returncode, done.stderr.count("\n")) == (0, 1), done.stderr
         records = map(json.loads, (tmp_path / name).read_text().splitlines())
         return {record["custom_id"]: record["response"]["body"]["choices"] for record in records}

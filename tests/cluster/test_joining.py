@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -65,11 +66,14 @@ def test_a_rank_that_never_comes_is_named(tmp_path, monkeypatch):
 
 
 def test_a_stray_connection_does_not_take_a_ranks_place(tmp_path):
+    def knock():
+        stray = sockets.enter_context(socket.socket())  # on macOS, each can try only once
+        return stray.connect_ex(("127.0.0.1", ranks.ports[1])) == 0 and stray.send(b"GET /\r\n")
+
     ranks = Group(tmp_path, 2)
-    with ThreadPoolExecutor() as pool, socket.socket() as stray:
+    with ThreadPoolExecutor() as pool, ExitStack() as sockets:
         second = pool.submit(control.Control, members(ranks, 1), "place")
-        wait_until(lambda: stray.connect_ex(("127.0.0.1", ranks.ports[1])) == 0)
-        stray.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        wait_until(knock)
         first = control.Control(members(ranks, 0), "place")
         theirs = pool.submit(second.result().gather, "b", str)
         assert first.gather("a", str) == theirs.result() == ["a", "b"]
@@ -83,6 +87,7 @@ def test_a_stray_connection_does_not_take_a_ranks_place(tmp_path):
         ("0", "127.0.0.1", "not a host file"),
         ("2", '[["127.0.0.1:1"], ["127.0.0.1:2"]]', "count them from 0"),
         ("0", '[["127.0.0.1:1"], ["127.0.0.1"]]', "not an address"),
+        ("0", '[["127.0.0.1:1"], ["127.0..1:2"]]', "not an address"),
         ("0", '[["127.0.0.1:1"], []]', "as many addresses"),
         ("0", '[["127.0.0.1:1"], ["127.0.0.1:1"]]', "each its own"),
     ],
