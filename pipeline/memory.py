@@ -28,6 +28,7 @@ _READER = 20_000_000
 _PER_RANGE_AND_DRIVE = 1500
 _BUSY_RING = 1 << 30
 _DEFAULT_CONTEXT = 8192
+_LONG_PROMPT = 64
 _SCORE_ROWS = 128  # of attention scores at a time
 
 
@@ -232,7 +233,11 @@ def owned_slabs(family: Family, work: Workload) -> int:
 def _ring_slots(family: Family, work: Workload) -> tuple[int, int]:
     """The fewest that will do, and how many are wanted."""
     if work.ring is None:
-        return FEWEST_SLOTS, max(FEWEST_SLOTS, busy_slots(family))
+        wanted = busy_slots(family)
+        if work.cache is None and work.prompt is not None and work.prompt < _LONG_PROMPT:
+            # Decode has a layer's demands and the next one's guesses; the cache can use the rest.
+            wanted = min(wanted, 3 * family.top_k)
+        return FEWEST_SLOTS, max(FEWEST_SLOTS, wanted)
     asked = max(FEWEST_SLOTS, work.ring // family.layout.slot_bytes)
     return asked, asked
 

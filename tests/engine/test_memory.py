@@ -92,3 +92,9 @@ def test_a_refusal_names_the_options_that_would_help(k3, work, advice):
 
 def test_short_prompts_of_several_sequences_share_a_pass(k3):
     assert plan_memory(k3, CPU, 200 * GB, Workload(context=16, sequences=32)).rows_per_pass == 512
+
+
+def test_a_short_prompt_leaves_its_read_ahead_to_the_cache(k3):
+    short, long = (plan_memory(k3, CPU, 200 * GB, Workload(context=99, prompt=n)) for n in (5, 98))
+    assert (short.ring_slots, long.ring_slots) == (48, 61)
+    assert short.cache_slots >= long.cache_slots + 13
