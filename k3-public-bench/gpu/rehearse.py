@@ -2,8 +2,9 @@
 
     python k3-public-bench/gpu/rehearse.py --log k3-public-bench/gpu/my-card.jsonl
 
-It takes about 12 minutes and needs 100 GB of host memory, half of it in --folder. Each measurement
-is added to the log as it ends, and report.py turns a log into a page.
+Allow 20 minutes and 100 GB of host memory, half of it in --folder. Threads copy faster from a tmpfs
+mounted with huge=always. Each measurement is added to the log as it ends, and report.py turns a log
+into a page.
 """
 
 import ctypes

@@ -49,6 +49,33 @@ class Report:
         """Seconds to read each of a prompt's experts once."""
         return float(stats["prefill"]["distinct_experts"] * self.model["expert_bytes"] / self.rate)
 
+    def has(self, kind: str, **facts: object) -> bool:
+        return any(facts.items() <= entry.items() for entry in self.log[kind])
+
+    def verdict(self) -> Iterator[str]:
+        rows = []
+        for e in self.log["readers"]:
+            if (e["store"], e["drives"]) == ("linked", len(self.machine["rates"])):
+                name, share = f"The readers alone, {e['experts']} at once", e["rate"] / self.rate
+                rows.append((name, "90% of the limit", f"{share:.0%}", share >= 0.9))
+        for e in (e for e in self.log["prefill"] if e["prompt"] == 512):
+            ratio = e["stats"]["ttft_s"] / self.floor(e["stats"])
+            rows.append(("A 512-token prompt", "1.2 times its floor", f"{ratio:.2f}", ratio <= 1.2))
+        for e in (e for e in self.log["decode"] if e["setup"] == "no cache"):
+            share = e["stats"]["steady_tok_s"] / self.read_limit(e["stats"])
+            rows.append(("Decode, no cache", "85% of the limit", f"{share:.0%}", share >= 0.85))
+        yield "## Against the aims"
+        marked = ((*row[:3], "Yes" if row[3] else "**No**") for row in rows)
+        yield table(["", "Aim", "Measured", "Met"], marked)
+        present = {
+            "decode with a cache": self.has("decode", setup="cache"),
+            "decode on fewer drives": self.has("short", setup="1 drive"),
+            "a smaller card": any("card" in e["setup"] for e in self.log["short"]),
+            "a striped store": self.has("readers", store="striped"),
+        }
+        if absent := [name for name, found in present.items() if not found]:
+            yield f"Not measured: {'; '.join(absent)}."
+
     def introduction(self, name: str) -> Iterator[str]:
         m, model = self.machine, self.model
         rates = ", ".join(gb(rate) for rate in m["rates"])
@@ -121,9 +148,9 @@ class Report:
             read, seconds = stats["prefill"], stats["ttft_s"]
             counts = f"{entry['prompt']:,}", read["passes"], f"{read['distinct_experts']:,}"
             times = f"{floor:.1f}", f"**{seconds:.1f}**", f"{seconds / floor:.2f}"
-            rows.append((*counts, gb(read["bytes_read"]), *times))
+            rows.append((*counts, gb(read["bytes_read"]), *times, f"{read['wait_s']:.1f}"))
         header = "Tokens", "Passes", "Distinct experts", "GB read", "Floor, s", "Time, s", "Ratio"
-        yield table(header, rows)
+        yield table((*header, "Waiting for reads, s"), rows)
 
     def decode(self) -> Iterator[str]:
         yield "## Decode"
@@ -151,6 +178,8 @@ class Report:
             )
         header = "Cache", "Tokens (distinct)", "tok/s", "Of the limit", "Hits", "GB read a token"
         yield table((*header, "Recall", "Logits"), rows)
+        if not self.has("decode", setup="cache"):
+            return
         yield (
             "Random weights route differently from K3's. The cache has 48 places a layer, with "
             "which JustVugg/colibri reports 54% hits on the real model. Predictors like ours "
@@ -178,10 +207,10 @@ class Report:
 @click.argument("log", type=click.File())
 def main(log: TextIO) -> None:
     report = Report(log)
-    parts = [*report.introduction(log.name), *report.readers()]
+    parts = [*report.introduction(log.name), *report.verdict(), *report.readers()]
     for kind, section in (("prefill", report.prefill), ("decode", report.decode)):
         parts += section() if report.log[kind] else ()
-    parts += report.ladder() if report.log["short"] else ()
+    parts += report.ladder() if len(report.log["short"]) > 1 else ()
     click.echo("\n\n".join(parts))
 
 
