@@ -57,7 +57,7 @@ def smallest_budget(model, **settings):
 def test_all_some_or_none_of_the_trunk_resident(generate, request, source):
     model = request.getfixturevalue(source)
     model = model / "k3/tiny" if source == "shared" else model
-    settings = {"context": 64, "prefill_rows": 40, "ring": 0}
+    settings = {"context": 64, "prefill_rows": 40, "ring": 0, "predict": False}
     whole = generate(model, backend="native", **settings)
     least, trunk = smallest_budget(model, **settings), whole.stats["memory"]["trunk"]
     none = generate(model, backend="native", memory=least, **settings)
