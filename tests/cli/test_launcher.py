@@ -40,3 +40,9 @@ def test_it_installs_once_and_again_when_a_compiler_appears(launcher, tmp_path):
     assert [installs(), installs()] == [True, False]
     script(tmp_path / "cc", "echo a compiler")
     assert [installs(), installs()] == [True, False]
+
+
+def test_extras_installed_together_are_not_installed_again_alone(launcher):
+    setup = launcher.parent / "scripts/setup"
+    assert b"Installing" in subprocess.run([setup, "test", "lint"], capture_output=True).stderr
+    assert subprocess.run([setup, "test"], capture_output=True, check=True).stderr == b""
