@@ -1,9 +1,9 @@
 """Models named by their Hugging Face id."""
 
 import re
-import shutil
 from pathlib import Path
 
+from deltafin_pipe.readers.durable import free_bytes
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.units import format_size
 
@@ -40,7 +40,7 @@ def download(repo: str, patterns: list[str]) -> Path:
         needed = sum(file.file_size or 0 for file in files if file.will_download)
         cache = Path(constants.HF_HUB_CACHE)
         cache.mkdir(parents=True, exist_ok=True)
-        if needed > (free := shutil.disk_usage(cache).free):
+        if needed > (free := free_bytes(cache)):
             raise ModelError(
                 f"{repo} needs {format_size(needed)}, and {cache} has {format_size(free)} free: "
                 f"spread it over your drives with `deltafin-pipe pull {repo} --drive ...`"

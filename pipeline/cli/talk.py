@@ -1,6 +1,5 @@
 """The turns and commands of `chat`."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from deltafin_pipe.conversation import Message, load_conversation, save_conversa
 from deltafin_pipe.engine import Engine
 from deltafin_pipe.generation import Generation, Result
 from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.textfiles import decode_text
 from deltafin_pipe.text import ChatOptions
@@ -99,14 +99,14 @@ class Talk:
             case ["/help"]:
                 _note(_HELP)
             case ["/save", name]:
-                path = _path(name)
+                path = user_path(name)
                 if path.exists() and (path != self.file or self._is_changed(path)):
                     raise InputError(f"{path} exists: name a new file, or /load that one")
                 save_conversation(path, self.messages)
                 self.file, self.saved = path, list(self.messages)
                 _note(f"Saved to {path}.")
             case ["/load", name]:
-                self.messages, self.file = load_conversation(_path(name)), _path(name)
+                self.messages, self.file = load_conversation(user_path(name)), user_path(name)
                 self.saved = list(self.messages)
                 self._take_up()
             case ["/undo"]:
@@ -224,10 +224,6 @@ class Talk:
             if not self.interactive:
                 raise
             log.warning(f"{error} with /save")
-
-
-def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name)).absolute()
 
 
 def _note(text: str) -> None:

@@ -96,10 +96,6 @@ class Scheduler:
         """Whether everything needed has landed."""
         return not self._owed
 
-    @property
-    def reading(self) -> bool:
-        return bool(self._flights)
-
     # From compute and the predictor
 
     def need(self, need: Need) -> None:
