@@ -13,6 +13,8 @@ from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.messages import Lent
 from deltafin_pipe.readers.tensors import Floats
 
+_NO_PICKS = np.empty(0, np.intp)
+
 
 class StreamingExperts:
     """`owned`, `_select`, `_picks` and `_complete` differ where ranks share the experts."""
@@ -38,7 +40,9 @@ class StreamingExperts:
         wanted = [self._trunk.linear(x, gate.matrix, precise=True)]
         if self._mailbox:
             wanted.append(ops.take(x, sample_rows(rows)) if rows > SAMPLE_ROWS else x)
+        self._foresee()
         logits, *sample = ops.to_host(*wanted)
+        self._foresee()
         if self._mailbox:
             self._mailbox.write(layer, sample[0])
         bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
@@ -61,6 +65,11 @@ class StreamingExperts:
 
         return run
 
+    def _foresee(self) -> None:
+        if self._ops.foresees and (guessed := self._slabs.guessed()):
+            guesses = [self._expert(place, _NO_PICKS) for place in guessed]
+            self._ops.foresee(self._family.expert_form, guesses)
+
     def _select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
         return self._family.select(logits, bias)
 
@@ -79,7 +88,8 @@ class StreamingExperts:
                 tuple(lent.offsets[run] + offset for run, offset in planes)
                 for planes in self._planes
             ]
-        return Expert(lent.slab, lent.slot, offsets[0], offsets[1], offsets[2], picks, lent.frame)
+        gate, up, down = offsets
+        return Expert(lent.slab, lent.slot, gate, up, down, picks, lent.frame, lent.guess)
 
 
 def _picks_by_slab(chosen: Ids, first_slab: int) -> dict[int, Ids]:

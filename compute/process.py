@@ -52,7 +52,7 @@ def _load(
     tracer = Tracer(load.trace, "compute") if load.trace else None
     if tracer:
         trace_backend(ops, tracer)
-    slabs = SlabClient(channel_from(load.router_fd), ops.wave, tracer)
+    slabs = SlabClient(channel_from(load.router_fd), ops.wave, ops.longest_wave, tracer)
     trunk = StreamingTrunk(family, ops, slabs, load.streamed)
     next_report = 0.0
 

@@ -1,8 +1,10 @@
 """Compute's side of the conversation with the router."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from deltafin_pipe.readers.channel import Channel
 from deltafin_pipe.readers.messages import (
@@ -10,6 +12,7 @@ from deltafin_pipe.readers.messages import (
     Count,
     Counters,
     Expect,
+    Guessed,
     Lent,
     Need,
     Ready,
@@ -19,8 +22,12 @@ from deltafin_pipe.readers.trace import Tracer
 
 
 class SlabClient:
-    def __init__(self, router: Channel, wave: int, tracer: Tracer | None = None) -> None:
-        self._router, self._wave, self._tracer = router, wave, tracer
+    def __init__(
+        self, router: Channel, wave: int, longest: int | None = None, tracer: Tracer | None = None
+    ) -> None:
+        """`wave` slabs are worth waiting for, and a wave has `longest` at most."""
+        self._router, self._tracer = router, tracer
+        self._wave, self._longest = wave, longest or sys.maxsize
         self._pinned: dict[int, Lent] = {}
         self.account: Account = "load"
         self.totals: Counter[str] = Counter()
@@ -45,26 +52,42 @@ class SlabClient:
         self._router.send(Need(slabs, self.account, self._wave, layer, rows))
         return self._waves(len(slabs))
 
+    def guessed(self) -> list[Lent]:
+        """The guesses that have landed since the last borrowing or call. It does not wait."""
+        return [message.place for message in self._router.drain()]
+
     def _waves(self, owed: int) -> Iterator[Sequence[Lent]]:
+        landed: list[Lent] = []
         while owed:
-            began = time.monotonic()
-            ready: Ready = self._router.receive()
-            if len(ready.slabs) < owed and (later := self._router.drain()):  # we have fallen behind
-                ready = Ready([lent for message in (ready, *later) for lent in message.slabs])
-            ended = time.monotonic()
-            self.totals[f"{self.account}.wait_s"] += ended - began  # type: ignore[assignment]
-            if self._tracer:
-                self._tracer.span("wait", "wait", began, ended, slabs=len(ready.slabs))
-            owed -= len(ready.slabs)
-            self._pinned.update((lent.slab, lent) for lent in ready.slabs if lent.pinned)
-            yield ready.slabs
-            if done := [lent.slab for lent in ready.slabs if not lent.pinned and lent.slot >= 0]:
+            if not landed:
+                landed += self._wait()
+            if len(landed) < min(owed, self._longest):  # more may have come, if we are behind
+                landed += [x for m in self._router.drain() if isinstance(m, Ready) for x in m.slabs]
+            count = min(len(landed), self._longest)
+            wave, landed, owed = landed[:count], landed[count:], owed - count
+            self._pinned.update((lent.slab, lent) for lent in wave if lent.pinned)
+            yield wave
+            if done := [lent.slab for lent in wave if not lent.pinned and lent.slot >= 0]:
                 self._router.send(Release(done))
+
+    def _wait(self) -> Sequence[Lent]:
+        began = time.monotonic()
+        ready: Ready = self._answer()
+        ended = time.monotonic()
+        self.totals[f"{self.account}.wait_s"] += ended - began  # type: ignore[assignment]
+        if self._tracer:
+            self._tracer.span("wait", "wait", began, ended, slabs=len(ready.slabs))
+        return ready.slabs
+
+    def _answer(self) -> Any:
+        while isinstance(message := self._router.receive(), Guessed):
+            pass
+        return message
 
     def counters(self) -> Counters:
         """The router's totals and ours, together."""
         self._router.send(Count())
-        theirs: Counters = self._router.receive()
+        theirs: Counters = self._answer()
         totals = self.totals.copy()
         totals.update(theirs.totals)
         return Counters(totals, theirs.direct)

@@ -47,6 +47,10 @@ class Channel:
         """Queue a message for `flush`."""
         self._unsent += _frame(message)
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     def flush(self) -> bool:
         """Send what the socket will take now, and say whether that was everything."""
         try:

@@ -1,13 +1,14 @@
 """The reader process: one drive's files, and a pool of threads that read them into the ring.
 
-It serves reads in the order given. Priorities, splitting and cancelling are the router's, which
-keeps the queue here short. It imports neither NumPy nor MLX.
+It serves reads in the order given, and its threads share one that is larger than the drive's
+`read_size`. Priorities, the choice of drives and cancelling are the router's, which keeps the queue
+here short. It imports neither NumPy nor MLX.
 """
 
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from deltafin_pipe.readers import direct
@@ -15,7 +16,7 @@ from deltafin_pipe.readers.channel import Channel
 from deltafin_pipe.readers.child import child_main
 from deltafin_pipe.readers.messages import Done, File, Piece, Read, ReaderSetup, Started
 from deltafin_pipe.readers.ring import Ring
-from deltafin_pipe.readers.units import page_ceil
+from deltafin_pipe.readers.units import page_ceil, page_floor
 
 
 class Pacer:
@@ -31,6 +32,39 @@ class Pacer:
         return self._busy_until
 
 
+def parts_of(pieces: Sequence[Piece], read_size: int | None) -> list[Sequence[Piece]]:
+    """What each thread takes. A piece is cut evenly, so that its parts end together."""
+    if read_size is None:
+        return [pieces]
+    parts: list[Sequence[Piece]] = []
+    for file, offset, target, size in pieces:
+        count = -(-size // page_floor(read_size))
+        step = page_ceil(-(-size // count))
+        for done in range(0, size, step):
+            parts.append([(file, offset + done, target + done, min(step, size - done))])
+    return parts
+
+
+class _Job:
+    """One read. It is answered once, when none of its parts can write to the ring any more."""
+
+    def __init__(self, ticket: int, parts: int, finish: float) -> None:
+        self.ticket, self.finish = ticket, finish
+        self.nbytes = 0
+        self.problem: str | None = None
+        self._left, self._lock = parts, threading.Lock()
+
+    def part_ended(self, nbytes: int) -> bool:
+        """Whether that was the last."""
+        with self._lock:
+            self.nbytes += nbytes
+            self._left -= 1
+            return not self._left
+
+
+_Queue = SimpleQueue[tuple[_Job, Sequence[Piece]]]
+
+
 class _Worker:
     """One thread. It keeps one file open, so that no limit on open files is ever near."""
 
@@ -42,21 +76,24 @@ class _Worker:
         self._fd = -1
         self._check: Callable[[int, memoryview], None] | None = None
 
-    def run(self, number: int, queue: "SimpleQueue[tuple[Read, float]]", router: Channel) -> None:
+    def run(self, number: int, queue: _Queue, router: Channel) -> None:
         while True:
-            read, finish = queue.get()
-            began, nbytes, problem = time.monotonic(), 0, None
-            for piece in read.pieces:
+            job, pieces = queue.get()
+            began, nbytes = time.monotonic(), 0
+            for piece in pieces:
+                if job.problem:
+                    break
                 try:
                     nbytes += self._read(piece)
                 except OSError as error:
                     self._close()
-                    problem = f"{self._setup.files[piece[0]].path}: {error.strerror or error}"
-                    break
-            if (early := finish - time.monotonic()) > 0 and not problem:
+                    job.problem = f"{self._setup.files[piece[0]].path}: {error.strerror or error}"
+            if not job.part_ended(nbytes):
+                continue
+            if (early := job.finish - time.monotonic()) > 0 and not job.problem:
                 time.sleep(early)
-            ended = time.monotonic()
-            router.send(Done(read.ticket, problem, nbytes, began, ended, number, _Worker.direct))
+            times = began, time.monotonic()
+            router.send(Done(job.ticket, job.problem, job.nbytes, *times, number, _Worker.direct))
 
     def _read(self, piece: Piece) -> int:
         was_direct = _Worker.direct
@@ -107,7 +144,7 @@ class _Worker:
 def serve(router: Channel) -> None:
     setup: ReaderSetup = router.receive()
     ring, pacer = Ring(setup.ring), Pacer(setup.limit)
-    queue: SimpleQueue[tuple[Read, float]] = SimpleQueue()
+    queue = _Queue()
     for number in range(setup.threads):
         worker = _Worker(setup, ring)
         threading.Thread(target=worker.run, args=(number, queue, router), daemon=True).start()
@@ -115,7 +152,10 @@ def serve(router: Channel) -> None:
     while True:
         read: Read = router.receive()
         nbytes = sum(page_ceil(piece[3]) for piece in read.pieces)
-        queue.put((read, pacer.finish_time(nbytes, time.monotonic())))
+        parts = parts_of(read.pieces, setup.read_size)
+        job = _Job(read.ticket, len(parts), pacer.finish_time(nbytes, time.monotonic()))
+        for part in parts:
+            queue.put((job, part))
 
 
 if __name__ == "__main__":

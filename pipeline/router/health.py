@@ -11,8 +11,8 @@ _IDLE_S = 2.0
 
 
 class DriveHealth:
-    def __init__(self, name: str, readers: int, rate: float | None, read_size: int | None) -> None:
-        self.name, self.readers, self.read_size = name, readers, read_size
+    def __init__(self, name: str, readers: int, rate: float | None) -> None:
+        self.name, self.readers = name, readers
         self.rate = self._best_rate = rate or _ASSUMED_RATE
         self.backlog = 0  # bytes in flight
         self.alive = True

@@ -17,6 +17,7 @@ from deltafin_pipe.readers.messages import (
     Done,
     Expect,
     Failed,
+    Guessed,
     Need,
     Ready,
     Release,
@@ -47,10 +48,7 @@ class Router:
         self._starting = set(range(len(self._readers)))
         for index in self._starting:
             self._start_reader(index)
-        health = [
-            DriveHealth(str(r.drive.path), r.threads, r.drive.limit, r.drive.read_size)
-            for r in self._readers
-        ]
+        health = [DriveHealth(str(r.drive.path), r.threads, r.drive.limit) for r in self._readers]
         self._scheduler = Scheduler(
             setup.placement,
             health,
@@ -72,6 +70,7 @@ class Router:
             self._selector.register(
                 predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
             )
+        self._announce = setup.announce
         self._warned: set[int] = set()
 
     def run(self) -> None:
@@ -117,12 +116,17 @@ class Router:
                     self._send(reader.child.channel)
                 except EOFError:
                     self._lose_reader(index, time.monotonic())
+        for place in scheduler.guessed if self._announce else ():
+            self._compute.post(Guessed(place))
+        scheduler.guessed.clear()
         if scheduler.ready:
             self._compute.post(Ready(scheduler.ready))
             scheduler.ready = []
         self._send(self._compute)
 
     def _send(self, channel: Channel) -> None:
+        if not channel.has_unsent:
+            return
         events = selectors.EVENT_READ | (0 if channel.flush() else selectors.EVENT_WRITE)
         key = self._selector.get_key(channel.fileno())
         if key.events != events:

@@ -20,7 +20,8 @@ class Reader:
         self.direct = True
         self.child: Child | None = None
         self.dying = False
-        self._setup = ReaderSetup(ring, list(map(_stamp, paths)), self.threads, drive.limit, verify)
+        files = list(map(_stamp, paths))
+        self._setup = ReaderSetup(ring, files, self.threads, drive.limit, drive.read_size, verify)
 
     def start(self) -> Child:
         name, module = f"reader of {self.drive.path}", "deltafin_pipe.readers.process"

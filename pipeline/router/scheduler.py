@@ -1,7 +1,8 @@
 """The slot table, and which drive reads what and when.
 
 This is a plain state machine. It does no I/O and has no clock: events come in as calls, `advance`
-starts what can be started, and the results collect in `reads` and `ready` for the caller to send.
+starts what can be started, and the results collect in `reads`, `guessed` and `ready` for the caller
+to send.
 
 Work is of three kinds, in order of priority. *Demands* are what compute is waiting for.
 *Expected* slabs are trunk that it will certainly need. *Guesses* are experts that it may need.
@@ -23,10 +24,11 @@ from deltafin_pipe.readers.messages import Account, Done, Lent, Need, Read
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.router.cache import ExpertCache
 from deltafin_pipe.router.health import DriveHealth
-from deltafin_pipe.router.split import Split, as_reads, split_slab
+from deltafin_pipe.router.split import split_slab
 
 FEWEST_SLOTS = 4
 _GUESSES_IN_FLIGHT = 2  # one being read and one behind it; a demand waits for no more
+_LONG_QUEUE = 32  # with so many demands to come, mirrors stay level on whole slabs
 _TRIES = 2  # for each slab on each drive
 
 Kind = Literal["demand", "expected", "guess"]
@@ -44,6 +46,7 @@ class _Fill:
     tickets: set[int] = field(default_factory=set)
     nbytes: int = 0
     abandoned: bool = False
+    guess: int = -1  # its number, if it has landed as a guess in decode
 
 
 class _Flight(NamedTuple):
@@ -88,6 +91,7 @@ class Scheduler:
         self._tickets = count()
 
         self.reads: list[tuple[int, Read]] = []  # by drive
+        self.guessed: list[Lent] = []
         self.ready: list[Lent] = []
         self.totals: Counter[str] = Counter()
 
@@ -170,10 +174,15 @@ class Scheduler:
         else:
             self.drives[drive].succeeded(nbytes, done.ended)
         self._returned(done.ticket)
-        if not fill.tickets and not fill.abandoned and fill.kind == "demand":
+        if fill.tickets or fill.abandoned:
+            return
+        if fill.kind == "demand":
             self._land(fill)
             if not self._owed and self._need.layer is not None:
                 self.totals[f"drive.{drive}.finished_last"] += 1
+        elif fill.kind == "guess" and fill.account == "decode":
+            fill.guess = done.ticket
+            self.guessed.append(Lent(fill.slab, fill.slot, fill.offsets, False, guess=fill.guess))
 
     def reader_lost(self, drive: int, problem: str, now: float) -> None:
         """Its reader is dead and reaped, so nothing more of it can reach the ring."""
@@ -267,9 +276,9 @@ class Scheduler:
         errors = self._errors.get(slab) or Counter()
         allowed = [i for i, d in enumerate(self.drives) if d.alive and errors[i] < _TRIES]
         trusted = [i for i in allowed if self.drives[i].trusted(now) and not errors[i]]
-        split: Split | None = split_slab(
-            self._placement, slab, self.drives, trusted, allowed if kind == "demand" else trusted
-        )
+        usable = allowed if kind == "demand" else trusted
+        share = len(self._queues["demand"]) < _LONG_QUEUE
+        split = split_slab(self._placement, slab, self.drives, trusted, usable, share)
         if split is None:
             return False
         fill = _Fill(slab, self._free.pop(), split.offsets, kind, self._accounts[kind])
@@ -279,13 +288,12 @@ class Scheduler:
         base = fill.slot * self._layout.slot_bytes
         for drive, pieces in split.pieces.items():
             placed = [(file, offset, base + at, size) for file, offset, at, size in pieces]
-            for part in as_reads(placed, self.drives[drive].read_size):
-                ticket, nbytes = next(self._tickets), sum(piece[3] for piece in part)
-                self._flights[ticket] = _Flight(fill, drive, nbytes)
-                fill.tickets.add(ticket)
-                fill.nbytes += nbytes
-                self.drives[drive].sent(nbytes, now)
-                self.reads.append((drive, Read(ticket, part)))
+            ticket, nbytes = next(self._tickets), sum(piece[3] for piece in pieces)
+            self._flights[ticket] = _Flight(fill, drive, nbytes)
+            fill.tickets.add(ticket)
+            fill.nbytes += nbytes
+            self.drives[drive].sent(nbytes, now)
+            self.reads.append((drive, Read(ticket, placed)))
         return True
 
     def _reclaim(self) -> None:
@@ -312,7 +320,7 @@ class Scheduler:
         pinned, frame = fill.slab in self._parked, -1
         if fill.slab < self._layout.expert_slabs:
             pinned, frame = self.cache.pins(fill.slab), self.cache.give_frame(fill.slab)
-        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame))
+        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame, fill.guess))
 
     def _lend(self, place: Lent) -> None:
         if not place.pinned:

@@ -1,6 +1,6 @@
 """Dividing the read of one slab among the drives that hold it, so that they finish together."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from deltafin_pipe.readers.layout import Window
@@ -24,8 +24,12 @@ def split_slab(
     drives: Sequence[DriveHealth],
     trusted: Collection[int],
     allowed: Collection[int],
+    share: bool = True,
 ) -> Split | None:
-    """Drives that are `allowed` but not `trusted` get only what no other holds."""
+    """Drives that are `allowed` but not `trusted` get only what no other holds.
+
+    Without `share`, a stretch that several drives hold goes whole to the one that ends it first.
+    """
     rates = [drive.rate for drive in drives]
     busy = [drive.backlog / drive.rate for drive in drives]
     offsets = []
@@ -39,7 +43,8 @@ def split_slab(
         best = None
         for phase in covering_phases(extents, window.start, window.stop):
             after = busy.copy()
-            cuts = _cut([e for e in extents if e.phase == phase], window, trusted, rates, after)
+            alike = [extent for extent in extents if extent.phase == phase]
+            cuts = _cut(alike, window, trusted, rates, after, share)
             used = {extent.drive for extent, _, _ in cuts}
             cost = (not used.issubset(trusted), max(after[drive] for drive in used))
             if best is None or cost < best[0]:
@@ -73,6 +78,7 @@ def _cut(
     trusted: Collection[int],
     rates: list[float],
     busy: list[float],
+    share: bool,
 ) -> list[_Cut]:
     """Share out each stretch that has one set of holders. Adds their work to `busy`."""
     inner = {x for e in extents for x in (e.start, e.stop) if window.start < x < window.stop}
@@ -82,9 +88,9 @@ def _cut(
         holders = {e.drive: e for e in extents if e.start <= start and stop <= e.stop}
         chosen = [drive for drive in holders if drive in trusted] or list(holders)
         position, reach = start, float(start)
-        shares = _shares(stop - start, chosen, rates, busy)
-        for number, (drive, share) in enumerate(shares, 1):
-            extent, reach = holders[drive], reach + share
+        shares = _shares(stop - start, chosen, rates, busy, share)
+        for number, (drive, size) in enumerate(shares, 1):
+            extent, reach = holders[drive], reach + size
             on_page = page_floor(extent.phase + round(reach) + PAGE // 2) - extent.phase
             end = stop if number == len(shares) else on_page
             cuts.append((extent, position, end))
@@ -94,25 +100,14 @@ def _cut(
 
 
 def _shares(
-    size: int, drives: list[int], rates: list[float], busy: list[float]
+    size: int, drives: list[int], rates: list[float], busy: list[float], share: bool
 ) -> list[tuple[int, float]]:
     """Bytes for each drive, such that all finish at one time and no share is small."""
-    while len(drives) > 1 and size >= 2 * SMALLEST_SHARE:
+    while share and len(drives) > 1 and size >= 2 * SMALLEST_SHARE:
         finish = (size + sum(busy[d] * rates[d] for d in drives)) / sum(rates[d] for d in drives)
         shares = [(drive, (finish - busy[drive]) * rates[drive]) for drive in drives]
-        least, share = min(shares, key=lambda pair: pair[1])
-        if share >= SMALLEST_SHARE:
+        least, smallest = min(shares, key=lambda pair: pair[1])
+        if smallest >= SMALLEST_SHARE:
             return shares
         drives = [drive for drive in drives if drive != least]
     return [(min(drives, key=lambda drive: busy[drive] + size / rates[drive]), size)]
-
-
-def as_reads(pieces: list[Piece], read_size: int | None) -> Iterator[list[Piece]]:
-    """One read for all of a drive's pieces, unless it was tuned to smaller ones."""
-    if read_size is None:
-        yield pieces
-        return
-    step = page_floor(read_size)
-    for file, offset, target, size in pieces:
-        for done in range(0, size, step):
-            yield [(file, offset + done, target + done, min(step, size - done))]

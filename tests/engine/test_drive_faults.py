@@ -56,7 +56,8 @@ def test_another_holder_takes_over(wide, wide_digest, tmp_path, monkeypatch, kin
         drives = [*place(wide, tmp_path, 2, copies=1), *copies(wide, tmp_path, 1)]
     victim = drives[["eio", "hang", "die", "emptied"].index(kind) % len(drives)]
     inject(monkeypatch, {"kind": kind, "drive": victim, "when": tmp_path / "now"})
-    with Engine(wide, [f"{drive},limit=300MB/s" for drive in drives], cache=0, ring=0) as engine:
+    options = "limit=300MB/s" + (",read_size=64KiB" if holders == "shards" else "")
+    with Engine(wide, [f"{drive},{options}" for drive in drives], cache=0, ring=0) as engine:
         generation = engine.stream(PROMPT, max_new=12, ignore_eos=True)
         next(iter(generation))
         empty(victim) if kind == "emptied" else (tmp_path / "now").touch()

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from deltafin_pipe.readers.errors import EngineError
@@ -62,6 +64,30 @@ def test_demands_go_before_guesses_and_wrong_guesses_are_cancelled():
     assert s.totals["prediction.cancelled"] == 2
     assert s.totals["prediction.wasted_bytes"] == LAYOUT.expert_bytes
     assert s.totals["decode.cache_hits"] == 0
+
+
+def test_a_guess_is_lent_under_the_number_of_the_read_that_filled_its_slot():
+    s = make()
+    s.guess([8, 9], "decode")
+    finish(s, started(s))
+    right, wrong = s.guessed
+    s.need(Need([8], "decode", 1, 1, 1))
+    started(s)
+    assert s.ready == [right]
+    s.need(Need([9], "decode", 1, 1, 1))
+    finish(s, started(s))
+    started(s)
+    assert s.ready[1].guess == -1 < right.guess != wrong.guess
+
+
+def test_mirrors_share_only_the_last_slabs_of_a_long_queue_and_end_together():
+    rates, layout = [136e6, 71e6, 57e6], make_layout(pages=400, experts=40)
+    s = Scheduler(*make_drives(layout, [mirror(layout)] * 3, rates), 120, 0, deadline=30)
+    s.need(Need(range(60), "prefill", 1, 0, 99))
+    pieces = Counter(piece[1] // STRIDE for _, read in started(s) for piece in read.pieces)
+    assert [pieces[2 * slab] for slab in (0, 20, 59)] == [1, 1, 3]  # of its first range
+    ends = [drive.backlog / drive.rate for drive in s.drives]
+    assert max(ends) == pytest.approx(min(ends), rel=0.01)
 
 
 def test_a_read_is_split_by_rate():

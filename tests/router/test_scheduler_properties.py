@@ -28,7 +28,7 @@ ARRANGEMENTS = {  # name -> holdings, and whether any one drive can be lost
 class World:
     def __init__(self, seed, holdings, fault):
         self.rng = rng = random.Random(seed)
-        placement, health = make_drives(LAYOUT, holdings, read_size=rng.choice([None, 20 * PAGE]))
+        placement, health = make_drives(LAYOUT, holdings)
         self.cache = rng.choice([0, 1, 3, 10, LAYERS * EXPERTS])
         self.slots = rng.choice([FEWEST_SLOTS, 5, 9, 24]) + self.cache
         self.scheduler = Scheduler(placement, health, self.slots, self.cache, deadline=1e9)

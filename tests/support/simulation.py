@@ -10,7 +10,7 @@ LAYERS, EXPERTS = 3, 8
 STRIDE = 1 << 30  # range n starts at n * STRIDE + its drive's phase, so an offset names its bytes
 
 
-def make_layout(pages=80):
+def make_layout(pages=80, experts=EXPERTS):
     runs = tuple(
         Run((Tensor(f"{{layer}}.{{expert}}.{n}", "U8", (size,)),))
         for n, size in enumerate([pages * PAGE, 3 * PAGE + 40])
@@ -20,7 +20,7 @@ def make_layout(pages=80):
         Weight(f"w{n}", "matrix", form, (Tensor(f"w{n}", "BF16", (form.rows, form.cols)),), n)
         for n in range(LAYERS)
     ]
-    return Layout(trunk, ExpertLayout(tuple(range(LAYERS)), EXPERTS, runs, {}))
+    return Layout(trunk, ExpertLayout(tuple(range(LAYERS)), experts, runs, {}))
 
 
 def mirror(layout, phase=0):
@@ -39,7 +39,7 @@ def stripe(layout, shares, phase=0):
     return holdings
 
 
-def make_drives(layout, holdings, rates=None, read_size=None):
+def make_drives(layout, holdings, rates=None):
     rates = rates or [1e9] * len(holdings)
-    health = [DriveHealth(f"drive{n}", 2, rate, read_size) for n, rate in enumerate(rates)]
+    health = [DriveHealth(f"drive{n}", 2, rate) for n, rate in enumerate(rates)]
     return Placement(layout, holdings), health

@@ -6,6 +6,7 @@ CUDA card is not waited for.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -30,7 +31,8 @@ class MlxBackend(Backend):
         self.dtype, self.device = dtype, device.kind()
         self._dtype = mx.bfloat16 if dtype == "bfloat16" else mx.float32
         self._handover = open_handover(ring)
-        self.wave = self._handover.wave
+        self.wave, self.longest_wave = self._handover.wave, self._handover.longest_wave
+        self.foresees = self._handover.foresees
         self._state: list[mx.array] = []  # unevaluated, it would keep its inputs alive
         self._streaming: mx.array | None = None  # the last product with a streamed matrix
 
@@ -99,6 +101,9 @@ class MlxBackend(Backend):
 
     # Experts
 
+    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
+        self._handover.foresee(form, guesses)
+
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> mx.array:
@@ -107,21 +112,34 @@ class MlxBackend(Backend):
         outputs = [mx.zeros((1, form.down.rows), x.dtype)]
         source, count = np.zeros(rows * top_k, np.intp), 1
         for wave in waves:
+            run = partial(self._expert, x, self._rows_by_slab(wave, rows, top_k), form.situ)
+            outputs += self._handover.experts(wave, form, run)
             for expert in wave:
-                run = partial(self._expert, x, expert.picks, top_k, form.situ)
-                outputs.append(self._handover.expert(expert, form, run))
                 source[expert.picks] = np.arange(count, count := count + len(expert.picks))
-            self._handover.settle(outputs[len(outputs) - len(wave) :])
         if rows == 1:
             return mx.concatenate([outputs[index] for index in source.tolist()])[None]
         return self.take(mx.concatenate(outputs), source).reshape(rows, top_k, -1)
 
+    def _rows_by_slab(self, wave: Sequence[Expert], rows: int, top_k: int) -> dict[int, mx.array]:
+        """In one upload, for the experts that do not take every row."""
+        some = [expert for expert in wave if len(expert.picks) < rows]
+        if not some:
+            return {}
+        indices = self._indices(np.concatenate([expert.picks for expert in some]) // top_k)
+        edges = pairwise(accumulate((len(expert.picks) for expert in some), initial=0))
+        return {e.slab: indices[start:stop] for e, (start, stop) in zip(some, edges, strict=True)}
+
     def _expert(
-        self, x: mx.array, picks: Ids, top_k: int, situ: Situ | None, *matrices: MlxMatrix
+        self,
+        x: mx.array,
+        rows: dict[int, mx.array],
+        situ: Situ | None,
+        expert: Expert,
+        *matrices: MlxMatrix,
     ) -> mx.array:
         gate, up, down = matrices
-        if len(picks) < x.shape[0]:
-            x = self.take(x, picks // top_k)
+        if expert.slab in rows:
+            x = x[rows[expert.slab]]
         return down.apply(self.glu(gate.apply(x), up.apply(x), situ))
 
     def combine(self, outputs: mx.array, weights: Floats) -> mx.array:

@@ -17,13 +17,15 @@ from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
 
-Run = Callable[[MlxMatrix, MlxMatrix, MlxMatrix], mx.array]
+Run = Callable[[Expert, MlxMatrix, MlxMatrix, MlxMatrix], mx.array]
 """Builds an expert's output from its gate, up and down."""
 _WORD = 4  # bytes in the widest element of a plane
 
 
 class Handover(Protocol):
     wave: int
+    longest_wave: int | None
+    foresees: bool
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         """Of float32 or int32 values."""
@@ -33,17 +35,18 @@ class Handover(Protocol):
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix: ...
 
-    def expert(self, expert: Expert, form: ExpertForm, run: Run) -> mx.array:
-        """What `run` gives. It must be passed to `settle` before it is used."""
+    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None: ...
 
-    def settle(self, outputs: Sequence[mx.array]) -> None:
-        """Returns when the slots of these experts may go back."""
+    def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
+        """What `run` gives for each. It returns when their slots may go back."""
 
 
 class CopiedSlots:
     """A slot may go back only once everything that reads it has been evaluated."""
 
     wave = 4  # each costs an evaluation
+    longest_wave: int | None = None
+    foresees = False
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
@@ -67,12 +70,21 @@ class CopiedSlots:
             self.settle(planes)
         return MlxMatrix(form.encoding, [plane[: form.rows] for plane in planes])
 
-    def expert(self, expert: Expert, form: ExpertForm, run: Run) -> mx.array:
-        return run(
-            self._matrix(expert.slot, expert.gate, form.gate),
-            self._matrix(expert.slot, expert.up, form.up),
-            self._matrix(expert.slot, expert.down, form.down),
-        )
+    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
+        """The ring is as near as they can be."""
+
+    def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
+        outputs = [
+            run(
+                expert,
+                self._matrix(expert.slot, expert.gate, form.gate),
+                self._matrix(expert.slot, expert.up, form.up),
+                self._matrix(expert.slot, expert.down, form.down),
+            )
+            for expert in wave
+        ]
+        self.settle(outputs)
+        return outputs
 
     def settle(self, outputs: Sequence[mx.array]) -> None:
         mx.eval(*outputs)

@@ -11,7 +11,6 @@ import numpy as np
 from deltafin_pipe.compute.backends import choose
 from deltafin_pipe.compute.backends.mlx import backend, handover
 from deltafin_pipe.compute.backends.mlx.cuda import frames
-from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
 from deltafin_pipe.compute.forward import Forward
 
 COUNTS = Counter()
@@ -27,7 +26,7 @@ def install(kind, log, card=None, hasty=False):
         choose._mlx_device = lambda: ("cuda", card)
         backend.open_handover = lambda ring: frames.Frames(ring, HostCard())
         if hasty:
-            frames.Frames._wait = lambda self: self._filling.clear()
+            HostDriver.ended = lambda self, mark: True
     finish = Forward.finish
 
     def finish_and_log(self):
@@ -73,7 +72,7 @@ class HostDriver:
     """A copy spoils its target at once, and reads its source only when it is waited for."""
 
     def __init__(self):
-        self._copies = []
+        self._copies, self._ended = [], 0
 
     def pin(self, address, size):
         COUNTS["pins"] += 1
@@ -87,24 +86,25 @@ class HostDriver:
         ctypes.memset(target, 0x11, size)
         self._copies.append((target, source, size))
 
-    def wait(self):
-        while self._copies:
-            ctypes.memmove(*self._copies.pop(0))
+    def mark(self):
+        return len(self._copies)
+
+    def ended(self, mark):
+        return mark <= self._ended
+
+    def wait(self, mark):
+        for copy in self._copies[self._ended : mark]:
+            ctypes.memmove(*copy)
+        self._ended = max(self._ended, mark)
 
 
 class HostCard:
     def __init__(self):
         self.driver = HostDriver()
 
-    def allocate(self, forms):
-        made = []
-        for form in forms:
-            raw = [mx.array(np.zeros((form.rows, row), np.uint8)) for row in form.row_bytes]
-            dtypes = plane_dtypes(form.encoding)
-            planes = [plane.view(dtype) for plane, dtype in zip(raw, dtypes, strict=True)]
-            addresses = [np.asarray(plane.view(mx.uint8)).ctypes.data for plane in planes]
-            made.append((MlxMatrix(form.encoding, planes), addresses))
-        return made
+    def allocate(self, shapes):
+        arrays = [mx.array(np.zeros(shape, np.uint8)) for shape in shapes]
+        return [(array, np.asarray(array).ctypes.data) for array in arrays]
 
     def upload(self, values):
         return mx.array(values)

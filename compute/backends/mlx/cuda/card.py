@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from deltafin_pipe.compute.backends.mlx.cuda import kernels
 from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
-from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
-from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.tensors import Floats
 
 _WORDS = 1 << 22  # of pinned memory for small arrays
-_PLANES = 64
+_PLANES = 8
 
 
 class Card:
@@ -33,20 +32,14 @@ class Card:
         self._pending: list[mx.array] = []  # they read or write the words in use
         self._arriving: list[tuple[NDArray[Any], int]] = []
 
-    def allocate(self, forms: Sequence[Form]) -> list[tuple[MlxMatrix, list[int]]]:
-        """Matrices for the driver's copies to fill, each with the addresses of its planes."""
-        matrices, count = [], 0
-        for form in forms:
-            planes = []
-            for row, dtype in zip(form.row_bytes, plane_dtypes(form.encoding), strict=True):
-                at = self._addresses_at + 8 * count
-                plane = kernels.allocate((form.rows, row), at, self._allocating)
-                planes.append(mx.view(plane, dtype, stream=self._allocating))
-                count += 1
-            matrices.append(MlxMatrix(form.encoding, planes))
-        mx.eval(*(plane for matrix in matrices for plane in matrix.planes))
-        addresses = iter(self._addresses[:count].tolist())
-        return [(matrix, [next(addresses) for _ in matrix.planes]) for matrix in matrices]
+    def allocate(self, shapes: Sequence[tuple[int, int]]) -> list[tuple[mx.array, int]]:
+        """Arrays of bytes for the driver's copies to fill, each with its address."""
+        arrays = [
+            kernels.allocate(shape, self._addresses_at + 8 * number, self._allocating)
+            for number, shape in enumerate(shapes)
+        ]
+        mx.eval(*arrays)
+        return list(zip(arrays, self._addresses[: len(arrays)].tolist(), strict=True))
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         if values.nbytes <= 8:

@@ -6,7 +6,8 @@ from typing import Any
 
 from deltafin_pipe.readers.errors import EngineError
 
-_NON_BLOCKING, _DEVICE_MAP, _RELEASE_THRESHOLD = 1, 2, 4
+_NON_BLOCKING, _DEVICE_MAP, _NO_TIMING, _RELEASE_THRESHOLD = 1, 2, 2, 4
+_EVENTS = 64
 
 
 class Driver:
@@ -20,6 +21,10 @@ class Driver:
         self.call("cuDevicePrimaryCtxRetain", byref(context), device)
         self.call("cuCtxSetCurrent", context)
         self.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        self._events = [c_void_p() for _ in range(_EVENTS)]
+        for event in self._events:
+            self.call("cuEventCreate", byref(event), _NO_TIMING)
+        self._marked = self._ended = 0
         # Or this process would unmap its freed buffers at every wait, and map them again.
         if not self._library.cuDeviceGetDefaultMemPool(byref(pool), device):
             self.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**63)))
@@ -43,9 +48,22 @@ class Driver:
         arguments = c_uint64(target), c_void_p(source), c_size_t(size), self._stream
         self.call("cuMemcpyHtoDAsync_v2", *arguments)
 
-    def wait(self) -> None:
-        """For every copy that was started."""
-        self.call("cuStreamSynchronize", self._stream)
+    def mark(self) -> int:
+        """Names the copies that were started so far. 0 names none."""
+        self._marked += 1
+        self.call("cuEventRecord", self._events[self._marked % _EVENTS], self._stream)
+        return self._marked
+
+    def ended(self, mark: int) -> bool:
+        if mark > self._ended and not self._library.cuEventQuery(self._events[mark % _EVENTS]):
+            self._ended = mark
+        return mark <= self._ended
+
+    def wait(self, mark: int) -> None:
+        """An old mark's event has been recorded again, which only makes the wait longer."""
+        if mark > self._ended:
+            self.call("cuEventSynchronize", self._events[mark % _EVENTS])
+            self._ended = mark
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):

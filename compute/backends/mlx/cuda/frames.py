@@ -1,16 +1,17 @@
 """Handing slabs to a CUDA card: its copy engine moves them while kernels run on earlier ones.
 
 An expert is copied from its slot into a *frame*, three matrices on the card that are allocated
-once and overwritten behind MLX's back. The router names the frame of an expert that is to be kept
-there, and later lends it without a slot. The others take turns in a few staging frames.
+once and overwritten behind MLX's back. Copies take turns in a few staging frames. When the router
+gives an expert a place on the card, its frame changes places with the one that was there, and the
+expert is later lent without a slot. Guesses are staged too, while the bus would be idle.
 
 Two rules keep this sound: no kernel is launched before the copy that it reads has ended, and no
 copy starts before the last kernel that reads its frame has ended.
 """
 
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from itertools import cycle
 from typing import Any
 
 import mlx.core as mx
@@ -22,23 +23,47 @@ from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES
 from deltafin_pipe.compute.backends.mlx.cuda.card import Card
 from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 from deltafin_pipe.compute.backends.mlx.handover import Run
-from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix
+from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
 
+_AT_ONCE = STAGING_FRAMES // 2  # are copied, while the kernels of the other half run
+_ALIGNMENT = 256
+
 
 class _Frame:
-    def __init__(self, card: Card, form: ExpertForm) -> None:
-        forms = form[:3]
-        made = card.allocate(forms)
-        self.matrices = [matrix for matrix, _ in made]
-        self.addresses = [address for _, addresses in made for address in addresses]
-        self.sizes = [part.rows * row for part in forms for row in part.row_bytes]
+    """Its planes are in the order of a slot's, so that one copy can move those that adjoin."""
+
+    def __init__(self, card: Card, form: ExpertForm, offsets: Sequence[int]) -> None:
+        sizes = [part.rows * row for part in form[:3] for row in part.row_bytes]
+        starts, end = {}, 0
+        for plane in sorted(range(len(sizes)), key=offsets.__getitem__):
+            starts[plane] = end
+            end += sizes[plane] + -sizes[plane] % _ALIGNMENT
+        ((self._memory, address),) = card.allocate([(1, end)])
+        self._planes = [(plane, address + start, sizes[plane]) for plane, start in starts.items()]
+        raw = (self._memory[0, starts[n] : starts[n] + size] for n, size in enumerate(sizes))
+        self.matrices = [_matrix(part, [next(raw) for _ in part.row_bytes]) for part in form[:3]]
+        self.copy = 0  # the driver's mark of the last copy into it
+        self.guess = -1  # what it holds, if that is an unclaimed guess
+
+    def copies(self, source: int, offsets: Sequence[int]) -> list[list[int]]:
+        """The target, source and size of each."""
+        copies: list[list[int]] = []
+        for plane, target, size in self._planes:
+            origin = source + offsets[plane]
+            if copies and target - copies[-1][0] == origin - copies[-1][1] == copies[-1][2]:
+                copies[-1][2] += size
+            else:
+                copies.append([target, origin, size])
+        return copies
 
 
 class Frames:
     wave = 1  # the last copy of a layer is waited for, so it should be short
+    longest_wave: int | None = _AT_ONCE
+    foresees = True
 
     def __init__(self, ring: Ring, card: Card) -> None:
         self._card, self._driver = card, card.driver
@@ -46,61 +71,87 @@ class Frames:
         self._pinned: set[int] = set()  # addresses
         weakref.finalize(self, _unpin, card.driver, self._pinned, ring)
         self._can_pin = True
-        self._frames: dict[tuple[int, ExpertForm], _Frame] = {}
-        self._staging = cycle(range(-STAGING_FRAMES, 0))
-        self._filling: set[_Frame] = set()
+        self._kept: dict[tuple[int, ExpertForm], _Frame] = {}
+        self._staging: dict[ExpertForm, deque[_Frame]] = defaultdict(deque)  # longest unused first
         self._readers: dict[_Frame, mx.array] = {}  # each frame's last output, perhaps unfinished
-        self._unlaunched: Sequence[mx.array] = ()
+        self._unlaunched: list[mx.array] = []
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         return self._card.upload(values)
 
     def download(self, arrays: Sequence[mx.array], others: Sequence[mx.array]) -> list[Floats]:
         results = self._card.download(arrays, [*others, *self._readers.values()])
-        self._readers, self._unlaunched = {}, ()
+        self._readers, self._unlaunched = {}, []
         return results
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix:
-        ((matrix, addresses),) = self._card.allocate([form])
+        planes = self._card.allocate([(form.rows, row) for row in form.row_bytes])
         for wave in waves:
             for slot, offsets, first, rows in wave:
                 source = self._slot_address(slot)
-                for address, offset, row in zip(addresses, offsets, form.row_bytes, strict=True):
+                for (_, address), offset, row in zip(planes, offsets, form.row_bytes, strict=True):
                     self._driver.copy(address + first * row, source + offset, rows * row)
-            self._wait()
-        return matrix
+            self._driver.wait(self._driver.mark())
+        return _matrix(form, [plane for plane, _ in planes])
 
-    def expert(self, expert: Expert, form: ExpertForm, run: Run) -> mx.array:
-        key = expert.frame if expert.frame >= 0 else next(self._staging), form
-        if (frame := self._frames.get(key)) is None:
-            frame = self._frames[key] = _Frame(self._card, form)
-        if expert.slot >= 0:
-            self._fill(frame, expert)
-        output = self._readers[frame] = run(*frame.matrices)
-        return output
+    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
+        for expert in guesses[:_AT_ONCE]:
+            frame = self._fill(expert, form)
+            frame.guess = expert.guess
+            self._staging[form].append(frame)
 
-    def settle(self, outputs: Sequence[mx.array]) -> None:
-        """Launching takes time too, so a wave's kernels start while the next wave is copied."""
-        launch, self._unlaunched = self._unlaunched, outputs
-        if not self._filling:
-            launch, self._unlaunched = [*launch, *outputs], ()
-        if launch:
-            mx.async_eval(*launch)
-        self._wait()
+    def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
+        """Launching takes time too, so it is done while a copy would be waited for."""
+        outputs, copying = [], False
+        for start in range(0, len(wave), _AT_ONCE):
+            group = wave[start : start + _AT_ONCE]
+            for expert, frame in [(expert, self._frame(expert, form)) for expert in group]:
+                output = self._readers[frame] = run(expert, *frame.matrices)
+                if not self._driver.ended(frame.copy):
+                    copying = True
+                    self._launch()
+                    self._driver.wait(frame.copy)
+                self._unlaunched.append(output)
+                outputs.append(output)
+        if not copying:
+            self._launch()
+        return outputs
 
-    def _fill(self, frame: _Frame, expert: Expert) -> None:
-        if (reader := self._readers.get(frame)) is not None:
-            if frame in self._filling:
-                self._wait()
+    def _launch(self) -> None:
+        if self._unlaunched:
+            mx.async_eval(*self._unlaunched)
+            self._unlaunched = []
+
+    def _frame(self, expert: Expert, form: ExpertForm) -> _Frame:
+        """One that holds the expert, or will when its copy ends."""
+        if expert.slot < 0:
+            return self._kept[expert.frame, form]
+        staging = self._staging[form]
+        foreseen = (frame for frame in staging if frame.guess == expert.guess)
+        if expert.guess >= 0 and (frame := next(foreseen, None)):
+            staging.remove(frame)
+        else:
+            frame = self._fill(expert, form)
+        frame.guess = -1
+        if expert.frame < 0:
+            staging.append(frame)
+        else:
+            if evicted := self._kept.get((expert.frame, form)):
+                staging.append(evicted)
+            self._kept[expert.frame, form] = frame
+        return frame
+
+    def _fill(self, expert: Expert, form: ExpertForm) -> _Frame:
+        """Take a frame out of staging, and start a copy into it."""
+        staging, offsets = self._staging[form], expert.gate + expert.up + expert.down
+        full = len(staging) == STAGING_FRAMES
+        frame = staging.popleft() if full else _Frame(self._card, form, offsets)
+        if (reader := self._readers.pop(frame, None)) is not None:
             mx.eval(reader)
-        source, offsets = self._slot_address(expert.slot), expert.gate + expert.up + expert.down
-        for address, offset, size in zip(frame.addresses, offsets, frame.sizes, strict=True):
-            self._driver.copy(address, source + offset, size)
-        self._filling.add(frame)
-
-    def _wait(self) -> None:
-        self._driver.wait()
-        self._filling.clear()
+        for copy in frame.copies(self._slot_address(expert.slot), offsets):
+            self._driver.copy(*copy)
+        frame.copy = self._driver.mark()
+        return frame
 
     def _slot_address(self, slot: int) -> int:
         """A slot is pinned at its first use, so that a large cache costs nothing until it fills."""
@@ -113,6 +164,11 @@ class Frames:
                     "cannot pin more memory, so copies to the GPU are slower: lower --cache"
                 )
         return address
+
+
+def _matrix(form: Form, planes: Sequence[mx.array]) -> MlxMatrix:
+    typed = zip(planes, plane_dtypes(form.encoding), strict=True)
+    return MlxMatrix(form.encoding, [p.view(dtype).reshape(form.rows, -1) for p, dtype in typed])
 
 
 def _unpin(driver: Driver, addresses: set[int], ring: Ring) -> None:

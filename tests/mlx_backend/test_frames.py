@@ -1,0 +1,83 @@
+"""Each kernel sees its own expert, whatever is guessed, kept, evicted or overwritten meanwhile."""
+
+import random
+from itertools import count
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from deltafin_pipe.compute.backends.base import Expert, ExpertForm
+from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES, device
+from deltafin_pipe.compute.backends.mlx.cuda.card import Card
+from deltafin_pipe.compute.backends.mlx.cuda.frames import Frames
+from deltafin_pipe.readers.tensors import Encoding, Form
+from support.backend_checks import make_ring
+from support.stand_ins.stand_in import HostCard
+
+pytestmark = pytest.mark.skipif(device.kind() == "metal", reason="Metal has no frames")
+PART = Form(8, 8, Encoding("float", "F32"))
+FORM = ExpertForm(PART, PART, PART, None)
+SLOTS, KEPT = 64, 3
+
+
+class World:
+    def __init__(self, monkeypatch):
+        self.ring, self.copies = make_ring(SLOTS, 16384), []
+        card = Card() if device.kind() == "cuda" else HostCard()
+        if device.kind() == "cpu":
+            monkeypatch.setattr(mx, "async_eval", lambda *arrays: None)
+        copy = card.driver.copy
+        card.driver.copy = lambda *args: (self.copies.append(args[2]), copy(*args))
+        self.frames = Frames(self.ring, card)
+
+    def land(self, slab, slot, **details):
+        """Gate, down and up lie in that order, and are full of slab, 100 slab and 10 slab."""
+        values = np.frombuffer(self.ring.slot(slot), np.float32, 3 * 64).reshape(3, 64)
+        values[:] = [[slab], [100 * slab], [10 * slab]]
+        return Expert(slab, slot, (0,), (512,), (256,), np.zeros(1, np.intp), **details)
+
+    def run(self, wave):
+        def means(expert, *matrices):
+            return mx.stack([matrix.planes[0].mean() for matrix in matrices])
+
+        outputs = self.frames.experts(wave, FORM, means)
+        for expert in wave:
+            if expert.slot >= 0:
+                self.land(0, expert.slot)
+        return outputs
+
+    def check(self, outputs, slabs):
+        (found,) = self.frames.download([mx.stack(outputs)], [])
+        assert found.tolist() == [[slab, 10 * slab, 100 * slab] for slab in slabs]
+
+
+def test_an_expert_is_one_copy_and_a_right_guess_needs_no_other(monkeypatch):
+    world = World(monkeypatch)
+    guesses = [world.land(slab, slab, guess=slab) for slab in (1, 2)]
+    world.frames.foresee(FORM, guesses)
+    world.check(world.run([guesses[0], world.land(3, 3)]), [1, 3])
+    assert world.copies == [3 * PART.nbytes] * 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layers(monkeypatch, seed):
+    world, rng, numbers, kept = World(monkeypatch), random.Random(seed), count(), {}
+    for _ in range(40):
+        slabs = rng.sample(range(1, 41), rng.choice([1, 4, 2 * STAGING_FRAMES + 3]))
+        unkept = [slab for slab in range(1, 41) if slab not in kept.values()]
+        guessed = rng.sample(unkept, rng.randrange(12))
+        guesses = {slab: world.land(slab, slab, guess=next(numbers)) for slab in guessed}
+        world.frames.foresee(FORM, [g for g in guesses.values() if rng.random() < 0.8])
+        for slab in guesses.keys() - slabs:
+            world.land(0, slab)
+        experts = [Expert(s, -1, (), (), (), None, f) for f, s in kept.items() if s in slabs]
+        for slab in (slab for slab in slabs if slab in unkept):
+            frame = rng.randrange(KEPT) if rng.random() < 0.3 else -1
+            experts.append((guesses.get(slab) or world.land(slab, slab))._replace(frame=frame))
+            if frame >= 0:
+                kept[frame] = slab
+        size, outputs = rng.choice([1, 3, 99]), []
+        for start in range(0, len(experts), size):
+            outputs += world.run(experts[start : start + size])
+        world.check(outputs, [expert.slab for expert in experts])
