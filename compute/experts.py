@@ -40,9 +40,8 @@ class StreamingExperts:
         wanted = [self._trunk.linear(x, gate.matrix, precise=True)]
         if self._mailbox:
             wanted.append(ops.take(x, sample_rows(rows)) if rows > SAMPLE_ROWS else x)
-        self._foresee()
+        self._foresee(self._guessed())
         logits, *sample = ops.to_host(*wanted)
-        self._foresee()
         if self._mailbox:
             self._mailbox.write(layer, sample[0])
         bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
@@ -56,7 +55,9 @@ class StreamingExperts:
         # A family does other work before it runs the experts. If that work borrows trunk, lent
         # experts could fill the ring and starve it, so they are asked for last. The drives are
         # busy with the trunk meanwhile.
+        guessed = self._guessed()
         waves = None if layer in self._trunk.streaming_layers else borrow()
+        self._foresee([place for place in guessed if place.slab in picks])
 
         def run(inputs: Array) -> Array:
             landed = ([self._expert(x, picks[x.slab]) for x in w] for w in waves or borrow())
@@ -65,8 +66,11 @@ class StreamingExperts:
 
         return run
 
-    def _foresee(self) -> None:
-        if self._ops.foresees and (guessed := self._slabs.guessed()):
+    def _guessed(self) -> list[Lent]:
+        return self._slabs.guessed() if self._ops.foresees else []
+
+    def _foresee(self, guessed: Sequence[Lent]) -> None:
+        if guessed:
             guesses = [self._expert(place, _NO_PICKS) for place in guessed]
             self._ops.foresee(self._family.expert_form, guesses)
 

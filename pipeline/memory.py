@@ -18,6 +18,7 @@ from deltafin_pipe.compute.messages import Hardware
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.units import format_size
+from deltafin_pipe.router.predictor import kept_form
 from deltafin_pipe.router.scheduler import FEWEST_SLOTS
 
 # Interpreters, libraries and the tokenizer; then tables that grow with the model.
@@ -254,7 +255,8 @@ def _process_bytes(family: Family, hardware: Hardware, work: Workload) -> int:
     total += 2 * _vector_bytes(family)
     if work.predict:
         gates = (layout.trunk[family.gate(layer).matrix] for layer in layout.experts.layers[1:])
-        total += sum(gate.form.nbytes for gate in gates) + mailbox_bytes(family.hidden_size)
+        total += sum(kept_form(gate.form).nbytes for gate in gates)
+        total += mailbox_bytes(family.hidden_size)
     return total
 
 

@@ -139,6 +139,7 @@ class Router:
                     self._scheduler.release(message.slabs)
                 case Need():
                     self._scheduler.need(message)
+                    self._flush()  # compute can start on hits and right guesses
                     if self._lookahead:
                         self._lookahead.on_need(message, now)
                 case Expect():

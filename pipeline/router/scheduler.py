@@ -28,7 +28,9 @@ from deltafin_pipe.router.split import split_slab
 
 FEWEST_SLOTS = 4
 _GUESSES_IN_FLIGHT = 2  # one being read and one behind it; a demand waits for no more
-_LONG_QUEUE = 32  # with so many demands to come, mirrors stay level on whole slabs
+# Mirrors take whole slabs, which costs fewer messages, while each has this many to come, so that
+# they can still end together, and this many may be in flight, so that none stands idle.
+_TO_COME, _DEEP = 4, 3
 _TRIES = 2  # for each slab on each drive
 
 Kind = Literal["demand", "expected", "guess"]
@@ -131,6 +133,7 @@ class Scheduler:
                 self._queues["demand"].append(slab)
                 if need.layer is not None:
                     self.totals[f"{need.account}.expert_reads"] += 1
+        self._lend_landed(patient=True)
 
     def expect(self, slabs: Iterable[int], account: Account) -> None:
         for fill in [fill for fill in self._fills.values() if fill.kind == "expected"]:
@@ -230,11 +233,8 @@ class Scheduler:
     def advance(self, now: float, most: float = math.inf) -> bool:
         """Start `most` demands at most. Returns whether it stopped for that reason."""
         more = any(self._queues.values()) and self._start_reads(now, most)
-        waiting_on_reads = any(fill.kind == "demand" for fill in self._fills.values())
-        if len(self._landed) >= min(self._need.wave, self._owed) or not waiting_on_reads:
-            for place in self._landed:
-                self._lend(place)
-            self._landed.clear()
+        if self._landed:
+            self._lend_landed(patient=self._demand_in_flight())
         return more
 
     def _start_reads(self, now: float, most: float) -> bool:
@@ -248,7 +248,7 @@ class Scheduler:
             if most <= 0:
                 return True
             slab, most = demands.popleft(), most - 1
-            if not self._start(slab, "demand", now):
+            if not self._start(slab, "demand", depth, now):
                 raise self._stuck([self.drives[i] for i in self._holders(slab)])
             reading += 1
         if demands:
@@ -265,19 +265,19 @@ class Scheduler:
                 held = slab in self._fills or slab in self._lent
                 if held or (kind == "guess" and slab in self.cache):
                     continue
-                if self._start(slab, kind, now):
+                if self._start(slab, kind, min(limit, depth), now):
                     room, reading = room - 1, reading + 1
         return False
 
     def _demand_in_flight(self) -> bool:
         return any(fill.kind == "demand" for fill in self._fills.values())
 
-    def _start(self, slab: int, kind: Kind, now: float) -> bool:
+    def _start(self, slab: int, kind: Kind, depth: int, now: float) -> bool:
         errors = self._errors.get(slab) or Counter()
         allowed = [i for i, d in enumerate(self.drives) if d.alive and errors[i] < _TRIES]
         trusted = [i for i in allowed if self.drives[i].trusted(now) and not errors[i]]
         usable = allowed if kind == "demand" else trusted
-        share = len(self._queues["demand"]) < _LONG_QUEUE
+        share = len(self._queues[kind]) < _TO_COME * len(usable) or depth < _DEEP * len(usable)
         split = split_slab(self._placement, slab, self.drives, trusted, usable, share)
         if split is None:
             return False
@@ -321,6 +321,12 @@ class Scheduler:
         if fill.slab < self._layout.expert_slabs:
             pinned, frame = self.cache.pins(fill.slab), self.cache.give_frame(fill.slab)
         self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame, fill.guess))
+
+    def _lend_landed(self, patient: bool) -> None:
+        if not patient or len(self._landed) >= min(self._need.wave, self._owed):
+            for place in self._landed:
+                self._lend(place)
+            self._landed.clear()
 
     def _lend(self, place: Lent) -> None:
         if not place.pinned:

@@ -5,7 +5,6 @@ CUDA card is not waited for.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
@@ -14,7 +13,7 @@ import numpy as np
 from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
 from deltafin_pipe.compute.backends.mlx import delta, device, fused
 from deltafin_pipe.compute.backends.mlx.fused import wide
-from deltafin_pipe.compute.backends.mlx.handover import open_handover
+from deltafin_pipe.compute.backends.mlx.handover import Run, open_handover
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, product
 from deltafin_pipe.readers.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
@@ -112,35 +111,30 @@ class MlxBackend(Backend):
         outputs = [mx.zeros((1, form.down.rows), x.dtype)]
         source, count = np.zeros(rows * top_k, np.intp), 1
         for wave in waves:
-            run = partial(self._expert, x, self._rows_by_slab(wave, rows, top_k), form.situ)
-            outputs += self._handover.experts(wave, form, run)
+            outputs += self._handover.experts(wave, form, self._runner(x, top_k, form.situ, wave))
             for expert in wave:
                 source[expert.picks] = np.arange(count, count := count + len(expert.picks))
         if rows == 1:
             return mx.concatenate([outputs[index] for index in source.tolist()])[None]
         return self.take(mx.concatenate(outputs), source).reshape(rows, top_k, -1)
 
-    def _rows_by_slab(self, wave: Sequence[Expert], rows: int, top_k: int) -> dict[int, mx.array]:
-        """In one upload, for the experts that do not take every row."""
-        some = [expert for expert in wave if len(expert.picks) < rows]
-        if not some:
-            return {}
-        indices = self._indices(np.concatenate([expert.picks for expert in some]) // top_k)
-        edges = pairwise(accumulate((len(expert.picks) for expert in some), initial=0))
-        return {e.slab: indices[start:stop] for e, (start, stop) in zip(some, edges, strict=True)}
+    def _runner(self, x: mx.array, top_k: int, situ: Situ | None, wave: Sequence[Expert]) -> Run:
+        rows: dict[int, mx.array] = {}
 
-    def _expert(
-        self,
-        x: mx.array,
-        rows: dict[int, mx.array],
-        situ: Situ | None,
-        expert: Expert,
-        *matrices: MlxMatrix,
-    ) -> mx.array:
-        gate, up, down = matrices
-        if expert.slab in rows:
-            x = x[rows[expert.slab]]
-        return down.apply(self.glu(gate.apply(x), up.apply(x), situ))
+        def run(expert: Expert, gate: MlxMatrix, up: MlxMatrix, down: MlxMatrix) -> mx.array:
+            own = x
+            if len(expert.picks) < x.shape[0]:
+                if not rows:  # only now, when the wave's copies to a card have started
+                    rows.update(self._rows_by_slab(wave, top_k))
+                own = x[rows[expert.slab]]
+            return down.apply(self.glu(gate.apply(own), up.apply(own), situ))
+
+        return run
+
+    def _rows_by_slab(self, wave: Sequence[Expert], top_k: int) -> dict[int, mx.array]:
+        indices = self._indices(np.concatenate([expert.picks for expert in wave]) // top_k)
+        edges = pairwise(accumulate((len(expert.picks) for expert in wave), initial=0))
+        return {e.slab: indices[start:stop] for e, (start, stop) in zip(wave, edges, strict=True)}
 
     def combine(self, outputs: mx.array, weights: Floats) -> mx.array:
         return (self.vector(weights)[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
