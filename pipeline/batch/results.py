@@ -30,16 +30,21 @@ class _Record(NamedTuple):
     id: str
     custom_id: object
     model: str | None  # None in an error record
+    unanswered: bool  # an error that was no fault of the line's
     data: bytes
 
 
 class Results:
-    """`succeeded` maps each recorded line's id to whether it has an answer."""
+    """`succeeded` maps each recorded line's id to whether it has an answer.
+
+    `unanswered` counts the good lines that the model failed on. The next run tries them again.
+    """
 
     def __init__(
         self, path: Path, lines: Sequence[Line], model: str, retry_errors: bool = False
     ) -> None:
         self._path = path
+        self.unanswered = 0
         self._syncer = ThreadPoolExecutor(1)
         self._syncs: list[Future[None]] = []
         if path.exists() and not path.is_file():
@@ -72,6 +77,7 @@ class Results:
         response = {"status_code": error.status, "request_id": line.id, "body": error.body()}
         details = {"code": error.code, "message": str(error), "param": error.param}
         self._append(line, response, details | {"line": line.number})
+        self.unanswered += error.status >= 500
         log.warning(f"line {line.number}: {error}")
 
     def _append(self, line: Line, response: object, error: object) -> None:
@@ -120,8 +126,10 @@ class Results:
         records, tail = self._read()
         ids = {line.id for line in lines}
         self._check_ours(records, tail, lines, model)
-        # An error goes when its line was corrected or removed.
-        kept = [r for r in records if r.model or (r.id in ids and not retry_errors)]
+        # An error goes when its line was corrected or removed, or was never at fault.
+        kept = [
+            r for r in records if r.model or (r.id in ids and not (retry_errors or r.unanswered))
+        ]
         if len(kept) < len(records):
             self._replace(b"".join(record.data + b"\n" for record in kept))
         elif records and records[-1].data is tail:
@@ -182,7 +190,8 @@ def _parse(data: bytes) -> _Record | None:
         record = json.loads(data)
         model = None if record["error"] else str(record["response"]["body"]["model"])
         if record["id"].startswith(ID_PREFIX):
-            return _Record(record["id"], record["custom_id"], model, data)
+            unanswered = (record["response"] or {}).get("status_code", 0) >= 500
+            return _Record(record["id"], record["custom_id"], model, unanswered, data)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
     return None

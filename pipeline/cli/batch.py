@@ -30,7 +30,7 @@ def command(
     sequences: int | None,
     model_name: str | None,
     **options: Any,
-) -> None:
+) -> int:
     """Answer a file of requests in OpenAI's batch format. They share every read.
 
     If it is interrupted, the same command goes on from there. MODEL is a folder or a Hugging Face
@@ -58,6 +58,7 @@ def command(
         + (f" ({earlier:,} from earlier runs)." if earlier else ".")
         + speed
     )
+    return int(results.unanswered > 0)
 
 
 def _answer(run: Run, requests: list[tuple[Line, Request]], results: Results, total: int) -> None:

@@ -32,7 +32,7 @@ def command(
     file: Path | None,
     seat: str | None,
     words: tuple[str, ...],
-) -> None:
+) -> object:
     """Run a command on several machines, which share the experts.
 
     COMMAND is run, chat, serve, batch, place or pull. This machine is rank 0, and starts the others
@@ -49,10 +49,11 @@ def command(
     launch, ours = Launch(ranks, words), [*words, *ranks[0].args]
     _find(context, ours)[1].close()  # so that a mistake is reported once, and starts nothing
     with launch:
-        _invoke(context, ours)
+        status = _invoke(context, ours)
         if words[0] in _WRITING:
             sys.stdout.flush()
             launch.wait()
+    return status
 
 
 def on_this_rank(ordinary: click.Command, name: str) -> click.Command:
@@ -86,7 +87,8 @@ def _find(context: click.Context, words: list[str]) -> tuple[click.Command, clic
     return found, found.make_context(words[0], words[1:], root)
 
 
-def _invoke(context: click.Context, words: list[str]) -> None:
+def _invoke(context: click.Context, words: list[str]) -> object:
+    """What the command returns, which may be its exit status."""
     found, parsed = _find(context, words)
     with parsed:
-        found.invoke(parsed)
+        return found.invoke(parsed)

@@ -26,6 +26,8 @@ from deltafin_pipe.server.protocol.requests import Defaults
 from deltafin_pipe.server.served import Served
 from support.checkpoints import make_granite
 from support.cli import COMMAND, refusal, run_cli
+from support.faults import spoil_embedding
+from support.ranks import on_loopback
 from support.server import CHAT, COMPLETIONS, compute_process, user, wait_for
 
 OPTIONS = ("--threads", "1", "--dtype", "float32")
@@ -130,6 +132,18 @@ def test_good_lines_are_answered_and_each_bad_one_gets_an_error(model, engine, t
     )
     assert "4 answered, 0 failed (3 from earlier runs)" in batch(source, out, model)
     assert sorted(r["custom_id"] for r in records(out)) == ["chat", "cut", "long", "raw"]
+
+
+def test_a_good_line_that_the_model_fails_on_fails_the_run_and_is_tried_again(small_k3, tmp_path):
+    """Through `cluster`, which must pass the status on."""
+    spoil_embedding(damaged := shutil.copytree(small_k3, tmp_path / "k3"), 77)
+    lines = request("good", prompt=[1, 2], max_tokens=1), request("hit", prompt=[1, 77]), "bad"
+    source, out = write(tmp_path / "in", *lines), tmp_path / "out"
+    done = run_cli(*on_loopback(2), "batch", source, out, damaged, *OPTIONS)
+    assert done.returncode == 1 and "1 answered, 2 failed" in done.stderr
+    assert "not finite" in out.read_text()
+    with Results(out, read_lines(source, Defaults()), "k3"):
+        assert [record["custom_id"] for record in records(out)] == [None, "good"]
 
 
 def test_requests_share_reads(model, tmp_path):

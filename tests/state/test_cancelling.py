@@ -1,12 +1,12 @@
 """Cancelled and failed requests, with a real model behind a slow drive."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 from deltafin_pipe import Drive, Engine, ModelError, Sampling
+from support.faults import spoil_embedding
 
 PROMPT = list(range(20, 60))
 OPTIONS = {"max_new": 4, "ignore_eos": True}
@@ -98,14 +98,7 @@ def test_requests_that_share_passes_get_the_tokens_they_get_alone(models, family
 
 def test_logits_that_are_not_finite_fail_only_their_own_request(models, plain, tmp_path):
     model = shutil.copytree(models["k3"], tmp_path / "model")
-    for shard in model.glob("*.safetensors"):
-        data = bytearray(shard.read_bytes())
-        start = 8 + int.from_bytes(data[:8], "little")
-        for name, entry in json.loads(data[8:start]).items():
-            if name.endswith("embed_tokens.weight"):
-                row = start + entry["data_offsets"][0] + 77 * entry["shape"][1] * 2
-                data[row : row + 2] = b"\xc0\x7f"
-                shard.write_bytes(data)
+    spoil_embedding(model, 77)
     with Engine(model, backend="native", threads=1, sequences=2, state_memory=None) as engine:
         good, bad = engine.stream(PROMPT, **OPTIONS), engine.stream([1, 77, 2], **OPTIONS)
         for _ in range(2):

@@ -19,6 +19,18 @@ def copies(model, folder, count):
     return [Path(shutil.copytree(model, folder / f"drive{n}")) for n in range(count)]
 
 
+def spoil_embedding(model, token):
+    """A NaN in its row, so that a prompt with that token gives logits that are not finite."""
+    for shard in model.glob("*.safetensors"):
+        data = bytearray(shard.read_bytes())
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(data[8:start]).items():
+            if name.endswith("embed_tokens.weight"):
+                row = start + entry["data_offsets"][0] + token * entry["shape"][1] * 2
+                data[row : row + 2] = b"\xc0\x7f"
+                shard.write_bytes(data)
+
+
 def family(pid=None):
     """The descendants of a process by name: compute, router, reader of PATH."""
     found = {}
