@@ -28,6 +28,7 @@ from deltafin_pipe.server.service import Service
 
 _HEALTH, _METRICS, _MODELS = "/health", "/metrics", "/v1/models"
 _ROUTES = (CHAT, COMPLETIONS, _MODELS, _HEALTH, _METRICS)
+_SILENCE_S = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,31 +100,15 @@ class App:
         await response(scope, receive, send)
 
     async def _complete(self, route: str, http: HttpRequest) -> Response:
-        data, events = await self._read_body(http), Events()
-
-        def start() -> Delivery:
+        def start(data: bytes, events: Events) -> Delivery:
             body = parse_object(data, "the request's body")
             request = read_request(route, body, self._settings.defaults)
             job = self._service.start(request, events.post)
             return Delivery(job, events, request.stream, self._settings.keep_alive_s)
 
-        return await asyncio.wrap_future(self._intake.submit(start))
-
-    async def _read_body(self, http: HttpRequest) -> bytes:
-        limit, data = self._settings.max_request_bytes, bytearray()
-        if int(http.headers.get("content-length", 0)) <= limit:
-            async for chunk in http.stream():
-                data += chunk
-                if len(data) > limit:
-                    break
-            else:
-                return bytes(data)
-        raise ApiError(
-            f"the request's body is larger than {limit:,} bytes: shorten it, or raise "
-            "--max-request-bytes",
-            413,
-            "request_too_large",
-        )
+        with self._service.arrival():
+            data = await read_body(http, self._settings.max_request_bytes)
+            return await asyncio.wrap_future(self._intake.submit(start, data, Events()))
 
     async def _models(self, _http: HttpRequest) -> Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -150,3 +135,24 @@ class App:
     async def _metrics(self, http: HttpRequest) -> Response:
         encode, kind = choose_encoder(http.headers.get("accept", ""))
         return Response(encode(self._service.metrics.registry), headers={"content-type": kind})
+
+
+async def read_body(http: HttpRequest, limit: int, silence_s: float = _SILENCE_S) -> bytes:
+    """A client that stalls is given up, or it would keep its place for ever."""
+    data, chunks = bytearray(), http.stream()
+    size = int(http.headers.get("content-length", 0))
+    while max(size, len(data)) <= limit:
+        try:
+            async with asyncio.timeout(silence_s):
+                data += await anext(chunks)
+        except StopAsyncIteration:
+            return bytes(data)
+        except TimeoutError:
+            problem = f"no more of the request's body came for {silence_s:g} s: send it again"
+            raise ApiError(problem, 408, "request_timeout") from None
+    raise ApiError(
+        f"the request's body is larger than {limit:,} bytes: shorten it, or raise "
+        "--max-request-bytes",
+        413,
+        "request_too_large",
+    )

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from deltafin_pipe.generation import Piece
 from deltafin_pipe.readers.errors import DeltafinError, EngineError
@@ -24,7 +25,7 @@ class Service:
     def __init__(self, served: Served, reload: Callable[[], Served], queue: int) -> None:
         self.served, self._reload, self._queue = served, reload, queue
         self.fatal: Exception | None = None  # why the server must exit
-        self._admitted = 0
+        self._admitted = self._arriving = 0
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self.metrics = Metrics()
@@ -46,6 +47,20 @@ class Service:
     @property
     def waiting(self) -> int:
         return max(0, self._admitted - self.served.sequences)
+
+    @contextmanager
+    def arrival(self) -> Iterator[None]:
+        """From before a request's body is read until `start`, so that few bodies are in memory."""
+        with self._lock:
+            self._check_room(1)
+            if self._arriving >= self._places:
+                raise _full(f"{self._arriving} requests still arriving")
+            self._arriving += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._arriving -= 1
 
     def start(self, request: Request, post: Callable[[Event], None]) -> Job:
         """A place is held until the engine is done with it, even if the client has left."""
@@ -74,25 +89,26 @@ class Service:
         self._stopping.set()
         self.served.engine.close()
 
+    @property
+    def _places(self) -> int:
+        return self.served.sequences + self._queue
+
     def _admit(self, request: Request) -> None:
-        if self.state != "ok":
-            raise self._unavailable()
-        places = self.served.sequences + self._queue
-        if request.choices > places:
+        if request.choices > self._places:
             raise bad_field(
                 "n" if request.n > 1 else "prompt",
-                f"asks for {request.choices} choices, and the server has {places} places: "
+                f"asks for {request.choices} choices, and the server has {self._places} places: "
                 "split the request, or raise --queue",
             )
         with self._lock:
-            if self._admitted + request.choices > places:
-                raise ApiError(
-                    f"the server is full, with {self.running} running and {self.waiting} "
-                    "waiting: try again later, or raise --queue",
-                    429,
-                    "queue_full",
-                )
+            self._check_room(request.choices)
             self._admitted += request.choices
+
+    def _check_room(self, choices: int) -> None:
+        if self.state != "ok":
+            raise self._unavailable()
+        if self._admitted + choices > self._places:
+            raise _full(f"{self.running} running and {self.waiting} waiting")
 
     def _release(self, places: int) -> None:
         with self._lock:
@@ -126,3 +142,8 @@ class Service:
                 self.fatal = error
                 return
             self.metrics.restarts.inc()
+
+
+def _full(load: str) -> ApiError:
+    problem = f"the server is full, with {load}: try again later, or raise --queue"
+    return ApiError(problem, 429, "queue_full")

@@ -5,7 +5,7 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import islice
 
 import openai
@@ -72,8 +72,29 @@ def test_a_full_queue_gets_429_and_a_place_is_freed_by_leaving(slow):
                 slow.complete("Hello")
             assert caught.value.response.headers["retry-after"]
             assert slow.client.models.list().data
+            with closing(upload(slow)) as unread:
+                assert unread.recv(100).startswith(b"HTTP/1.1 429")
         wait_for(lambda: not slow.health()["waiting"])
     slow.wait_until_idle()
+
+
+def upload(server):
+    """A request that has not sent its body. The server says 100 when it begins to read one."""
+    connection = server.connect()
+    connection.putrequest("POST", COMPLETIONS)
+    connection.putheader("Content-Length", 1_000_000)
+    connection.putheader("Expect", "100-continue")
+    connection.endheaders()
+    return connection.sock
+
+
+def test_no_more_bodies_are_read_at_once_than_there_are_places(slow):
+    with ExitStack() as stack:
+        for status in (b"100", b"100", b"429"):
+            assert stack.enter_context(upload(slow)).recv(100).split()[1] == status
+        with pytest.raises(openai.RateLimitError, match="2 requests still arriving"):
+            slow.complete("a" * 5_000_000)
+    wait_for(lambda: slow.fetch(COMPLETIONS, {"prompt": "a", "max_tokens": 1}).status == 200)
 
 
 def test_many_clients_of_which_a_third_leave(model):

@@ -1,13 +1,16 @@
 """Keys, foreign headers and hostile bodies. Nothing here binds or calls anything but loopback."""
 
+import asyncio
 import json
 import socket
 from contextlib import closing
 
 import openai
 import pytest
+from starlette.requests import Request
 
 from deltafin_pipe.server.access import plan_access
+from deltafin_pipe.server.app import read_body
 from deltafin_pipe.server.protocol.errors import ApiError
 from support.cli import refusal
 from support.server import CHAT, COMPLETIONS, Server, user
@@ -91,6 +94,13 @@ def test_an_oversized_body_is_refused_before_it_has_arrived(guarded, header, val
         response = connection.getresponse()
         assert response.status == 413
         assert "--max-request-bytes" in json.loads(response.read())["error"]["message"]
+
+
+def test_a_body_that_stalls_is_given_up():
+    stalled = Request({"type": "http", "headers": []}, asyncio.Event().wait)
+    with pytest.raises(ApiError, match="send it again") as caught:
+        asyncio.run(read_body(stalled, 1000, silence_s=0))
+    assert caught.value.status == 408
 
 
 def test_the_client_hears_why_its_large_body_was_refused(server):
