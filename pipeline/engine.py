@@ -69,7 +69,7 @@ class Engine:
     state_disk     the most that `state_dir` may hold; by default 20 GB
     read_deadline  seconds to wait for a silent drive that no other can replace, or a silent rank
     verify_reads   check a store's sums as reads arrive
-    trace          write a Perfetto trace to this file
+    trace          write a Perfetto trace to this file; rank N adds `.rankN` before its suffix
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Engine:
         verify_reads: bool = False,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        began = time.monotonic()
+        began, members = time.monotonic(), group()
         self._settings = Settings(
             memory=_size(memory),
             cache=_size(cache),
@@ -113,11 +113,11 @@ class Engine:
             state_disk=_STATE_DISK if (disk := _size(state_disk)) is None else disk,
             read_deadline=read_deadline,
             verify_reads=verify_reads,
-            trace=None if trace is None else Path(trace).absolute(),
+            trace=None if trace is None else _trace_file(trace, members.rank if members else 0),
         )
         if isinstance(drives, str | os.PathLike | Drive):
             drives = [drives]
-        members, drives = group(), [_drive(drive) for drive in drives]
+        drives = [_drive(drive) for drive in drives]
         self._model = with_tuning(open_model(model, drives, share=bool(members)))
         self._codec = load_codec(self._model.folder, self._model.config)
         if context is not None and context > self._model.family.context:
@@ -356,6 +356,12 @@ def _is_chat(prompt: Any) -> bool:
 
 def _size(size: int | str | None) -> int | None:
     return parse_size(size) if isinstance(size, str) else size
+
+
+def _trace_file(trace: str | os.PathLike[str], rank: int) -> Path:
+    """Ranks get the same arguments, and may share a file system."""
+    path = user_path(trace)
+    return path.parent / f"{path.stem}.rank{rank}{path.suffix}" if rank else path
 
 
 def _drive(drive: Drive | str | os.PathLike[str]) -> Drive:

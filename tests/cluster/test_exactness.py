@@ -13,14 +13,17 @@ def run(launcher, model, *more, new=4):
     return run_json(*launcher, "run", model, *ENGINE, *REQUEST, "--max-new", new, *more)
 
 
-def test_three_ranks_share_by_speed_and_read_only_their_own(small_k3, alone, tmp_path):
+def test_three_ranks_share_by_speed_and_read_and_trace_their_own(small_k3, alone, tmp_path):
     ranks = [{"args": ["--drive", f"{small_k3},limit={rate}MB/s"]} for rate in (100, 200, 100)]
-    result = run(with_file(tmp_path, *ranks), small_k3, "--cache", 0, "--no-predict")
+    flags = "--cache", 0, "--no-predict", "--trace", tmp_path / "t.json"
+    result = run(with_file(tmp_path, *ranks), small_k3, *flags)
     assert result["logits_sha256"] == alone(small_k3)
     stats = result["stats"]
     assert stats["experts_by_rank"] == [4, 8, 4]
     assert 0 < stats["prefill"]["expert_reads"] <= 4 * 4
     assert stats["decode"]["expert_reads"] == stats["decode"]["expert_uses"] < 3 * 4 * 4
+    for name in ("t.json", "t.rank1.json", "t.rank2.json"):
+        assert (tmp_path / name).read_text().count('{"name": "compute"}') == 1
 
 
 def test_mlx_in_bfloat16_over_several_passes(small_granite, alone):
