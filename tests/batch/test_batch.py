@@ -26,7 +26,7 @@ from deltafin_pipe.server.protocol.requests import Defaults
 from deltafin_pipe.server.served import Served
 from support.checkpoints import make_granite
 from support.cli import COMMAND, refusal, run_cli
-from support.faults import spoil_embedding
+from support.faults import Ration, spoil_embedding
 from support.ranks import on_loopback
 from support.server import CHAT, COMPLETIONS, compute_process, user, wait_for
 
@@ -240,16 +240,20 @@ def test_a_torn_record_is_answered_again(files, model):
     assert texts(out) == expected
 
 
-def test_with_a_state_folder_an_interrupted_answer_goes_on(model, engine, tmp_path):
+def test_with_a_state_folder_an_interrupted_answer_goes_on(model, engine, tmp_path, monkeypatch):
+    """The drive stops after 300 reads: the prefill is done by then, and 40 tokens need 480."""
     fields = {"temperature": 1, "seed": 4}
-    source = write(tmp_path / "in", request("long", max_tokens=600, ignore_eos=True, **fields))
+    source = write(tmp_path / "in", request("long", max_tokens=40, ignore_eos=True, **fields))
     out, state = tmp_path / "out", tmp_path / "state"
-    with start(source, out, model, "--state-dir", state) as process:
-        wait_for(lambda: list(state.rglob("*.safetensors")))
+    (drive := Ration(monkeypatch, model, tmp_path)).allow(300)
+    with start(source, out, model, "--state-dir", state, "--cache", 0, "--no-predict") as process:
+        wait_for(lambda: drive.is_spent)
         process.kill()
-    assert not recorded(out)
+    assert not recorded(out) and list(state.rglob("answer-*.safetensors"))
+    drive.allow(10**6)
     batch(source, out, model, "--state-dir", state)
-    whole = engine.generate("Say long", max_new=600, ignore_eos=True, sampling=Sampling(**fields))
+    assert not list(state.rglob("answer-*.safetensors"))  # it was taken up, not begun anew
+    whole = engine.generate("Say long", max_new=40, ignore_eos=True, sampling=Sampling(**fields))
     assert texts(out) == {"long": whole.text}
     assert records(out)[0]["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"]
 

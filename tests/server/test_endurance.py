@@ -6,12 +6,12 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from itertools import islice
 
 import openai
 import psutil
 import pytest
 
+from support.faults import Ration
 from support.server import COMPLETIONS, Server, compute_process, is_running, wait_for
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
@@ -50,16 +50,32 @@ def test_leaving_during_the_prefill_cancels_it(slow, stream):
     assert slow.metric("generated_tokens_total") == tokens
 
 
-def test_a_client_that_keeps_giving_up_and_asking_again_gets_its_answer(slow):
-    """It waits for about half of the prefill."""
-    fields = {"max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}}
-    for _ in range(20):
-        with slow.complete(list(range(450, 258, -1)), **fields) as chunks:
-            usage = list(islice(chunks, 30))[-1].usage
-        slow.wait_until_idle()
-        if usage:
-            break
-    assert usage and usage.prompt_tokens_details.cached_tokens >= 64
+def test_a_client_that_keeps_giving_up_and_asking_again_gets_its_answer(
+    model, tmp_path, monkeypatch
+):
+    """It leaves in the first of three passes and in the second, and no read is repeated."""
+
+    def has_stopped():
+        drive.allow(1)  # the layer under way has to end
+        return not server.health()["running"]
+
+    drive, prompt = Ration(monkeypatch, model, tmp_path), list(range(450, 258, -1))
+    options = ("--cache", 0, "--no-predict", "--prefill-rows", 64, "--state-memory", 0)
+    with Server(model, *options, "--sequences", 1) as server:
+        loaded = drive.served
+        expected = server.complete(prompt, max_tokens=1).choices[0].text
+        whole = drive.served - loaded
+        for _ in range(2):
+            drive.allow(whole // 4)
+            with closing(server.send(COMPLETIONS, {"prompt": prompt, "max_tokens": 1})):
+                wait_for(lambda: drive.is_spent and server.health()["running"])
+            wait_for(has_stopped)
+        drive.allow(whole)
+        answer = server.complete(prompt, max_tokens=1)
+        assert server.metric("sequences_finished_total", reason="cancelled") == 2
+    assert answer.choices[0].text == expected
+    assert answer.usage.prompt_tokens_details.cached_tokens >= 64
+    assert drive.served - loaded == 2 * whole
 
 
 def test_a_full_queue_gets_429_and_a_place_is_freed_by_leaving(slow):

@@ -15,6 +15,28 @@ def inject(monkeypatch, *faults):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faulty"), prepend=os.pathsep)
 
 
+class Ration:
+    """A drive serves only the reads that the test allows, so the work stops at a known point."""
+
+    def __init__(self, monkeypatch, drive, folder):
+        self._files = {name: folder / name for name in ("asked", "allowed")}
+        for file in self._files.values():
+            file.touch()
+        inject(monkeypatch, {"kind": "ration", "drive": drive, **self._files})
+        self.allow(10**6)
+
+    @property
+    def served(self):
+        return min(file.stat().st_size for file in self._files.values())
+
+    @property
+    def is_spent(self):
+        return self._files["asked"].stat().st_size > self._files["allowed"].stat().st_size
+
+    def allow(self, more):
+        os.truncate(self._files["allowed"], self.served + more)
+
+
 def copies(model, folder, count):
     return [Path(shutil.copytree(model, folder / f"drive{n}")) for n in range(count)]
 

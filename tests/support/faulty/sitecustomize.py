@@ -25,7 +25,8 @@ def _break_reads(fault):
         return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT
 
     def preadv(fd, buffers, offset):
-        active = next(reads) >= fault.get("after", 0) and os.path.exists(fault.get("when", "/"))
+        read = next(reads)
+        active = read >= fault.get("after", 0) and os.path.exists(fault.get("when", "/"))
         if not active:
             return real_read(fd, buffers, offset)
         if kind == "delay":
@@ -41,6 +42,11 @@ def _break_reads(fault):
         elif kind == "hang":
             while os.path.exists(fault.get("when", "/")):
                 time.sleep(0.01)
+        elif kind == "ration":
+            with open(fault["asked"], "ab") as asked:
+                asked.write(b".")
+            while read >= os.path.getsize(fault["allowed"]):
+                time.sleep(0.001)
         elif kind == "die":
             os.kill(os.getpid(), 9)
         return real_read(fd, buffers, offset)
