@@ -41,3 +41,8 @@ def __getattr__(name: str) -> Any:
             if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """For `help` and completion."""
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -23,7 +23,7 @@ from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import EngineError, InputError
 from deltafin_pipe.readers.home import user_path
 from deltafin_pipe.readers.units import parse_size
-from deltafin_pipe.settings import Settings
+from deltafin_pipe.settings import Settings, check_count
 from deltafin_pipe.stats import Setup
 from deltafin_pipe.stores.usage import record_usage
 from deltafin_pipe.supervisor import Supervisor
@@ -171,15 +171,21 @@ class Engine:
         return self._checked(prompt)
 
     def load(
-        self, prompt_tokens: int | None = None, max_new: int = 0, progress: Progress | None = None
+        self,
+        prompt_tokens: int | None = None,
+        max_new: int = DEFAULT_MAX_NEW,
+        *,
+        progress: Progress | None = None,
     ) -> None:
         """Start the processes and load the trunk, unless that is done.
 
-        With `prompt_tokens`, reserve memory for just one request of that size, and leave the rest
-        to the trunk and the cache.
+        With `prompt_tokens`, reserve memory for just a prompt of that size and `max_new` more,
+        and leave the rest to the trunk and the cache.
         """
         context = self._settings.context
         if prompt_tokens is not None:
+            check_count("prompt_tokens", prompt_tokens, 1)
+            check_count("max_new", max_new, 1)
             context = context or min(prompt_tokens + max_new, self._model.family.context)
         self._load(context, prompt_tokens, 0, progress)
 
@@ -252,12 +258,9 @@ class Engine:
     ) -> Generation:
         if self._rank and not self._rank.leads:
             raise InputError("only rank 0 takes requests: on the others, call follow")
-        if not isinstance(submit.max_new, int) or submit.max_new < 1:
-            raise InputError(f"max_new is {submit.max_new!r}: it must be 1 or more")
-        if submit.logprobs is not None and (
-            not isinstance(submit.logprobs, int) or submit.logprobs < 0
-        ):
-            raise InputError(f"logprobs is {submit.logprobs!r}: it must be 0 or more")
+        check_count("max_new", submit.max_new, 1)
+        if submit.logprobs is not None:
+            check_count("logprobs", submit.logprobs, 0)
         reply, tokens = self._codec.reply(submit.prompt, chat, stop), len(submit.prompt)
         supervisor, setup = self._load(self._settings.context, None, tokens + submit.max_new, None)
         if tokens >= setup.plan.context:

@@ -1,12 +1,13 @@
 """One running request: compute's tokens turned into text, and then into a result."""
 
 import hashlib
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import deltafin_pipe
 from deltafin_pipe.compute.messages import Counts, Finished, Progress, Recording, Submit, Token
@@ -17,7 +18,8 @@ from deltafin_pipe.supervisor import Supervisor
 from deltafin_pipe.text import ReplyStream, ToolCall
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Piece:
     """What one token adds. Text may lag behind; the last piece, with no token, has the rest."""
 
     token: int | None
@@ -42,7 +44,7 @@ class Result:
 
 
 class Generation:
-    """Iterate over it for pieces, or call `result`.
+    """Made by `Engine.stream`. Iterate over it for pieces, or call `result`.
 
     Leaving its `with` block cancels it, and so does dropping it.
     """
@@ -58,6 +60,7 @@ class Generation:
         self._supervisor, self._setup, self._submit = supervisor, setup, submit
         self._reply, self._progress = reply, progress
         self._messages: SimpleQueue[Progress | Token | Finished | Failed] = SimpleQueue()
+        self._taking = threading.RLock()  # or a second reader would wait for an end that has come
         self._pieces: list[Piece] = []
         self._times: list[float] = []
         self._replayed = 0
@@ -80,9 +83,13 @@ class Generation:
             self._supervisor.cancel(self._submit.request, self._reply.stopped)
 
     def __iter__(self) -> Iterator[Piece]:
-        while not self._finished:
-            if piece := self._take(self._messages.get()):
-                self._pieces.append(piece)
+        while True:
+            with self._taking:
+                if self._finished:
+                    return
+                if piece := self._take(self._messages.get()):
+                    self._pieces.append(piece)
+            if piece:
                 yield piece
 
     def result(self) -> Result:
@@ -124,7 +131,7 @@ class Generation:
             self._finished = message
             self._if_dropped.detach()
             rest = self._reply.finish()
-            return Piece(None, *rest) if any(rest) else None
+            return Piece(token=None, **rest._asdict()) if any(rest) else None
         if isinstance(message, Progress):
             if self._progress:
                 self._progress(message.done, message.total)
@@ -139,4 +146,9 @@ class Generation:
         delta = self._reply.push(message.token)
         if self._reply.stopped:
             self.cancel()
-        return Piece(message.token, *delta, message.logprob, tuple(message.top))
+        return Piece(
+            token=message.token,
+            **delta._asdict(),
+            logprob=message.logprob,
+            top_logprobs=tuple(message.top),
+        )

@@ -16,6 +16,11 @@ _LEAST = {
 }
 
 
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise InputError(f"{name} is {value!r}: it must be an int, {least} or more")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """See `Engine` for their meanings."""
@@ -43,8 +48,7 @@ class Settings:
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} is {value!r}: it must be one of {', '.join(choices)}")
         for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise InputError(f"{name} is {value!r}: it must be a whole number, {least} or more")
-        if not self.read_deadline > 0:
+            if (value := getattr(self, name)) is not None or name == "sequences":
+                check_count(name, value, least)
+        if not (isinstance(self.read_deadline, int | float) and self.read_deadline > 0):
             raise InputError(f"read_deadline is {self.read_deadline!r}: it must be above 0")

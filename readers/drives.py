@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ class Drive:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", user_path(self.path))
+        for name, kind in (("readers", int), ("limit", Real), ("read_size", int)):
+            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
+                raise InputError(
+                    f"{name}={value!r} for {self.path}: give an int, or give the whole drive as "
+                    'text, like "PATH,limit=200MB/s"'
+                )
         if self.readers is not None and not 1 <= self.readers <= _MAX_READERS:
             raise InputError(f"readers={self.readers} for {self.path}: give 1 to {_MAX_READERS}")
         if self.limit is not None and not self.limit > 0:

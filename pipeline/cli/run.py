@@ -84,7 +84,7 @@ def command(
     with open_engine(**options) as engine:
         ids = engine.encode(request, form)
         with progress_bar("loading", in_bytes=True) as report:
-            engine.load(len(ids), max_new, report)
+            engine.load(len(ids), max_new, progress=report)
         with Screen(show_text=not as_json, live=stats) as screen:
             generation = engine.stream(
                 ids,
@@ -105,8 +105,7 @@ def command(
     if result.finish_reason == "length" and result.reasoning and not (result.text or as_json):
         log.warning("the reply was cut off in its thinking: raise --max-new or lower --thinking")
     if as_json:
-        calls = [call._asdict() for call in result.tool_calls]
-        click.echo(json.dumps({**dataclasses.asdict(result), "tool_calls": calls}))
+        click.echo(json.dumps(dataclasses.asdict(result)))
     if stats:
         click.echo(describe_stats(result.stats), err=True)
 

@@ -12,7 +12,7 @@ Tools = Sequence[Mapping[str, Any]]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatOptions:
     """What shapes a chat prompt besides its messages. Tools and formats are as in OpenAI's API."""
 
@@ -24,8 +24,9 @@ class ChatOptions:
     add_generation_prompt: bool = True
 
 
-class ToolCall(NamedTuple):
-    """A call that the model made. `arguments` is a JSON object."""
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made. `arguments` is the text of a JSON object."""
 
     name: str
     arguments: str

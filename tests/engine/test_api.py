@@ -2,12 +2,13 @@ import gc
 import json
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 
 import deltafin_pipe
-from deltafin_pipe import Engine, EngineError, InputError, Sampling
+from deltafin_pipe import Drive, Engine, EngineError, InputError, Sampling
 from support.faults import copies, family, is_gone
 
 
@@ -19,6 +20,8 @@ def engine(small_k3):
 
 def test_the_public_names_import_and_a_reader_stays_light():
     assert all(getattr(deltafin_pipe, name).__name__ == name for name in deltafin_pipe.__all__)
+    assert [name for name in dir(deltafin_pipe) if name[0] != "_"] == deltafin_pipe.__all__
+    assert not any(issubclass(getattr(deltafin_pipe, n), tuple) for n in deltafin_pipe.__all__)
     probe = "import sys, deltafin_pipe.{}; print([m for m in {} if m in sys.modules])"
     for module, heavy in [
         ("readers.process", ("numpy", "mlx")),
@@ -95,9 +98,41 @@ def test_a_bad_request_leaves_the_engine_well(engine, prompt, options, cause):
     assert len(engine.generate([1], max_new=2, ignore_eos=True, stop=None).ids) == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("readers", lambda model: Drive(model, readers=2.5)),
+        ("limit", lambda model: Drive(model, limit="200MB/s")),
+        ("read_size", lambda model: Drive(model, read_size=1e6)),
+        ("sequences", lambda model: Engine(model, sequences=None)),
+        ("read_deadline", lambda model: Engine(model, read_deadline=None)),
+        ("prompt_tokens", lambda model: Engine(model).load(-5)),
+        ("max_new", lambda model: Engine(model).load(5, 0)),
+    ],
+)
+def test_a_bad_setting_is_named_before_anything_starts(small_k3, name, call):
+    with pytest.raises(InputError, match=name):
+        call(small_k3)
+
+
+def test_a_thread_may_cancel_and_take_the_result_while_another_reads(engine):
+    generation, results = engine.stream([1], max_new=190, ignore_eos=True), []
+    readers = [
+        threading.Thread(target=lambda: results.append(generation.result()), daemon=True)
+        for _ in range(3)
+    ]
+    for reader in readers:
+        reader.start()
+    generation.cancel()
+    for reader in readers:
+        reader.join(30)
+    assert [result.ids for result in results] == [generation.result().ids] * 3
+
+
 def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
     before = {process.pid for process in family().values()}
     dropped = Engine(small_k3)
+    dropped.load(prompt_tokens=1)  # which leaves room for a reply
     generation = dropped.stream([1], max_new=2, ignore_eos=True)
     ours = [p for p in psutil.Process().children(recursive=True) if p.pid not in before]
     del dropped

@@ -4,6 +4,7 @@ import codecs
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from deltafin_pipe.generation import Piece
@@ -95,7 +96,7 @@ class ChatChoice(Choice):
         for call in piece.tool_calls:
             if not (self._request.one_call and self._calls):
                 call_id = f"call_{uuid.uuid4().hex[:24]}"
-                entry = {"id": call_id, "type": "function", "function": call._asdict()}
+                entry = {"id": call_id, "type": "function", "function": asdict(call)}
                 delta.setdefault("tool_calls", []).append({"index": len(self._calls), **entry})
                 self._calls.append(entry)
         entries = [
