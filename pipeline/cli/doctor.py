@@ -23,8 +23,8 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 def command(model: str | None, drives: tuple[Drive, ...], as_json: bool, **options: Any) -> int:
     """Check the model, the drives and this machine.
 
-    It downloads and changes nothing, and exits with 1 if a check fails. Give it the options that
-    you give to run. To check the weights' checksums, use verify.
+    It downloads and changes nothing, and exits with 1 if a check fails. Its options mean what they
+    do for run. To check the weights' checksums, use verify.
     """
     from deltafin_pipe.doctor.examine import examine
 

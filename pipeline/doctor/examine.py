@@ -8,7 +8,6 @@ import psutil
 
 from deltafin_pipe.doctor import mac, storage, system
 from deltafin_pipe.doctor.findings import Finding
-from deltafin_pipe.projection.machine import choose_budget
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.tuning.saved import with_tuning
@@ -43,9 +42,7 @@ def examine(
 
     ring = _USUAL_RING
     if model and hardware:
-        budget = choose_budget(hardware, None, None)
-        budget = budget if memory is None else memory
-        plan, finding = system.check_memory(model, hardware, budget, trunk)
+        plan, finding = system.check_memory(model, hardware, memory, trunk)
         yield finding
         if plan:
             ring = plan.slots * model.family.layout.slot_bytes

@@ -11,10 +11,10 @@ from deltafin_pipe.model import Model
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.durable import free_bytes
-from deltafin_pipe.readers.errors import DeltafinError
+from deltafin_pipe.readers.errors import DeltafinError, InputError, ModelError
 from deltafin_pipe.readers.units import PAGE, format_size
 from deltafin_pipe.stores.finding import gather
-from deltafin_pipe.text import load_codec
+from deltafin_pipe.text import ChatOptions, Codec, load_codec
 from deltafin_pipe.tuning import saved
 
 
@@ -22,7 +22,7 @@ def check_model(name: str | None, drives: Sequence[Drive]) -> tuple[Model | None
     try:
         if not (model := open_local_model(name, drives)):
             return None, []
-        load_codec(model.folder, model.config)
+        codec = load_codec(model.folder, model.config)
         absent = gather([drive.path for drive in model.drives]).absent
     except DeltafinError as error:
         return None, [failure("model", error)]
@@ -31,10 +31,25 @@ def check_model(name: str | None, drives: Sequence[Drive]) -> tuple[Model | None
         return None, [Finding("model", "fail", detail, "check its drive and permissions")]
     whole = "complete" if model.experts is None else "complete, as one rank's share"
     findings = [Finding("model", "ok", f"{model.name} is {whole} ({model.family.name})")]
+    findings = _check_text(codec) or findings
     for path in absent:
         detail = f"{path} is absent, and copies on the other drives stand in"
         findings.append(Finding("drive", "warn", detail, "mount it, or `place --retire` it"))
     return model, findings
+
+
+def _check_text(codec: Codec) -> list[Finding]:
+    """These are warnings, since some kinds of prompt still run."""
+    if codec.missing_file:
+        detail = f"{codec.missing_file} is missing, so prompts must be token ids"
+        return [Finding("model", "warn", detail, "add it")]
+    try:
+        codec.encode_chat([{"role": "user", "content": "Hello"}], ChatOptions())
+    except ModelError as error:
+        return [failure("model", error)._replace(status="warn")]
+    except InputError:
+        pass  # a base model has no chat template
+    return []
 
 
 def check_drives(drives: Sequence[Drive], model: Model | None) -> Iterator[Finding]:

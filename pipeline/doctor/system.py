@@ -4,12 +4,13 @@ import os
 import resource
 from collections.abc import Sequence
 
+from deltafin_pipe import limits
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.choose import CUDA_WHEELS, installed
 from deltafin_pipe.compute.messages import Hardware
 from deltafin_pipe.doctor.findings import Finding, failure
 from deltafin_pipe.doctor.probe import Probed, probe
-from deltafin_pipe.memory import MemoryPlan
+from deltafin_pipe.memory import MemoryPlan, default_budget, usable_memory
 from deltafin_pipe.model import Model
 from deltafin_pipe.projection import Target, project
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
@@ -57,8 +58,11 @@ def check_kernels(hardware: Hardware | None) -> Finding:
 
 
 def check_memory(
-    model: Model, hardware: Hardware, budget: int, trunk: str
+    model: Model, hardware: Hardware, asked: int | None, trunk: str
 ) -> tuple[MemoryPlan | None, Finding]:
+    """With the budget that a run would have, which is never more than is free."""
+    free = usable_memory(limits.available_memory(), hardware)
+    budget = default_budget(free) if asked is None else min(asked, free)
     prompt = max(1, min(_PROMPT, model.family.context // 2))
     target = Target(hardware=hardware, budget=budget)
     try:
@@ -75,6 +79,9 @@ def check_memory(
         )
     cache = format_size(plan.parts["cache"] + plan.card.get("cache", 0))
     detail = f"a budget of {format_size(budget)} holds the trunk and {cache} of experts"
+    if asked is not None and asked > free:
+        detail = f"--memory is more than is free, but {detail}"
+        return plan, Finding("memory", "warn", detail, "free some memory, or lower --memory")
     return plan, Finding("memory", "ok", detail)
 
 

@@ -56,6 +56,11 @@ class Codec:
         check_options(options)
         return self._chat.encode(read_messages(messages), options)
 
+    @property
+    def missing_file(self) -> Path | None:
+        """The tokenizer's file, if the checkpoint lacks it and so takes only ids."""
+        return self._vocabulary.missing if isinstance(self._vocabulary, NoVocabulary) else None
+
     def token_bytes(self, token_id: int) -> bytes:
         """A token's bytes, a control token's spelling, or nothing for an id with no token."""
         return self._vocabulary.token_bytes(token_id)

@@ -43,6 +43,7 @@ class NoVocabulary(Vocabulary):
 
     def __init__(self, missing: Path) -> None:
         super().__init__({}, ())
+        self.missing = missing
         self.problem = f"{missing} is missing, so text cannot be encoded: add it, or give token ids"
 
     def encode(self, text: str) -> list[int]:

@@ -8,6 +8,10 @@ import sys
 
 import pytest
 
+from deltafin_pipe.compute.messages import Hardware
+from deltafin_pipe.doctor.storage import check_model
+from deltafin_pipe.doctor.system import check_memory
+from deltafin_pipe.model import open_model
 from deltafin_pipe.tuning.saved import tuning_file
 from support.checkpoints import make_k3
 from support.cli import run_cli
@@ -57,6 +61,22 @@ def test_a_missing_shard_and_a_bad_tuning_file(model, tmp_path):
     found = problems(copy)
     assert found["model"].startswith(f"fail: {shard} is missing")
     assert found["tuning"].startswith(f"fail: {tuning_file()} has readers = 0")
+
+
+def test_a_damaged_template_and_a_missing_tokenizer(small_granite, tmp_path):
+    copy = shutil.copytree(small_granite, tmp_path / "copy")
+    (copy / "chat_template.jinja").write_text("{% if")
+    (finding,) = check_model(str(copy), [])[1]
+    assert finding.status == "warn" and "chat template" in finding.detail
+    (copy / "tokenizer.json").unlink()
+    (finding,) = check_model(str(copy), [])[1]
+    assert finding.status == "warn" and "tokenizer.json is missing" in finding.detail
+
+
+def test_a_budget_beyond_what_is_free_is_cut_as_in_a_run(model):
+    hardware = Hardware("native", "float32", "cpu")
+    plan, finding = check_memory(open_model(model), hardware, 2**60, "exact")
+    assert plan.budget < 2**60 and finding.status == "warn"
 
 
 def test_a_hub_model_is_not_downloaded(tmp_path):
