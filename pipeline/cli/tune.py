@@ -102,7 +102,7 @@ def command(
         click.echo("\n".join(report.lines(tuned, results)))
     file: Path | None = None
     if not dry_run:
-        file = saved.save({tuned[n].path: report.to_save(tuned[n], r) for n, r in results.items()})
+        file = saved.save(report.to_save(tuned, results))
     if as_json:
         facts = report.facts(tuned, results)
         click.echo(json.dumps({"model": opened.name, "file": file and str(file), **facts}))

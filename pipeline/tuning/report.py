@@ -1,6 +1,7 @@
 """A sweep's results, for programs and for people."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -10,12 +11,17 @@ from deltafin_pipe.tuning.saved import Tuned, format_read_size
 from deltafin_pipe.tuning.sweep import Rates, Setting, Swept
 
 
-def to_save(drive: Drive, swept: Swept) -> Tuned:
-    """A rate under `limit=` says nothing of the drive, and is left out."""
-    if drive.limit:
-        return Tuned(*swept.chosen)
-    together = swept.rate_together if swept.together else None
-    return Tuned(*swept.chosen, median(swept.alone[swept.chosen]), together)
+def to_save(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[Path, Tuned]:
+    """A rate under `limit=`, or beside a drive that is, says nothing of the drive: leave it out."""
+    held_up = any(drives[number].limit for number in results)
+    return {
+        drives[number].path: Tuned(
+            *swept.chosen,
+            None if drives[number].limit else median(swept.alone[swept.chosen]),
+            swept.rate_together if swept.together and not held_up else None,
+        )
+        for number, swept in results.items()
+    }
 
 
 def facts(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[str, Any]:

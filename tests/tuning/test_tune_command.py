@@ -47,6 +47,8 @@ def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path
     assert slow["rate"] <= 2.1e6 < fast["rate"]
     assert fast["finished_last"] < slow["finished_last"] <= found["layers"]
     assert saved.load()[str(paths[1])] == saved.Tuned(readers=2)  # a limit is not the drive's rate
+    beside = saved.load()[str(paths[0])]
+    assert beside.rate and beside.rate_together is None  # the limit held it up too
 
 
 def test_a_dry_run_prints_the_table_and_passes_over_a_drive_with_no_experts(model, tmp_path):
