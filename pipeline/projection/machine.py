@@ -50,6 +50,8 @@ def choose_target(
             dtype = "float32" if device == "cpu" else "bfloat16"
         hardware = Hardware(backend, dtype, device)
     if gpu_memory is not None:
+        if not gpu_memory:
+            raise InputError("--gpu-memory is 0: give a size, like 24GiB")
         if hardware.device == "cpu":
             raise InputError("--gpu-memory needs a GPU: add --device metal or --device cuda")
         return hardware._replace(device_bytes=gpu_memory)
@@ -77,6 +79,9 @@ def drive_speeds(name: str, drives: Sequence[Drive]) -> list[Speed]:
     """
     if drives and all(drive.limit for drive in drives):
         return [Speed(drive, drive.limit or 0, "given") for drive in drives]
+    named = [saved.drive_key(drive.path) for drive in drives if not drive.limit]
+    if twice := [path for path in named if named.count(path) > 1]:
+        raise InputError(f"drive {twice[0]} is given twice: give it once")
     model = None
     with suppress(DeltafinError):  # a plan needs no weights
         model = open_local_model(name, drives)

@@ -44,8 +44,8 @@ def facts(
         "memory": {
             "budget": memory.budget,
             "parts": memory.parts,
-            "streamed_bytes": memory.streamed_bytes,
-            "card": memory.card,
+            "trunk_streamed": memory.streamed_bytes,
+            "gpu_memory": memory.card,
             "cached_experts": memory.cache_slots + memory.frames,
             "context": memory.context,
         },
@@ -115,11 +115,12 @@ def lines(found: dict[str, Any]) -> list[str]:
 
 def _memory_lines(memory: dict[str, Any], sequences: int) -> list[str]:
     pools = {"Memory": {"budget": memory["budget"], **memory["parts"]}}
-    if memory["card"]:
-        pools = {"Host memory": pools["Memory"], "GPU memory": memory["card"]}
+    if memory["gpu_memory"]:
+        pools = {"Host memory": pools["Memory"], "GPU memory": memory["gpu_memory"]}
     notes = {
         "state": f"{sequences} x {memory['context']:,} tokens",
-        "cache": f"{memory['cached_experts']:,} experts" + (" in all" if memory["card"] else ""),
+        "cache": f"{memory['cached_experts']:,} experts"
+        + (" in all" if memory["gpu_memory"] else ""),
     }
     text = []
     for name, parts in pools.items():
@@ -127,8 +128,8 @@ def _memory_lines(memory: dict[str, Any], sequences: int) -> list[str]:
         for part, label in _PARTS.items():
             if size := parts.get(part):
                 text.append(_row(label, format_size(size), notes.get(part, "")))
-    if memory["streamed_bytes"]:
-        size = format_size(memory["streamed_bytes"])
+    if memory["trunk_streamed"]:
+        size = format_size(memory["trunk_streamed"])
         text.append(f"  {size} of the trunk does not fit, and is read on every pass.")
     return text
 
@@ -176,6 +177,8 @@ def _assumptions(target: Target, result: Projection, trunk: str) -> list[str]:
         said.append("The cache is warm, and holds the most used experts of each layer.")
     if target.hardware.device == "metal" and not target.hardware.device_bytes:
         said.append("Metal may use the whole budget. For a Mac's real share, give --ram instead.")
+    elif target.hardware.device == "metal" and target.budget > (target.hardware.device_bytes or 0):
+        said.append("The budget is more than Metal may use: a run needs a raised wired limit.")
     if target.hardware.device == "cuda":
         said.append("Copies from host memory to the GPU take no time.")
     if target.machines > 1:

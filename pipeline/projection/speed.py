@@ -91,15 +91,15 @@ def project(
 
         family = copy.copy(family)
         family.layout = int8_layout(family.layout)
-    most_cached = -(-experts.per_layer // machines) * len(experts.layers) * family.layout.slot_bytes
     work = Workload(
         context=context,
         prompt=prompt,
         sequences=sequences,
         prefill_rows=prefill_rows,
-        cache=most_cached if cache is None else min(cache, most_cached),
+        cache=cache,
         predict=predict,
         drives=max(1, len(target.rates)),
+        owned=-(-experts.per_layer // machines) if machines > 1 else None,
     )
     memory = plan_memory(family, target.hardware, target.budget, work)
     slots = (memory.cache_slots + memory.frames) * machines / len(experts.layers)

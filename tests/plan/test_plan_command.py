@@ -22,10 +22,12 @@ def config(tmp_path):
 
 
 def test_a_config_and_drives_that_do_not_exist_are_enough(config):
-    done = run_cli("plan", config, *MAC, *DRIVES, "--trunk", "int8", "--cache", "0")
+    options = "--trunk", "int8", "--cache", "0", "--memory", "120GB"
+    done = run_cli("plan", config, *MAC, *DRIVES, *options)
     assert (done.returncode, done.stderr) == (0, "")
     for text in ("Projected, not measured", "25.8 GB", "0.80 tok/s", "Reads alone", "lossy"):
         assert text in done.stdout
+    assert "more than Metal may use" in done.stdout
 
 
 def test_json_has_a_budget_beyond_this_machine_and_a_cluster(config):
@@ -90,6 +92,8 @@ def test_a_models_own_folder_is_measured_without_writing(tmp_path, monkeypatch):
         (["--prompt-tokens", "2000000"], "1,048,576"),
         (["--backend", "native"], "--backend mlx"),
         (["--device", "cuda"], "--gpu-memory"),
+        (["--drive", "ssd", "--drive", "./ssd"], "twice"),
+        (["--gpu-memory", "0"], "is 0"),
         (["--tflops", "nan"], "above 0"),
     ],
 )

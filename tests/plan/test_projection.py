@@ -83,6 +83,7 @@ def test_two_machines_wait_for_the_busier_and_for_the_link(k3):
     assert one.step.read_s / two.step.read_s == pytest.approx(1.675, rel=0.01)
     assert two.step.link_s == pytest.approx(92 * (2e-3 + 8 * 3584 * 2 / 1e9))
     assert 1 / two.tok_s == pytest.approx(two.step.read_s + two.step.link_s)
+    assert two.memory.parts["working"] > one.memory.parts["working"]  # the exchange's copies
 
 
 def test_the_busiest_share_is_hypergeometric():
