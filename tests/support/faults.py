@@ -54,14 +54,19 @@ def spoil_embedding(model, token):
 
 
 def family(pid=None):
-    """The descendants of a process by name: compute, router, reader of PATH."""
-    found = {}
+    """The descendants of a process by name: compute, router, reader of PATH.
+
+    Those of a command that it started, such as another test's server, are left out.
+    """
+    found, others = {}, set()
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            words = child.cmdline()
+            words, parent = child.cmdline(), child.ppid()
         except psutil.Error:
             continue
-        if len(words) > 4 and words[3].startswith("deltafin_pipe."):
+        if parent in others or words[1:3] == ["-m", "deltafin_pipe"]:
+            others.add(child.pid)
+        elif len(words) > 4 and words[3].startswith("deltafin_pipe."):
             found[words[4]] = child
     return found
 
