@@ -26,6 +26,8 @@ from deltafin_pipe.server.protocol.requests import Defaults
 from deltafin_pipe.server.served import Served
 from support.checkpoints import make_granite
 from support.cli import COMMAND, refusal, run_cli
+from support.faults import Ration, spoil_embedding
+from support.ranks import on_loopback
 from support.server import CHAT, COMPLETIONS, compute_process, user, wait_for
 
 OPTIONS = ("--threads", "1", "--dtype", "float32")
@@ -132,6 +134,18 @@ def test_good_lines_are_answered_and_each_bad_one_gets_an_error(model, engine, t
     assert sorted(r["custom_id"] for r in records(out)) == ["chat", "cut", "long", "raw"]
 
 
+def test_a_good_line_that_the_model_fails_on_fails_the_run_and_is_tried_again(small_k3, tmp_path):
+    """Through `cluster`, which must pass the status on."""
+    spoil_embedding(damaged := shutil.copytree(small_k3, tmp_path / "k3"), 77)
+    lines = request("good", prompt=[1, 2], max_tokens=1), request("hit", prompt=[1, 77]), "bad"
+    source, out = write(tmp_path / "in", *lines), tmp_path / "out"
+    done = run_cli(*on_loopback(2), "batch", source, out, damaged, *OPTIONS)
+    assert done.returncode == 1 and "1 answered, 2 failed" in done.stderr
+    assert "not finite" in out.read_text()
+    with Results(out, read_lines(source, Defaults()), "k3"):
+        assert [record["custom_id"] for record in records(out)] == [None, "good"]
+
+
 def test_requests_share_reads(model, tmp_path):
     source, reads = write(tmp_path / "in", *(request(f"{n}" * 9) for n in range(24))), []
     for options in (["--sequences", 1], []):
@@ -226,16 +240,20 @@ def test_a_torn_record_is_answered_again(files, model):
     assert texts(out) == expected
 
 
-def test_with_a_state_folder_an_interrupted_answer_goes_on(model, engine, tmp_path):
+def test_with_a_state_folder_an_interrupted_answer_goes_on(model, engine, tmp_path, monkeypatch):
+    """The drive stops after 300 reads: the prefill is done by then, and 40 tokens need 480."""
     fields = {"temperature": 1, "seed": 4}
-    source = write(tmp_path / "in", request("long", max_tokens=600, ignore_eos=True, **fields))
+    source = write(tmp_path / "in", request("long", max_tokens=40, ignore_eos=True, **fields))
     out, state = tmp_path / "out", tmp_path / "state"
-    with start(source, out, model, "--state-dir", state) as process:
-        wait_for(lambda: list(state.rglob("*.safetensors")))
+    (drive := Ration(monkeypatch, model, tmp_path)).allow(300)
+    with start(source, out, model, "--state-dir", state, "--cache", 0, "--no-predict") as process:
+        wait_for(lambda: drive.is_spent)
         process.kill()
-    assert not recorded(out)
+    assert not recorded(out) and list(state.rglob("answer-*.safetensors"))
+    drive.allow(10**6)
     batch(source, out, model, "--state-dir", state)
-    whole = engine.generate("Say long", max_new=600, ignore_eos=True, sampling=Sampling(**fields))
+    assert not list(state.rglob("answer-*.safetensors"))  # it was taken up, not begun anew
+    whole = engine.generate("Say long", max_new=40, ignore_eos=True, sampling=Sampling(**fields))
     assert texts(out) == {"long": whole.text}
     assert records(out)[0]["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"]
 

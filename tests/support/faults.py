@@ -15,19 +15,58 @@ def inject(monkeypatch, *faults):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faulty"), prepend=os.pathsep)
 
 
+class Ration:
+    """A drive serves only the reads that the test allows, so the work stops at a known point."""
+
+    def __init__(self, monkeypatch, drive, folder):
+        self._files = {name: folder / name for name in ("asked", "allowed")}
+        for file in self._files.values():
+            file.touch()
+        inject(monkeypatch, {"kind": "ration", "drive": drive, **self._files})
+        self.allow(10**6)
+
+    @property
+    def served(self):
+        return min(file.stat().st_size for file in self._files.values())
+
+    @property
+    def is_spent(self):
+        return self._files["asked"].stat().st_size > self._files["allowed"].stat().st_size
+
+    def allow(self, more):
+        os.truncate(self._files["allowed"], self.served + more)
+
+
 def copies(model, folder, count):
     return [Path(shutil.copytree(model, folder / f"drive{n}")) for n in range(count)]
 
 
+def spoil_embedding(model, token):
+    """A NaN in its row, so that a prompt with that token gives logits that are not finite."""
+    for shard in model.glob("*.safetensors"):
+        data = bytearray(shard.read_bytes())
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(data[8:start]).items():
+            if name.endswith("embed_tokens.weight"):
+                row = start + entry["data_offsets"][0] + token * entry["shape"][1] * 2
+                data[row : row + 2] = b"\xc0\x7f"
+                shard.write_bytes(data)
+
+
 def family(pid=None):
-    """The descendants of a process by name: compute, router, reader of PATH."""
-    found = {}
+    """The descendants of a process by name: compute, router, reader of PATH.
+
+    Those of a command that it started, such as another test's server, are left out.
+    """
+    found, others = {}, set()
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            words = child.cmdline()
+            words, parent = child.cmdline(), child.ppid()
         except psutil.Error:
             continue
-        if len(words) > 4 and words[3].startswith("deltafin_pipe."):
+        if parent in others or words[1:3] == ["-m", "deltafin_pipe"]:
+            others.add(child.pid)
+        elif len(words) > 4 and words[3].startswith("deltafin_pipe."):
             found[words[4]] = child
     return found
 
