@@ -1,7 +1,7 @@
 """A drive as the user names it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class Drive:
     """
 
     path: Path
+    _: KW_ONLY
     readers: int | None = None
     limit: float | None = None
     read_size: int | None = None

@@ -2,7 +2,7 @@
 
     python k3-public-bench/gpu/rehearse.py --log k3-public-bench/gpu/my-card.jsonl
 
-Allow 20 minutes and 100 GB of host memory, half of it in --folder. Threads copy faster from a tmpfs
+Allow 15 minutes and 100 GB of host memory, half of it in --folder. Threads copy faster from a tmpfs
 mounted with huge=always. Each measurement is added to the log as it ends, and report.py turns a log
 into a page.
 """
@@ -21,7 +21,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import cycle
@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import cores
 import psutil
 
 from deltafin_pipe import DeltafinError, Drive, Engine
@@ -37,7 +38,6 @@ from deltafin_pipe.readers.formats.deltafin import EXPERTS
 from deltafin_pipe.readers_alone import readers_alone
 
 RATES = (13.6e9, 7.1e9, 7.1e9, 5.7e9)
-READERS = (8, 4, 4, 4)  # one thread copies far less than a drive gives
 PROMPTS = (512, 64, 2048, 8192)
 CACHED_PER_LAYER = 48  # a size for which real K3's hit rate is known
 SMALL_CARD = 80e9
@@ -52,13 +52,14 @@ class Rehearsal:
     preset: str
     backend: str
     seconds: float
-    readers: Sequence[int] = READERS
-    read_size: int | None = None
+    read_size: int
 
-    def drives(self, name: str) -> list[Drive]:
+    def drives(self, name: str, count: int = len(RATES), kept: int = 0) -> list[Drive]:
+        """The first `count`, with a reader for each core that is not `kept`."""
+        counts, size = cores.reader_counts(RATES[:count], kept), self.read_size
         return [
-            Drive(self.folder / f"{name}{number}", readers, rate, self.read_size)
-            for number, (readers, rate) in enumerate(zip(self.readers, RATES, strict=True))
+            Drive(self.folder / f"{name}{n}", readers=readers, limit=RATES[n], read_size=size)
+            for n, readers in enumerate(counts)
         ]
 
     def record(self, kind: str, **facts: Any) -> None:
@@ -82,7 +83,7 @@ class Rehearsal:
             mlx=metadata.version("mlx"),
             preset=self.preset,
             rates=RATES,
-            readers=self.readers,
+            readers=cores.reader_counts(RATES, cores.FOR_ENGINE),
             read_size=self.read_size,
             file_system=file_system(self.folder),
         )
@@ -94,7 +95,6 @@ class Rehearsal:
         summary = command("synth", first, "--preset", self.preset, *options)
         for number in range(1, len(RATES)):
             subprocess.run(["cp", "-al", first, self.folder / f"{name}{number}"], check=True)
-        self.mirrors = self.drives(name)
         self.family = open_model(first).family
         del summary["folder"]
         layout = self.family.layout
@@ -109,7 +109,7 @@ class Rehearsal:
     # Reads alone
 
     def plain_copy(self) -> None:
-        files = sorted((self.mirrors[0].path / EXPERTS).iterdir())
+        files = sorted((self.folder / "mirror0" / EXPERTS).iterdir())
         threads, size = len(os.sched_getaffinity(0)), files[0].stat().st_size
 
         together = threading.Barrier(threads)
@@ -131,7 +131,8 @@ class Rehearsal:
         with ThreadPoolExecutor(threads) as pool:
             self.record("copy", threads=threads, rate=sum(pool.map(copy, range(threads))))
 
-    def read(self, store: str, drives: Sequence[Drive]) -> None:
+    def read(self, store: str, name: str, count: int = len(RATES)) -> None:
+        drives = self.drives(name, count, cores.FOR_ROUTER)
         experts, rng = self.family.layout.experts, random.Random(0)
 
         def layers(count: int) -> Iterator[tuple[int, list[int]]]:
@@ -140,21 +141,21 @@ class Rehearsal:
 
         with readers_alone(open_model(drives[0].path, drives)) as readers:
             readers.read(layers(experts.per_layer), 0)  # touches the ring's pages
-            make_readers_yield()
-            for count in (self.family.top_k, experts.per_layer):
-                reading = readers.read(layers(count), self.seconds)
-                facts = {"store": store, "drives": len(drives), "experts": count}
+            cores.pin(drives, cores.FOR_ROUTER)
+            for at_once in (self.family.top_k, experts.per_layer):
+                reading = readers.read(layers(at_once), self.seconds)
+                facts = {"store": store, "drives": count, "experts": at_once}
                 self.record("readers", **facts, rate=reading.rate, **reading._asdict())
 
     def striped(self) -> None:
         self.synth("--layers", "2", name="shards")
-        self.read("shards", self.mirrors)
+        self.read("shards", "shards")
         drives = self.drives("stripe")
         for drive in drives:
             drive.path.mkdir()
         options = [f"--drive={drive.path},limit={drive.limit:.0f}B/s" for drive in drives]
-        command("place", self.mirrors[0].path, *options)
-        self.read("striped", drives)
+        command("place", self.folder / "shards0", *options)
+        self.read("striped", "stripe")
 
     # The whole engine
 
@@ -169,11 +170,12 @@ class Rehearsal:
         self.record("compile", seconds=time.monotonic() - began)
 
     @contextmanager
-    def engine(self, drives: int = len(RATES), **settings: Any) -> Iterator[Engine]:
+    def engine(self, count: int = len(RATES), **settings: Any) -> Iterator[Engine]:
         settings = {"backend": self.backend, "cache": 0, "context": 256} | settings
-        with Engine(self.mirrors[0].path, self.mirrors[:drives], **settings) as engine:
+        drives = self.drives("mirror", count, cores.FOR_ENGINE)
+        with Engine(drives[0].path, drives, **settings) as engine:
             engine.generate([0], max_new=1)  # loads the trunk and the kernels
-            make_readers_yield()
+            cores.pin(drives, cores.FOR_ENGINE)
             yield engine
 
     def generate(self, engine: Engine, kind: str, prompt: int, max_new: int, **facts: Any) -> None:
@@ -195,7 +197,7 @@ class Rehearsal:
         if "readers" in stages:
             self.plain_copy()
             for count in range(len(RATES), 0, -1):
-                self.read("linked", self.mirrors[:count])
+                self.read("linked", "mirror", count)
         if {"prefill", "decode"} & set(stages):
             with self.engine(context=max(*prompts, tokens) + 16) as engine:
                 self.generate(engine, "short", **SHORT, setup="4 drives")
@@ -218,15 +220,6 @@ class Rehearsal:
             with card_filled_to(SMALL_CARD), self.engine(predict=False) as engine:
                 setup = f"4 drives, {SMALL_CARD / 1e9:.0f} GB of the card, no prediction"
                 self.generate(engine, "short", **SHORT, setup=setup)
-
-
-def make_readers_yield() -> None:
-    """A drive moves its bytes without a CPU, so the threads that stand in for it give way."""
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if "deltafin_pipe.readers.process" in child.cmdline():
-                for thread in child.threads():
-                    os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
 
 def command(*words: object) -> Any:
@@ -277,8 +270,7 @@ def card_filled_to(free: float) -> Iterator[None]:
 @click.option("--prompt", "prompts", type=click.IntRange(1), multiple=True, default=PROMPTS)
 @click.option("--tokens", type=click.IntRange(2, 240), default=128, help="To decode.")
 @click.option("--seconds", default=2.0, help="For each measurement of reads alone.")
-@click.option("--readers", type=int, nargs=len(RATES), default=READERS, help="For each drive.")
-@click.option("--read-size", type=int, help="In bytes, as for a drive.")
+@click.option("--read-size", default=4 << 20, help="In bytes, as for a drive.")
 @click.option("--preset", default="k3", help="A smaller one tries the script out.")
 @click.option("--backend", default="auto")
 def main(

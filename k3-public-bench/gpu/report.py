@@ -79,7 +79,7 @@ class Report:
     def introduction(self, name: str) -> Iterator[str]:
         m, model = self.machine, self.model
         rates = ", ".join(gb(rate) for rate in m["rates"])
-        pieces = f" with reads of {m['read_size'] / 1e6:g} MB at most" if m["read_size"] else ""
+        readers, size = ", ".join(map(str, m["readers"])), m["read_size"] / 2**20
         yield "# A rehearsal of K3 on a GPU"
         yield (
             "This measures the pipeline, not K3 on a Mac. **The weights are synthetic, the drives "
@@ -103,9 +103,9 @@ class Report:
                 ),
                 (
                     "Readers",
-                    f"{', '.join(map(str, m['readers']))} threads{pieces}, on {m['file_system']}. "
-                    "A drive moves bytes without a CPU and these do not, so they run at idle "
-                    "priority",
+                    f"{readers} threads with reads of {size:g} MiB at most, on {m['file_system']}. "
+                    "A drive moves bytes without a CPU and these do not, so each has a core to "
+                    "itself. The engine has three, and the router alone has one",
                 ),
                 ("Method", f"One run of each, on random token ids. The log is `{name}`"),
             ],

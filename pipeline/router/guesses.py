@@ -1,6 +1,6 @@
 """Which predicted experts are worth their bytes.
 
-Drives stand idle from the moment a layer's experts have landed until the next layer names its own.
+Drives stand idle from the end of one layer's reads until those of the next layer reach them.
 A guess that is read within that gap is free. One that overhangs it delays the next demands if it
 is wrong. So a guess is taken when its chance times the idle time that it uses outweighs the rest
 of the chance times its overhang. Chances by rank and the gap are both learnt during the run.

@@ -1,5 +1,6 @@
 """Joins the predictor to the scheduler: asks for predictions, scores them and passes on guesses."""
 
+import math
 from collections.abc import Container
 from itertools import pairwise
 
@@ -25,11 +26,12 @@ class Lookahead:
         self._serial = 0
         self._last = Need((), "load")
         self._ranked: list[int | None] = []  # one row's prediction for the layer after `_last`
+        self._due = 0.0  # when the experts of `_last` would land, if the drives never paused
         self._idle_since: float | None = None
 
     def on_need(self, need: Need, now: float) -> None:
         if need.layer is None:
-            self._idle_since = None
+            self._idle_since, self._due = None, math.inf
             return
         if self._last.layer is not None and self._next.get(self._last.layer) == need.layer:
             if self._idle_since is not None:
@@ -39,13 +41,15 @@ class Lookahead:
                 totals["prediction.found"] += self._policy.saw_outcome(self._ranked, need.slabs)
                 totals["prediction.sought"] += len(self._ranked) - self._ranked.count(None)
         self._serial += 1
+        self._due = now + self._scheduler.seconds_owed
         self._last, self._ranked, self._idle_since = need, [], None
         if need.layer in self._next and self._policy.wants_prediction(need.account):
             self.predictor.request(self._serial, need.layer, need.rows, self._next[need.layer])
 
     def on_satisfied(self, now: float) -> None:
+        """What the layer took beyond its reading, in planning and latency, was idle time too."""
         if self._idle_since is None:
-            self._idle_since = now
+            self._idle_since = min(now, self._due)
 
     def on_prediction(self, prediction: Prediction) -> None:
         need, scheduler = self._last, self._scheduler
@@ -55,13 +59,11 @@ class Lookahead:
         if need.rows == 1:
             ranked = prediction.ranked[0].tolist()
             self._ranked = [first + expert if expert in self._owned else None for expert in ranked]
-        rate = sum(drive.rate for drive in scheduler.drives if drive.alive) or 1.0
-        seconds = self._layout.expert_bytes / rate
 
         def needless(slab: int) -> bool:
             return slab in scheduler.cache or slab - first not in self._owned
 
         slabs = self._policy.choose(
-            prediction.ranked, need.rows, need.account, first, needless, seconds
+            prediction.ranked, need.rows, need.account, first, needless, scheduler.read_seconds
         )
         scheduler.guess(slabs, need.account)

@@ -27,7 +27,9 @@ from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.split import split_slab
 
 FEWEST_SLOTS = 4
-_GUESSES_IN_FLIGHT = 2  # one being read and one behind it; a demand waits for no more
+# A demand waits behind the guesses in flight. Two keep slow drives busy, and fast ones need as
+# many as they read while a message makes its way there and back.
+_GUESSES_IN_FLIGHT, _ROUND_TRIP_S = (2, 6), 3e-3
 # Mirrors take whole slabs, which costs fewer messages, while each has this many to come, so that
 # they can still end together, and this many may be in flight, so that none stands idle.
 _TO_COME, _DEEP = 4, 3
@@ -101,6 +103,18 @@ class Scheduler:
     def satisfied(self) -> bool:
         """Whether everything needed has landed."""
         return not self._owed
+
+    @property
+    def read_seconds(self) -> float:
+        """For one expert, from all drives at their present rates."""
+        rate = sum(drive.rate for drive in self.drives if drive.alive)
+        return self._layout.expert_bytes / (rate or 1.0)
+
+    @property
+    def seconds_owed(self) -> float:
+        """Until the experts that are needed have landed, if the drives never paused."""
+        in_flight = sum(drive.backlog for drive in self.drives) / self._layout.expert_bytes
+        return (in_flight + len(self._queues["demand"])) * self.read_seconds
 
     # From compute and the predictor
 
@@ -256,7 +270,10 @@ class Scheduler:
         room = self._working * 3 // 4 - len(self._set_aside)
         room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
         busy = max(drive.readers for drive in self.drives) + 1
-        guesses = _GUESSES_IN_FLIGHT if self._accounts.get("guess") == "decode" else busy
+        guesses = busy
+        if self._accounts.get("guess") == "decode":
+            fewest, deepest = _GUESSES_IN_FLIGHT
+            guesses = min(max(fewest, round(_ROUND_TRIP_S / self.read_seconds)), deepest)
         kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("guess", guesses))
         for kind, limit in kinds:
             queue = self._queues[kind]

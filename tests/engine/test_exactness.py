@@ -15,7 +15,7 @@ def test_drives_readers_and_delays(
 ):
     folders = copies(wide, tmp_path, count)
     inject(monkeypatch, *({"kind": "delay", "drive": folder} for folder in folders))
-    result = generate(wide, [Drive(folder, readers) for folder in folders], cache=0)
+    result = generate(wide, [Drive(folder, readers=readers) for folder in folders], cache=0)
     assert result.logits_sha256 == wide_digest
     assert all(drive["bytes_read"] for drive in result.stats["drives"])
 

@@ -29,7 +29,7 @@ def test_auto_picks_the_card(plain):
 
 
 def test_drives_ring_and_prediction(small_k3, plain, tmp_path):
-    drives = [Drive(folder, 2, 2e7) for folder in copies(small_k3, tmp_path, 3)]
+    drives = [Drive(folder, readers=2, limit=2e7) for folder in copies(small_k3, tmp_path, 3)]
     assert generate(small_k3, drives, cache=0, ring=0).logits_sha256 == plain.logits_sha256
 
 

@@ -1,6 +1,14 @@
-import numpy as np
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
+
+from deltafin_pipe.readers.messages import Need
 from deltafin_pipe.router.guesses import GuessPolicy
+from deltafin_pipe.router.lookahead import Lookahead
+from deltafin_pipe.router.predictor import Prediction
+from deltafin_pipe.router.scheduler import Scheduler
+from support.simulation import make_drives, make_layout, mirror
 
 RANKED = np.array([[5, 2, 7, 1]])
 
@@ -40,3 +48,22 @@ def test_a_prefill_reads_ahead_what_many_rows_agree_on():
     ranked = np.array([[3, 4, 5, 6]] * 63 + [[3, 4, 5, 0]])
     slabs = GuessPolicy(4, 8).choose(ranked, 64, "prefill", 0, lambda slab: False, 1.0)
     assert sorted(slabs) == [3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("late", "guesses"), [(0, 2), (1, 3)])
+def test_the_gap_runs_from_when_the_drives_could_have_finished(late, guesses):
+    """Time is in reads. Four are needed, and the next layer comes two after they land."""
+    layout = make_layout()
+    drives = make_drives(layout, [mirror(layout)], [layout.expert_bytes])
+    scheduler = Scheduler(*drives, slots=16, cache_slots=0, deadline=30)
+    family = SimpleNamespace(layout=layout, top_k=4)
+    predictor = SimpleNamespace(request=lambda *what: None)
+    lookahead, chosen = Lookahead(family, scheduler, predictor), []
+    scheduler.guess = lambda slabs, account: chosen.extend(slabs)
+    first = Need(range(4), "decode", 1, 0, 1)
+    scheduler.need(first)
+    lookahead.on_need(first, now=0)
+    lookahead.on_satisfied(now=4 + late)
+    lookahead.on_need(Need(range(8, 12), "decode", 1, 1, 1), now=6 + late)
+    lookahead.on_prediction(Prediction(2, RANKED, 0, 0))
+    assert len(chosen) == guesses

@@ -57,13 +57,20 @@ def test_demands_go_before_guesses_and_wrong_guesses_are_cancelled():
     s.guess([8, 9, 10, 11], "decode")
     demands = started(s)
     assert slabs_of(demands) == [0, 1, 2]
-    finish(s, demands)
+    finish(s, demands, now=0.02)
     assert slabs_of(started(s)) == [8, 9]
     s.need(Need([9, 12], "decode", 1, 1, 1))
     assert slabs_of(started(s)) == [12]
     assert s.totals["prediction.cancelled"] == 2
     assert s.totals["prediction.wasted_bytes"] == LAYOUT.expert_bytes
     assert s.totals["decode.cache_hits"] == 0
+
+
+@pytest.mark.parametrize(("rate", "in_flight"), [(1e9, 2), (9e9, 4), (1e12, 6)])
+def test_faster_drives_have_more_guesses_in_flight(rate, in_flight):
+    s = make([rate])
+    s.guess(range(8, 16), "decode")
+    assert len(started(s)) == in_flight
 
 
 def test_a_guess_is_lent_under_the_number_of_the_read_that_filled_its_slot():

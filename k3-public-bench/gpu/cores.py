@@ -1,0 +1,47 @@
+"""Keeps the threads that stand in for drives off the engine's cores.
+
+A drive moves its bytes without a CPU, but a folder in memory takes a core for every 2 to 4 GB/s.
+Left alone, Linux often queues one such thread behind another, or behind the engine, for
+milliseconds. So each has a core of its own.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+
+import psutil
+
+from deltafin_pipe import Drive
+
+FOR_ENGINE = 3  # compute's main thread, the router's, and all their others
+FOR_ROUTER = 1  # when the readers run alone
+_SLOWEST_THREAD = 1.5e9
+
+
+def reader_counts(rates: Sequence[float], kept: int) -> list[int]:
+    """Share the cores that are not `kept` among the drives, by their rates."""
+    counts = [1] * len(rates)
+    useful = sum(math.ceil(rate / _SLOWEST_THREAD) for rate in rates)
+    while sum(counts) < min(useful, len(os.sched_getaffinity(0)) - kept):
+        counts[max(range(len(rates)), key=lambda n: rates[n] / (counts[n] + 0.5))] += 1
+    return counts
+
+
+def pin(drives: Sequence[Drive], kept: int) -> None:
+    """Place the threads of this process's children, unless there are too few cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < kept + sum(drive.readers or 0 for drive in drives):
+        return
+    ours, spare = cores[:kept], iter(cores[kept:])
+    theirs = {f"reader of {d.path}": [next(spare) for _ in range(d.readers or 0)] for d in drives}
+    for child in psutil.Process().children(recursive=True):
+        name = child.cmdline()[4]
+        threads = [int(thread) for thread in os.listdir(f"/proc/{child.pid}/task")]  # oldest first
+        for thread in threads:
+            os.sched_setaffinity(thread, theirs.get(name, ours[-1:]))
+        if name in theirs:
+            for thread, core in zip(reversed(threads), theirs[name], strict=False):
+                os.sched_setaffinity(thread, [core])
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        else:
+            os.sched_setaffinity(child.pid, ours[:1] if name == "compute" else ours[:2][-1:])
