@@ -13,8 +13,6 @@ from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.messages import Lent
 from deltafin_pipe.readers.tensors import Floats
 
-_NO_PICKS = np.empty(0, np.intp)
-
 
 class StreamingExperts:
     """`owned`, `_select`, `_picks` and `_complete` differ where ranks share the experts."""
@@ -40,7 +38,6 @@ class StreamingExperts:
         wanted = [self._trunk.linear(x, gate.matrix, precise=True)]
         if self._mailbox:
             wanted.append(ops.take(x, sample_rows(rows)) if rows > SAMPLE_ROWS else x)
-        self._foresee(self._guessed())
         logits, *sample = ops.to_host(*wanted)
         if self._mailbox:
             self._mailbox.write(layer, sample[0])
@@ -55,9 +52,7 @@ class StreamingExperts:
         # A family does other work before it runs the experts. If that work borrows trunk, lent
         # experts could fill the ring and starve it, so they are asked for last. The drives are
         # busy with the trunk meanwhile.
-        guessed = self._guessed()
         waves = None if layer in self._trunk.streaming_layers else borrow()
-        self._foresee([place for place in guessed if place.slab in picks])
 
         def run(inputs: Array) -> Array:
             landed = ([self._expert(x, picks[x.slab]) for x in w] for w in waves or borrow())
@@ -65,14 +60,6 @@ class StreamingExperts:
             return ops.combine(self._complete(outputs, chosen), weights)
 
         return run
-
-    def _guessed(self) -> list[Lent]:
-        return self._slabs.guessed() if self._ops.foresees else []
-
-    def _foresee(self, guessed: Sequence[Lent]) -> None:
-        if guessed:
-            guesses = [self._expert(place, _NO_PICKS) for place in guessed]
-            self._ops.foresee(self._family.expert_form, guesses)
 
     def _select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
         return self._family.select(logits, bias)
@@ -92,8 +79,7 @@ class StreamingExperts:
                 tuple(lent.offsets[run] + offset for run, offset in planes)
                 for planes in self._planes
             ]
-        gate, up, down = offsets
-        return Expert(lent.slab, lent.slot, gate, up, down, picks, lent.frame, lent.guess)
+        return Expert(lent.slab, lent.slot, offsets[0], offsets[1], offsets[2], picks, lent.frame)
 
 
 def _picks_by_slab(chosen: Ids, first_slab: int) -> dict[int, Ids]:

@@ -4,7 +4,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from deltafin_pipe.readers.channel import Channel
 from deltafin_pipe.readers.messages import (
@@ -12,7 +11,6 @@ from deltafin_pipe.readers.messages import (
     Count,
     Counters,
     Expect,
-    Guessed,
     Lent,
     Need,
     Ready,
@@ -52,17 +50,13 @@ class SlabClient:
         self._router.send(Need(slabs, self.account, self._wave, layer, rows))
         return self._waves(len(slabs))
 
-    def guessed(self) -> list[Lent]:
-        """The guesses that have landed since the last borrowing or call. It does not wait."""
-        return [message.place for message in self._router.drain()]
-
     def _waves(self, owed: int) -> Iterator[Sequence[Lent]]:
         landed: list[Lent] = []
         while owed:
             if not landed:
                 landed += self._wait()
             if len(landed) < min(owed, self._longest):  # more may have come, if we are behind
-                landed += [x for m in self._router.drain() if isinstance(m, Ready) for x in m.slabs]
+                landed += [lent for ready in self._router.drain() for lent in ready.slabs]
             count = min(len(landed), self._longest)
             wave, landed, owed = landed[:count], landed[count:], owed - count
             self._pinned.update((lent.slab, lent) for lent in wave if lent.pinned)
@@ -72,22 +66,17 @@ class SlabClient:
 
     def _wait(self) -> Sequence[Lent]:
         began = time.monotonic()
-        ready: Ready = self._answer()
+        ready: Ready = self._router.receive()
         ended = time.monotonic()
         self.totals[f"{self.account}.wait_s"] += ended - began  # type: ignore[assignment]
         if self._tracer:
             self._tracer.span("wait", "wait", began, ended, slabs=len(ready.slabs))
         return ready.slabs
 
-    def _answer(self) -> Any:
-        while isinstance(message := self._router.receive(), Guessed):
-            pass
-        return message
-
     def counters(self) -> Counters:
         """The router's totals and ours, together."""
         self._router.send(Count())
-        theirs: Counters = self._answer()
+        theirs: Counters = self._router.receive()
         totals = self.totals.copy()
         totals.update(theirs.totals)
         return Counters(totals, theirs.direct)

@@ -160,7 +160,6 @@ class Supervisor:
                 compute_fd=to_compute.fileno(),
                 cache_slots=plan.cache_slots,
                 frames=plan.frames,
-                announce=bool(plan.card),
                 parked=plan.parked,
                 owned=self.share.owned if self.share else None,
                 predict=plan.predict,

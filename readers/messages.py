@@ -105,7 +105,7 @@ class Lent(NamedTuple):
     """A slab in a slot. A `pinned` one stays there for good and is never released.
 
     An expert with a `frame` is to be kept in that place on the GPU. If it is there already, its
-    slot is -1, and there is nothing to release. One that was announced keeps its `guess`.
+    slot is -1, and there is nothing to release.
     """
 
     slab: int
@@ -113,20 +113,10 @@ class Lent(NamedTuple):
     offsets: tuple[int, ...]  # of each window, from the start of the slot
     pinned: bool
     frame: int = -1
-    guess: int = -1
 
 
 class Ready(NamedTuple):
     slabs: Sequence[Lent]
-
-
-class Guessed(NamedTuple):
-    """A guess has landed. It is not lent, so its slot may be overwritten at any time.
-
-    A copy made from now on is good if, and only if, the slab is then lent with the same `guess`.
-    """
-
-    place: Lent
 
 
 class Counters(NamedTuple):

@@ -47,7 +47,6 @@ class Expert(NamedTuple):
     down: tuple[int, ...]
     picks: Ids  # ascending values of row * K + k, for each row whose k-th choice this is
     frame: int = -1  # where a CUDA card keeps it; if it is there already, `slot` is -1
-    guess: int = -1  # the number under which `foresee` may have seen it
 
 
 class Situ(NamedTuple):
@@ -72,7 +71,6 @@ class Backend(ABC):
     device: str  # for reports: "avx2", "metal" and so on
     wave: int  # how many slabs are worth waiting for before a wave starts
     longest_wave: int | None = None  # for a backend that gains nothing from holding more slots
-    foresees = False  # whether `foresee` does anything
 
     # Moving data
 
@@ -133,9 +131,6 @@ class Backend(ABC):
         """
 
     # Experts
-
-    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:  # noqa: B027
-        """These may be in the next `experts`. Their bytes are good only if they are."""
 
     @abstractmethod
     def experts(

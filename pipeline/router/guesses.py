@@ -15,6 +15,9 @@ from deltafin_pipe.readers.messages import Account
 
 # Even a free read costs power and memory bandwidth, and a prefill should read little in vain.
 _LEAST_CHANCE: dict[Account, float] = {"decode": 0.4, "prefill": 0.95}
+# A drive looks busy while any read is on its way, so the gap is longer than it seems by about one
+# read's latency. That is taken as this, or two reads if they are quicker.
+_UNSEEN_S = 1e-3
 _BARREN, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
 
 
@@ -59,7 +62,9 @@ class GuessPolicy:
         doubts = np.bincount(ranked.ravel(), np.tile(doubt, len(ranked)), self._experts)
         likely = np.flatnonzero(doubts <= np.log1p(-_LEAST_CHANCE[account]))
         likely = likely[np.argsort(doubts[likely])]
-        idle = self._gap.get(account, 0.0) if account == "decode" else float("inf")
+        idle = float("inf")
+        if account == "decode":
+            idle = self._gap.get(account, 0.0) + min(_UNSEEN_S, 2 * read_seconds)
         slabs = []
         for expert, wrong in zip(likely.tolist(), np.exp(doubts[likely]).tolist(), strict=True):
             if cached(first_slab + expert):

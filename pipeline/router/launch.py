@@ -25,7 +25,6 @@ class RouterSetup(NamedTuple):
     read_deadline: float = 30.0
     trace: Path | None = None
     frames: int = 0  # places for experts on a CUDA card
-    announce: bool = False  # tell compute of guesses as they land
     parked: frozenset[int] = frozenset()  # trunk slabs that keep their slots
     owned: frozenset[int] | None = None  # this rank's experts in each layer; None is all
 

@@ -17,6 +17,8 @@ from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form, decode
 
+_ROWS_AT_ONCE = 16  # of a gate, so that quantising stays in the CPU's cache
+
 
 class Prediction(NamedTuple):
     serial: int
@@ -40,8 +42,11 @@ def kept_form(form: Form) -> Form:
 def _narrowed(form: Form, planes: list[Bytes]) -> tuple[Form, list[Bytes]]:
     if (kept := kept_form(form)) == form:
         return form, planes
+    step = _ROWS_AT_ONCE * form.row_bytes[0]
+    blocks = (planes[0][start : start + step] for start in range(0, form.nbytes, step))
     with np.errstate(all="ignore"):
-        return kept, quantize(decode(form.encoding, form.cols, planes))
+        parts = [quantize(decode(form.encoding, form.cols, [block])) for block in blocks]
+    return kept, [np.concatenate(plane) for plane in zip(*parts, strict=True)]
 
 
 class Predictor:

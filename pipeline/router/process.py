@@ -17,7 +17,6 @@ from deltafin_pipe.readers.messages import (
     Done,
     Expect,
     Failed,
-    Guessed,
     Need,
     Ready,
     Release,
@@ -70,7 +69,6 @@ class Router:
             self._selector.register(
                 predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
             )
-        self._announce = setup.announce
         self._warned: set[int] = set()
 
     def run(self) -> None:
@@ -116,9 +114,6 @@ class Router:
                     self._send(reader.child.channel)
                 except EOFError:
                     self._lose_reader(index, time.monotonic())
-        for place in scheduler.guessed if self._announce else ():
-            self._compute.post(Guessed(place))
-        scheduler.guessed.clear()
         if scheduler.ready:
             self._compute.post(Ready(scheduler.ready))
             scheduler.ready = []

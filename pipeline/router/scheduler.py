@@ -1,8 +1,7 @@
 """The slot table, and which drive reads what and when.
 
 This is a plain state machine. It does no I/O and has no clock: events come in as calls, `advance`
-starts what can be started, and the results collect in `reads`, `guessed` and `ready` for the caller
-to send.
+starts what can be started, and the results collect in `reads` and `ready` for the caller to send.
 
 Work is of three kinds, in order of priority. *Demands* are what compute is waiting for.
 *Expected* slabs are trunk that it will certainly need. *Guesses* are experts that it may need.
@@ -50,7 +49,6 @@ class _Fill:
     tickets: set[int] = field(default_factory=set)
     nbytes: int = 0
     abandoned: bool = False
-    guess: int = -1  # its number, if it has landed as a guess in decode
 
 
 class _Flight(NamedTuple):
@@ -95,7 +93,6 @@ class Scheduler:
         self._tickets = count()
 
         self.reads: list[tuple[int, Read]] = []  # by drive
-        self.guessed: list[Lent] = []
         self.ready: list[Lent] = []
         self.totals: Counter[str] = Counter()
 
@@ -191,15 +188,10 @@ class Scheduler:
         else:
             self.drives[drive].succeeded(nbytes, done.ended)
         self._returned(done.ticket)
-        if fill.tickets or fill.abandoned:
-            return
-        if fill.kind == "demand":
+        if not fill.tickets and not fill.abandoned and fill.kind == "demand":
             self._land(fill)
             if not self._owed and self._need.layer is not None:
                 self.totals[f"drive.{drive}.finished_last"] += 1
-        elif fill.kind == "guess" and fill.account == "decode":
-            fill.guess = done.ticket
-            self.guessed.append(Lent(fill.slab, fill.slot, fill.offsets, False, guess=fill.guess))
 
     def reader_lost(self, drive: int, problem: str, now: float) -> None:
         """Its reader is dead and reaped, so nothing more of it can reach the ring."""
@@ -337,7 +329,7 @@ class Scheduler:
         pinned, frame = fill.slab in self._parked, -1
         if fill.slab < self._layout.expert_slabs:
             pinned, frame = self.cache.pins(fill.slab), self.cache.give_frame(fill.slab)
-        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame, fill.guess))
+        self._landed.append(Lent(fill.slab, fill.slot, fill.offsets, pinned, frame))
 
     def _lend_landed(self, patient: bool) -> None:
         if not patient or len(self._landed) >= min(self._need.wave, self._owed):

@@ -1,7 +1,6 @@
-"""Each kernel sees its own expert, whatever is guessed, kept, evicted or overwritten meanwhile."""
+"""Each kernel sees its own expert, whatever is kept, evicted or overwritten meanwhile."""
 
 import random
-from itertools import count
 
 import mlx.core as mx
 import numpy as np
@@ -31,11 +30,11 @@ class World:
         card.driver.copy = lambda *args: (self.copies.append(args[2]), copy(*args))
         self.frames = Frames(self.ring, card)
 
-    def land(self, slab, slot, **details):
+    def land(self, slab, slot, frame=-1):
         """Gate, down and up lie in that order, and are full of slab, 100 slab and 10 slab."""
         values = np.frombuffer(self.ring.slot(slot), np.float32, 3 * 64).reshape(3, 64)
         values[:] = [[slab], [100 * slab], [10 * slab]]
-        return Expert(slab, slot, (0,), (512,), (256,), np.zeros(1, np.intp), **details)
+        return Expert(slab, slot, (0,), (512,), (256,), np.zeros(1, np.intp), frame)
 
     def run(self, wave):
         def means(expert, *matrices):
@@ -52,29 +51,22 @@ class World:
         assert found.tolist() == [[slab, 10 * slab, 100 * slab] for slab in slabs]
 
 
-def test_an_expert_is_one_copy_and_a_right_guess_needs_no_other(monkeypatch):
+def test_planes_that_adjoin_cross_in_one_copy(monkeypatch):
     world = World(monkeypatch)
-    guesses = [world.land(slab, slab, guess=slab) for slab in (1, 2)]
-    world.frames.foresee(FORM, guesses)
-    world.check(world.run([guesses[0], world.land(3, 3)]), [1, 3])
-    assert world.copies == [3 * PART.nbytes] * 3
+    world.check(world.run([world.land(1, 1), world.land(3, 3)]), [1, 3])
+    assert world.copies == [3 * PART.nbytes] * 2
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_layers(monkeypatch, seed):
-    world, rng, numbers, kept = World(monkeypatch), random.Random(seed), count(), {}
+    world, rng, kept = World(monkeypatch), random.Random(seed), {}
     for _ in range(40):
         slabs = rng.sample(range(1, 41), rng.choice([1, 4, 2 * STAGING_FRAMES + 3]))
         unkept = [slab for slab in range(1, 41) if slab not in kept.values()]
-        guessed = rng.sample(unkept, rng.randrange(12))
-        guesses = {slab: world.land(slab, slab, guess=next(numbers)) for slab in guessed}
-        world.frames.foresee(FORM, [g for g in guesses.values() if rng.random() < 0.8])
-        for slab in guesses.keys() - slabs:
-            world.land(0, slab)
         experts = [Expert(s, -1, (), (), (), None, f) for f, s in kept.items() if s in slabs]
         for slab in (slab for slab in slabs if slab in unkept):
             frame = rng.randrange(KEPT) if rng.random() < 0.3 else -1
-            experts.append((guesses.get(slab) or world.land(slab, slab))._replace(frame=frame))
+            experts.append(world.land(slab, slab, frame))
             if frame >= 0:
                 kept[frame] = slab
         size, outputs = rng.choice([1, 3, 99]), []

@@ -36,6 +36,10 @@ def test_busy_drives_fetch_only_what_is_nearly_certain():
     assert choose(taught(gap=0.1), cached={105}) == []
 
 
+def test_fast_drives_also_fill_the_latency_that_hides_in_their_rates():
+    assert taught(gap=0).choose(RANKED, 1, "decode", 100, lambda slab: False, 1e-4) == [105, 102]
+
+
 def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
     policy = taught(gap=10)
     wanted = [policy.wants_prediction("decode") for _ in range(200)]

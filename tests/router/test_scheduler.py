@@ -73,18 +73,12 @@ def test_faster_drives_have_more_guesses_in_flight(rate, in_flight):
     assert len(started(s)) == in_flight
 
 
-def test_a_guess_is_lent_under_the_number_of_the_read_that_filled_its_slot():
+def test_a_right_guess_is_lent_before_any_demand_is_planned():
     s = make()
     s.guess([8, 9], "decode")
     finish(s, started(s))
-    right, wrong = s.guessed
-    s.need(Need([8], "decode", 1, 1, 1))
-    started(s)
-    assert s.ready == [right]
-    s.need(Need([9], "decode", 1, 1, 1))
-    finish(s, started(s))
-    started(s)
-    assert s.ready[1].guess == -1 < right.guess != wrong.guess
+    s.need(Need([8, 10], "decode", 1, 1, 1))
+    assert ([lent.slab for lent in s.ready], s.reads) == ([8], [])
 
 
 def test_mirrors_share_only_the_last_slabs_of_a_long_queue_and_end_together():

@@ -31,7 +31,6 @@ class MlxBackend(Backend):
         self._dtype = mx.bfloat16 if dtype == "bfloat16" else mx.float32
         self._handover = open_handover(ring)
         self.wave, self.longest_wave = self._handover.wave, self._handover.longest_wave
-        self.foresees = self._handover.foresees
         self._state: list[mx.array] = []  # unevaluated, it would keep its inputs alive
         self._streaming: mx.array | None = None  # the last product with a streamed matrix
 
@@ -99,9 +98,6 @@ class MlxBackend(Backend):
         return product(x.swapaxes(0, 1), w if transpose else w.swapaxes(1, 2)).swapaxes(0, 1)
 
     # Experts
-
-    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
-        self._handover.foresee(form, guesses)
 
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]

@@ -25,7 +25,6 @@ _WORD = 4  # bytes in the widest element of a plane
 class Handover(Protocol):
     wave: int
     longest_wave: int | None
-    foresees: bool
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         """Of float32 or int32 values."""
@@ -34,8 +33,6 @@ class Handover(Protocol):
         """The values of float32 arrays. `others` are evaluated with them."""
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix: ...
-
-    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None: ...
 
     def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
         """What `run` gives for each. It returns when their slots may go back."""
@@ -46,7 +43,6 @@ class CopiedSlots:
 
     wave = 4  # each costs an evaluation
     longest_wave: int | None = None
-    foresees = False
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
@@ -69,9 +65,6 @@ class CopiedSlots:
                     plane[first : first + rows] = part
             self.settle(planes)
         return MlxMatrix(form.encoding, [plane[: form.rows] for plane in planes])
-
-    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
-        """The ring is as near as they can be."""
 
     def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
         outputs = [

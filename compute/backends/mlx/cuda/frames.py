@@ -3,7 +3,7 @@
 An expert is copied from its slot into a *frame*, three matrices on the card that are allocated
 once and overwritten behind MLX's back. Copies take turns in a few staging frames. When the router
 gives an expert a place on the card, its frame changes places with the one that was there, and the
-expert is later lent without a slot. Guesses are staged too, while the bus would be idle.
+expert is later lent without a slot.
 
 Two rules keep this sound: no kernel is launched before the copy that it reads has ended, and no
 copy starts before the last kernel that reads its frame has ended.
@@ -46,7 +46,6 @@ class _Frame:
         raw = (self._memory[0, starts[n] : starts[n] + size] for n, size in enumerate(sizes))
         self.matrices = [_matrix(part, [next(raw) for _ in part.row_bytes]) for part in form[:3]]
         self.copy = 0  # the driver's mark of the last copy into it
-        self.guess = -1  # what it holds, if that is an unclaimed guess
 
     def copies(self, source: int, offsets: Sequence[int]) -> list[list[int]]:
         """The target, source and size of each."""
@@ -63,7 +62,6 @@ class _Frame:
 class Frames:
     wave = 1  # the last copy of a layer is waited for, so it should be short
     longest_wave: int | None = _AT_ONCE
-    foresees = True
 
     def __init__(self, ring: Ring, card: Card) -> None:
         self._card, self._driver = card, card.driver
@@ -94,12 +92,6 @@ class Frames:
             self._driver.wait(self._driver.mark())
         return _matrix(form, [plane for plane, _ in planes])
 
-    def foresee(self, form: ExpertForm, guesses: Sequence[Expert]) -> None:
-        for expert in guesses[:_AT_ONCE]:
-            frame = self._fill(expert, form)
-            frame.guess = expert.guess
-            self._staging[form].append(frame)
-
     def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
         """Launching takes time too, so it is done while a copy would be waited for."""
         outputs, copying = [], False
@@ -126,13 +118,7 @@ class Frames:
         """One that holds the expert, or will when its copy ends."""
         if expert.slot < 0:
             return self._kept[expert.frame, form]
-        staging = self._staging[form]
-        foreseen = (frame for frame in staging if frame.guess == expert.guess)
-        if expert.guess >= 0 and (frame := next(foreseen, None)):
-            staging.remove(frame)
-        else:
-            frame = self._fill(expert, form)
-        frame.guess = -1
+        staging, frame = self._staging[form], self._fill(expert, form)
         if expert.frame < 0:
             staging.append(frame)
         else:
