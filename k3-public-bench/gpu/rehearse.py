@@ -176,7 +176,9 @@ class Rehearsal:
         with Engine(drives[0].path, drives, **settings) as engine:
             engine.generate([0], max_new=1)  # loads the trunk and the kernels
             cores.pin(drives, cores.FOR_ENGINE)
+            children = psutil.Process().children(recursive=True)
             yield engine
+        psutil.wait_procs(children, 60)  # the next plan counts on the memory that they give back
 
     def generate(self, engine: Engine, kind: str, prompt: int, max_new: int, **facts: Any) -> None:
         ids = random.Random(prompt).choices(range(self.family.vocab_size - 256), k=prompt)

@@ -64,6 +64,10 @@ class Report:
         for e in (e for e in self.log["decode"] if e["setup"] == "no cache"):
             share = e["stats"]["steady_tok_s"] / self.read_limit(e["stats"])
             rows.append(("Decode, no cache", "85% of the limit", f"{share:.0%}", share >= 0.85))
+        mirrors = {e["experts"]: e["rate"] for e in self.log["readers"] if e["store"] == "shards"}
+        for e in (e for e in self.log["readers"] if e["store"] == "striped"):
+            name, share = f"Stripes, {e['experts']} at once", e["rate"] / mirrors[e["experts"]]
+            rows.append((name, "90% of the mirrors", f"{share:.0%}", share >= 0.9))
         yield "## Against the aims"
         marked = ((*row[:3], "Yes" if row[3] else "**No**") for row in rows)
         yield table(["", "Aim", "Measured", "Met"], marked)
@@ -75,6 +79,7 @@ class Report:
         }
         if absent := [name for name, found in present.items() if not found]:
             yield f"Not measured: {'; '.join(absent)}."
+        yield from (entry["text"] for entry in self.log["note"])
 
     def introduction(self, name: str) -> Iterator[str]:
         m, model = self.machine, self.model

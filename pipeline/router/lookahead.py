@@ -26,12 +26,12 @@ class Lookahead:
         self._serial = 0
         self._last = Need((), "load")
         self._ranked: list[int | None] = []  # one row's prediction for the layer after `_last`
-        self._due = 0.0  # when the experts of `_last` would land, if the drives never paused
+        self._needed_at = 0.0
         self._idle_since: float | None = None
 
     def on_need(self, need: Need, now: float) -> None:
         if need.layer is None:
-            self._idle_since, self._due = None, math.inf
+            self._idle_since, self._needed_at = None, math.inf
             return
         if self._last.layer is not None and self._next.get(self._last.layer) == need.layer:
             if self._idle_since is not None:
@@ -41,7 +41,7 @@ class Lookahead:
                 totals["prediction.found"] += self._policy.saw_outcome(self._ranked, need.slabs)
                 totals["prediction.sought"] += len(self._ranked) - self._ranked.count(None)
         self._serial += 1
-        self._due = now + self._scheduler.seconds_owed
+        self._needed_at = now
         self._last, self._ranked, self._idle_since = need, [], None
         if need.layer in self._next and self._policy.wants_prediction(need.account):
             self.predictor.request(self._serial, need.layer, need.rows, self._next[need.layer])
@@ -49,7 +49,7 @@ class Lookahead:
     def on_satisfied(self, now: float) -> None:
         """What the layer took beyond its reading, in planning and latency, was idle time too."""
         if self._idle_since is None:
-            self._idle_since = min(now, self._due)
+            self._idle_since = min(now, self._needed_at + self._scheduler.reading_seconds)
 
     def on_prediction(self, prediction: Prediction) -> None:
         need, scheduler = self._last, self._scheduler

@@ -88,6 +88,8 @@ class Scheduler:
         self._flights: dict[int, _Flight] = {}
         self._landed: list[Lent] = []  # demands that wait for their wave
         self._owed = 0  # demands that have not landed
+        self._work = [0.0] * len(drives)  # seconds: its backlog at the need, and the demands since
+        self._serving: set[int] = set()  # the drives that have had some of those demands
         self._lent: dict[int, Lent] = {}
         self._errors: dict[int, Counter[int]] = {}  # slab -> drive -> failed reads
         self._tickets = count()
@@ -103,20 +105,22 @@ class Scheduler:
 
     @property
     def read_seconds(self) -> float:
-        """For one expert, from all drives at their present rates."""
-        rate = sum(drive.rate for drive in self.drives if drive.alive)
+        """For one expert, from the drives that serve the last need, or else from all."""
+        serving = [self.drives[index] for index in self._serving] or self.drives
+        rate = sum(drive.rate for drive in serving if drive.alive)
         return self._layout.expert_bytes / (rate or 1.0)
 
     @property
-    def seconds_owed(self) -> float:
-        """Until the experts that are needed have landed, if the drives never paused."""
-        in_flight = sum(drive.backlog for drive in self.drives) / self._layout.expert_bytes
-        return (in_flight + len(self._queues["demand"])) * self.read_seconds
+    def reading_seconds(self) -> float:
+        """How long the busiest drive has had to read for the last need, had it never paused."""
+        return max(self._work)
 
     # From compute and the predictor
 
     def need(self, need: Need) -> None:
         self._need, self._accounts["demand"] = need, need.account
+        self._work = [drive.backlog / drive.rate for drive in self.drives]
+        self._serving.clear()
         wanted = set(need.slabs)
         if need.layer is None:
             queue = self._queues["expected"]
@@ -302,6 +306,9 @@ class Scheduler:
             fill.tickets.add(ticket)
             fill.nbytes += nbytes
             self.drives[drive].sent(nbytes, now)
+            if kind == "demand":
+                self._work[drive] += nbytes / self.drives[drive].rate
+                self._serving.add(drive)
             self.reads.append((drive, Read(ticket, placed)))
         return True
 

@@ -67,6 +67,7 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, guesses):
     first = Need(range(4), "decode", 1, 0, 1)
     scheduler.need(first)
     lookahead.on_need(first, now=0)
+    scheduler.advance(0)
     lookahead.on_satisfied(now=4 + late)
     lookahead.on_need(Need(range(8, 12), "decode", 1, 1, 1), now=6 + late)
     lookahead.on_prediction(Prediction(2, RANKED, 0, 0))

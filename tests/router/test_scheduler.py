@@ -6,7 +6,7 @@ from deltafin_pipe.readers.errors import EngineError
 from deltafin_pipe.readers.messages import Done, Need
 from deltafin_pipe.router.scheduler import Scheduler
 from deltafin_pipe.router.split import SMALLEST_SHARE, split_slab
-from support.simulation import EXPERTS, STRIDE, make_drives, make_layout, mirror
+from support.simulation import EXPERTS, STRIDE, make_drives, make_layout, mirror, stripe
 
 LAYOUT = make_layout(pages=400)
 
@@ -89,6 +89,14 @@ def test_mirrors_share_only_the_last_slabs_of_a_long_queue_and_end_together():
     assert [pieces[2 * slab] for slab in (0, 20, 59)] == [1, 1, 3]  # of its first range
     ends = [drive.backlog / drive.rate for drive in s.drives]
     assert max(ends) == pytest.approx(min(ends), rel=0.01)
+
+
+def test_a_fast_drive_that_lacks_the_experts_does_not_shorten_their_reading():
+    drives = make_drives(LAYOUT, [mirror(LAYOUT), stripe(LAYOUT, [])], [LAYOUT.expert_bytes, 1e12])
+    s = Scheduler(*drives, 16, 0, deadline=30)
+    s.need(Need([0, 1, 2], "decode", 1, 0, 1))
+    started(s)
+    assert (s.read_seconds, s.reading_seconds) == pytest.approx((1, 3))
 
 
 def test_a_read_is_split_by_rate():
