@@ -186,9 +186,9 @@ class Report:
         if not self.has("decode", setup="cache"):
             return
         yield (
-            "Random weights route differently from K3's. The cache has 48 places a layer, with "
-            "which JustVugg/colibri reports 54% hits on the real model. Predictors like ours "
-            "are reported to recall 59 to 70% there."
+            "The cache starts empty, and has 48 places a layer. Random weights route differently "
+            "from K3's, on which JustVugg/colibri reports 54% hits at that size. Predictors like "
+            "ours are reported to recall 59 to 70% there."
         )
 
     def ladder(self) -> Iterator[str]:
