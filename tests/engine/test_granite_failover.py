@@ -27,7 +27,9 @@ def test_any_one_drive_may_be_killed_hung_or_emptied(tmp_path, monkeypatch):
     for number, victim in enumerate(drive.path for drive in drives):
         inject(monkeypatch, {"kind": "hang", "drive": victim, "when": hung})
         for kind in ("killed", "hung", "emptied"):
-            with Engine(None, drives, cache=0, ring=0 if number % 2 else None) as engine:
+            ring = 0 if number % 2 else None
+            # A guess that meets the fault first is dropped, and does not count as moved.
+            with Engine(None, drives, cache=0, ring=ring, predict=False) as engine:
                 generation = engine.stream([1318], max_new=2)
                 pieces = iter(generation)
                 next(pieces)
