@@ -83,6 +83,11 @@ def default_budget(available: int) -> int:
     return max(available // 2, available - max(available // 20, 500_000_000))
 
 
+def run_budget(asked: int | None, available: int) -> int:
+    """A run never has more than is free."""
+    return default_budget(available) if asked is None else min(asked, available)
+
+
 def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload) -> MemoryPlan:
     """`budget` is of host memory. A CUDA card's is `hardware.device_bytes`."""
     plan = _plan(family, hardware, budget, work)

@@ -25,7 +25,7 @@ from deltafin_pipe.compute.messages import (
     Submit,
 )
 from deltafin_pipe.keeping import open_saved_state, plan_with_state
-from deltafin_pipe.memory import MemoryPlan, Workload, default_budget, owned_slabs, usable_memory
+from deltafin_pipe.memory import MemoryPlan, Workload, owned_slabs, run_budget, usable_memory
 from deltafin_pipe.model import Model
 from deltafin_pipe.readers.channel import channel_pair
 from deltafin_pipe.readers.child import Child
@@ -240,11 +240,9 @@ def _death(child: Child) -> str:
 
 
 def _budget(asked: int | None, available: int) -> int:
-    if asked is None:
-        return default_budget(available)
-    if asked > available:
+    if asked is not None and asked > available:
         log.warning(f"only {format_size(available)} of memory is free, so that is the budget")
-    return min(asked, available)
+    return run_budget(asked, available)
 
 
 def _note_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:

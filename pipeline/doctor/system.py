@@ -10,7 +10,7 @@ from deltafin_pipe.compute.backends.choose import CUDA_WHEELS, installed
 from deltafin_pipe.compute.messages import Hardware
 from deltafin_pipe.doctor.findings import Finding, failure
 from deltafin_pipe.doctor.probe import Probed, probe
-from deltafin_pipe.memory import MemoryPlan, default_budget, usable_memory
+from deltafin_pipe.memory import MemoryPlan, run_budget, usable_memory
 from deltafin_pipe.model import Model
 from deltafin_pipe.projection import Target, project
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
@@ -62,7 +62,7 @@ def check_memory(
 ) -> tuple[MemoryPlan | None, Finding]:
     """With the budget that a run would have, which is never more than is free."""
     free = usable_memory(limits.available_memory(), hardware)
-    budget = default_budget(free) if asked is None else min(asked, free)
+    budget = run_budget(asked, free)
     prompt = max(1, min(_PROMPT, model.family.context // 2))
     target = Target(hardware=hardware, budget=budget)
     try:

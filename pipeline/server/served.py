@@ -8,7 +8,7 @@ from typing import Any
 
 from deltafin_pipe import hub, limits
 from deltafin_pipe.engine import Engine, Progress, Prompt
-from deltafin_pipe.memory import default_budget
+from deltafin_pipe.memory import run_budget
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.server.protocol.choices import Tokens
 from deltafin_pipe.server.protocol.errors import ApiError
@@ -88,8 +88,7 @@ class Served:
     def _sequences_that_fit(self) -> int:
         """State may take a quarter of the budget: the trunk and the cache need the rest."""
         settings, family = self.engine._settings, self.engine._model.family
-        available = limits.available_memory()
-        budget = min(settings.memory or default_budget(available), available)
+        budget = run_budget(settings.memory, limits.available_memory())
         each = family.state_bytes(self.context, 2 if settings.dtype == "bfloat16" else 4)
         return max(1, budget // 4 // each)
 
