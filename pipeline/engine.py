@@ -317,7 +317,7 @@ class Engine:
     def _start(self, work: Workload, progress: Progress) -> tuple[Supervisor, Setup]:
         began, settings, model = time.monotonic(), self._settings, self._model
         if settings.trunk == "int8":
-            from deltafin_pipe.int8 import with_int8_trunk
+            from deltafin_pipe.int8.trunk import with_int8_trunk
 
             model = with_int8_trunk(model, progress)
         work = replace(

@@ -15,10 +15,10 @@ from deltafin_pipe.compute.backends.mlx import FREED_BUFFERS, STAGING_FRAMES
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import mailbox_bytes
 from deltafin_pipe.compute.messages import Hardware
+from deltafin_pipe.int8.quantize import int8_form
 from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.units import format_size
-from deltafin_pipe.router.predictor import kept_form
 from deltafin_pipe.router.scheduler import FEWEST_SLOTS
 
 # Interpreters, libraries and the tokenizer; then tables that grow with the model.
@@ -260,7 +260,7 @@ def _process_bytes(family: Family, hardware: Hardware, work: Workload) -> int:
     total += 2 * _vector_bytes(family)
     if work.predict:
         gates = (layout.trunk[family.gate(layer).matrix] for layer in layout.experts.layers[1:])
-        total += sum(kept_form(gate.form).nbytes for gate in gates)
+        total += sum(int8_form(gate.form).nbytes for gate in gates)
         total += mailbox_bytes(family.hidden_size)
     return total
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from deltafin_pipe.compute.families.weights import matrix_tensors
 from deltafin_pipe.readers.layout import Layout, Weight
-from deltafin_pipe.readers.tensors import Bytes, Encoding, Floats, to_floats
+from deltafin_pipe.readers.tensors import Bytes, Encoding, Floats, Form, to_floats
 from deltafin_pipe.tensorfiles import from_floats
 
 INT8 = Encoding("affine", "BF16", 8, 64)
@@ -16,12 +16,16 @@ def int8_layout(layout: Layout) -> Layout:
     return Layout([_int8_weight(weight) for weight in layout.trunk.values()], layout.experts)
 
 
+def int8_form(form: Form) -> Form:
+    """It stays as it is, unless it is of floats in whole groups."""
+    plain = form.encoding.kind == "float" and not form.cols % INT8.group
+    return form._replace(encoding=INT8) if plain else form
+
+
 def _int8_weight(weight: Weight) -> Weight:
-    form = weight.form
-    plain = weight.role == "matrix" and form.encoding.kind == "float"
-    if not plain or weight.sensitive or form.cols % INT8.group:
+    form = int8_form(weight.form)
+    if weight.role != "matrix" or weight.sensitive or form == weight.form:
         return weight
-    form = form._replace(encoding=INT8)
     return weight._replace(form=form, tensors=matrix_tensors(f"int8.{weight.name}", form))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.messages import Hardware
+from deltafin_pipe.int8.quantize import int8_layout
 from deltafin_pipe.memory import MemoryPlan, Workload, plan_memory
 from deltafin_pipe.projection import routing
 from deltafin_pipe.readers.errors import InputError
@@ -87,8 +88,6 @@ def project(
             f"{machines} machines cannot share a layer's {experts.per_layer} experts: give fewer"
         )
     if trunk == "int8":
-        from deltafin_pipe.int8 import int8_layout
-
         family = copy.copy(family)
         family.layout = int8_layout(family.layout)
     work = Workload(

@@ -12,7 +12,7 @@ from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import Mailbox
-from deltafin_pipe.int8.quantize import INT8, quantize
+from deltafin_pipe.int8.quantize import int8_form, quantize
 from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form, decode
@@ -33,14 +33,9 @@ class _Gate(NamedTuple):
     bias: Floats | None
 
 
-def kept_form(form: Form) -> Form:
-    """A gate in 8 bits ranks as well, and halves both the memory and the time of a prediction."""
-    plain = form.encoding.kind == "float" and not form.cols % INT8.group
-    return form._replace(encoding=INT8) if plain else form
-
-
 def _narrowed(form: Form, planes: list[Bytes]) -> tuple[Form, list[Bytes]]:
-    if (kept := kept_form(form)) == form:
+    """A gate in 8 bits ranks as well, takes half the memory, and is quicker to apply."""
+    if (kept := int8_form(form)) == form:
         return form, planes
     step = _ROWS_AT_ONCE * form.row_bytes[0]
     blocks = (planes[0][start : start + step] for start in range(0, form.nbytes, step))

@@ -12,8 +12,9 @@ import pytest
 from safetensors import safe_open
 
 from deltafin_pipe.compute.families import load_family
-from deltafin_pipe.int8 import int8_layout, part, trunk, with_int8_trunk
-from deltafin_pipe.int8.quantize import INT8, quantize
+from deltafin_pipe.int8 import part, trunk
+from deltafin_pipe.int8.quantize import INT8, int8_layout, quantize
+from deltafin_pipe.int8.trunk import with_int8_trunk
 from deltafin_pipe.model import open_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import InputError, ModelError
@@ -193,8 +194,8 @@ def test_weights_that_are_not_finite_are_refused(k3):
 
 def test_processes_may_convert_at_once_and_do_not_import_mlx(k3):
     code = (
-        "import sys; from deltafin_pipe import int8, model;"
-        "int8.with_int8_trunk(model.open_model(sys.argv[1])); sys.exit('mlx' in sys.modules)"
+        "import sys; from deltafin_pipe import model; from deltafin_pipe.int8 import trunk;"
+        "trunk.with_int8_trunk(model.open_model(sys.argv[1])); sys.exit('mlx' in sys.modules)"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code, k3]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
