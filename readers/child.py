@@ -89,18 +89,21 @@ def child_main(serve: Callable[[Channel], None]) -> NoReturn:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     parent = channel_from(int(fd))
 
-    def fail(error: BaseException) -> NoReturn:
+    def report(error: BaseException) -> None:
+        parent.socket.setblocking(True)
         if not isinstance(error, EOFError):  # a peer is gone, and its parent will say which
             with suppress(EOFError):
-                parent.socket.setblocking(True)
                 parent.send(Failed(_explain(name, error)))
-        _exit_with_parent()
 
-    threading.excepthook = lambda args: fail(args.exc_value or RuntimeError())
+    threading.excepthook = lambda args: report(args.exc_value or RuntimeError())
     try:
         serve(parent)
     except Exception as error:
-        fail(error)
+        report(error)
+        # It stays until its channel is closed, or its exit could be blamed for a peer's death.
+        with suppress(OSError):
+            while parent.socket.recv(1 << 16):
+                pass
     os._exit(0)
 
 
