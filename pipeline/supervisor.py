@@ -1,6 +1,5 @@
 """Starting the processes, passing on their messages, and stopping all when one fails."""
 
-import os
 import selectors
 import socket
 import threading
@@ -32,7 +31,7 @@ from deltafin_pipe.readers.child import Child
 from deltafin_pipe.readers.errors import EngineError
 from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.messages import Failed
-from deltafin_pipe.readers.ring import create_ring, shared_memory
+from deltafin_pipe.readers.ring import create_ring, free_ring, shared_memory
 from deltafin_pipe.readers.trace import begin_trace, end_trace
 from deltafin_pipe.readers.units import format_size
 from deltafin_pipe.router.launch import RouterSetup, start_router
@@ -55,6 +54,7 @@ class Supervisor:
     ) -> None:
         self._settings, self.sequences = settings, work.sequences
         self._children: list[Child] = []
+        self._after_children = ExitStack()
         self._lock = threading.Lock()
         self._loading: SimpleQueue[Any] = SimpleQueue()
         self._sinks: dict[int | None, Sink] = {None: self._loading.put}
@@ -64,6 +64,7 @@ class Supervisor:
         self._awake = Awake()
         if settings.trace:
             begin_trace(settings.trace)
+            self._after_children.callback(end_trace, settings.trace)
         self._awake.hold(True)
         try:
             self._load(model, work, report)
@@ -123,7 +124,7 @@ class Supervisor:
         settings, family = self._settings, model.family
         with ExitStack() as ours:
             ring_fd = shared_memory()
-            ours.callback(os.close, ring_fd)
+            self._after_children.callback(free_ring, ring_fd)
             to_router, to_compute = channel_pair()
             ours.callback(to_router.close)
             ours.callback(to_compute.close)
@@ -227,12 +228,11 @@ class Supervisor:
 
     def _stop_children(self) -> None:
         children, self._children = self._children, []
-        if children:
-            self._compute.kill()
+        with self._after_children:
+            if children:
+                self._compute.kill()
             for child in children:
                 child.stop()
-            if self._settings.trace:
-                end_trace(self._settings.trace)
 
 
 def _death(child: Child) -> str:

@@ -21,6 +21,7 @@ import mmap
 import os
 import secrets
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 import posix_ipc
@@ -71,6 +72,17 @@ def create_ring(
             f"({error.strerror}): lower --cache or --memory"
         ) from None
     return spec
+
+
+def free_ring(fd: int) -> None:
+    """Give its memory back now, and close `fd`. Every process that maps it must have been killed.
+
+    Otherwise the last of them would free it as it exits, which for a large ring takes seconds, and
+    the next engine would plan with less. macOS refuses a second size, so there it is just closed.
+    """
+    with suppress(OSError):
+        os.ftruncate(fd, 0)
+    os.close(fd)
 
 
 def shared_memory() -> int:

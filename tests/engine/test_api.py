@@ -1,8 +1,10 @@
 import gc
 import json
+import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -145,6 +147,18 @@ def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
     closed.close()
     with pytest.raises(EngineError, match="closed"):
         closed.generate([1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and a ring that can shrink")
+def test_closing_frees_the_ring_while_another_process_still_has_it(small_k3):
+    """A killed process keeps it for as long as it takes to exit."""
+    with Engine(small_k3) as engine:
+        engine.generate([1], max_new=1)
+        files = Path(f"/proc/{engine._running[0]._compute.process.pid}/fd").iterdir()
+        with next(file for file in files if "memfd:deltafin" in os.readlink(file)).open() as ring:
+            assert os.fstat(ring.fileno()).st_blocks
+            engine.close()
+            assert not os.fstat(ring.fileno()).st_blocks
 
 
 def test_a_stream_that_is_dropped_does_not_hold_up_the_next(small_k3):
