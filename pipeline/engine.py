@@ -22,6 +22,7 @@ from deltafin_pipe.model import Model, open_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.errors import EngineError, InputError
 from deltafin_pipe.readers.home import user_path
+from deltafin_pipe.readers.trace import tagged_trace
 from deltafin_pipe.readers.units import parse_size
 from deltafin_pipe.settings import Settings, check_count
 from deltafin_pipe.stats import Setup
@@ -364,7 +365,7 @@ def _size(size: int | str | None) -> int | None:
 def _trace_file(trace: str | os.PathLike[str], rank: int) -> Path:
     """Ranks get the same arguments, and may share a file system."""
     path = user_path(trace)
-    return path.parent / f"{path.stem}.rank{rank}{path.suffix}" if rank else path
+    return tagged_trace(path, f"rank{rank}") if rank else path
 
 
 def _drive(drive: Drive | str | os.PathLike[str]) -> Drive:

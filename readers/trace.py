@@ -8,6 +8,11 @@ from typing import Any
 from deltafin_pipe.readers.errors import InputError
 
 
+def tagged_trace(path: Path, tag: str) -> Path:
+    """For another engine that was given the same file."""
+    return path.parent / f"{path.stem}.{tag}{path.suffix}"
+
+
 def begin_trace(path: Path) -> None:
     try:
         path.write_text("[\n")

@@ -1,5 +1,6 @@
 """`deltafin-pipe serve`."""
 
+from itertools import count
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ from deltafin_pipe.cli.options import SIZE
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
 from deltafin_pipe.engine import Engine
+from deltafin_pipe.readers.trace import tagged_trace
 from deltafin_pipe.server.access import KEY_VARIABLE, plan_access
 from deltafin_pipe.server.served import Served
 
@@ -76,9 +78,13 @@ def command(
         with progress_bar("loading", in_bytes=True) as report:
             served.load(sequences, _MOST_SEQUENCES, report)
 
+        restarts = count(1)
+
         def reload() -> Served:
-            options["context"] = served.context
-            again = Served(Engine(**options), served.name)
+            changed: dict[str, Any] = {"context": served.context}
+            if options["trace"]:  # the last one may show why the engine stopped
+                changed["trace"] = tagged_trace(options["trace"], f"restart{next(restarts)}")
+            again = Served(Engine(**options | changed), served.name)
             again.load(served.sequences, _MOST_SEQUENCES)
             return again
 

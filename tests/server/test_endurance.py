@@ -149,8 +149,9 @@ def test_many_clients_of_which_a_third_leave(model):
         assert len(server.log.splitlines()) == 1
 
 
-def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model):
-    with Server(model, "--keep-alive", 600) as server, ThreadPoolExecutor() as pool:
+def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model, tmp_path):
+    options = ("--keep-alive", 600, "--trace", tmp_path / "run.json")
+    with Server(model, *options) as server, ThreadPoolExecutor() as pool:
         before = server.complete("Hello").choices[0].text
         whole = pool.submit(server.refusal, COMPLETIONS, ENDLESS)
         wait_for(lambda: server.health()["running"])
@@ -169,6 +170,9 @@ def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model):
         compute_process(server.process.pid).kill()
         assert server.process.wait(60) == 1
         assert "keeps stopping" in server.log.splitlines()[-1]
+    traces = {file.name: json.loads(file.read_text()) for file in tmp_path.iterdir()}
+    assert set(traces) == {"run.json", "run.restart1.json", "run.restart2.json"}
+    assert len(traces["run.json"]) > len(traces["run.restart2.json"])  # which answered nothing
 
 
 def test_it_exits_if_the_engine_cannot_restart(model, tmp_path):
