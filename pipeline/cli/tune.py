@@ -102,7 +102,10 @@ def command(
         click.echo("\n".join(report.lines(tuned, results)))
     file: Path | None = None
     if not dry_run:
-        file = saved.save(report.to_save(tuned, results))
+        for drive in (tuned[number] for number in results if tuned[number].limit):
+            log.warning(f"{drive.path} has a limit=, so nothing is saved for it")
+        if found := report.to_save(tuned, results):
+            file = saved.save(found)
     if as_json:
         facts = report.facts(tuned, results)
         click.echo(json.dumps({"model": opened.name, "file": file and str(file), **facts}))

@@ -12,15 +12,16 @@ from deltafin_pipe.tuning.sweep import Rates, Setting, Swept
 
 
 def to_save(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[Path, Tuned]:
-    """A rate under `limit=`, or beside a drive that is, says nothing of the drive: leave it out."""
+    """What is found under `limit=` says nothing of the drive, nor does a rate beside one."""
     held_up = any(drives[number].limit for number in results)
     return {
         drives[number].path: Tuned(
             *swept.chosen,
-            None if drives[number].limit else median(swept.alone[swept.chosen]),
+            median(swept.alone[swept.chosen]),
             swept.rate_together if swept.together and not held_up else None,
         )
         for number, swept in results.items()
+        if not drives[number].limit
     }
 
 

@@ -42,11 +42,12 @@ def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path
         path.mkdir()
     run_json("place", model, *(f"--drive={path},limit=1GB/s" for path in paths))
     drives = [f"--drive={paths[0]}", f"--drive={paths[1]},limit=2MB/s"]
+    saved.save({paths[1]: (earlier := saved.Tuned(readers=8, rate=7e9))})
     found = run_json("tune", *drives, "--readers", 2, "--read-sizes", "whole", *QUICK)
     fast, slow = found["drives"]
     assert slow["rate"] <= 2.1e6 < fast["rate"]
     assert fast["finished_last"] < slow["finished_last"] <= found["layers"]
-    assert saved.load()[str(paths[1])] == saved.Tuned(readers=2)  # a limit is not the drive's rate
+    assert saved.load()[str(paths[1])] == earlier  # a limit says nothing of the drive
     beside = saved.load()[str(paths[0])]
     assert beside.rate and beside.rate_together is None  # the limit held it up too
 
