@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe import Drive, Engine, ModelError, Sampling
-from support.faults import spoil_embedding
+from support.faults import Ration, spoil_embedding
 
 PROMPT = list(range(20, 60))
 OPTIONS = {"max_new": 4, "ignore_eos": True}
@@ -76,7 +76,10 @@ def test_leaving_a_shared_pass_harms_nobody_and_its_work_is_kept(models, plain):
 
 
 @pytest.mark.parametrize(("family", "backend"), [("k3", "native"), ("granite", "mlx")])
-def test_requests_that_share_passes_get_the_tokens_they_get_alone(models, family, backend):
+def test_requests_that_share_passes_get_the_tokens_they_get_alone(
+    models, family, backend, monkeypatch, tmp_path
+):
+    ration = Ration(monkeypatch, models[family], tmp_path)
     rng = np.random.default_rng(1)
     requests = [
         (
@@ -86,9 +89,11 @@ def test_requests_that_share_passes_get_the_tokens_they_get_alone(models, family
         for n, length in enumerate([1, 30, 7, 12, 2, 19])
     ]
     options = {"backend": backend, "dtype": "float32", "threads": 1, "prefill_rows": 16}
-    with Engine(models[family], sequences=4, **options) as engine:
+    with Engine(models[family], sequences=4, cache=0, **options) as engine:
         alone = [engine.generate(prompt, **more) for prompt, more in requests]
+        ration.allow(0)  # or the first could be over before the second is sent
         streams = [engine.stream(prompt, **more) for prompt, more in requests]
+        ration.allow(10**6)
         together = [stream.result() for stream in streams]
     assert [r.ids for r in together] == [r.ids for r in alone]
     assert len({tuple(r.ids[:3]) for r in alone}) == len(alone)
