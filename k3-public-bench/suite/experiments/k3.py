@@ -71,7 +71,8 @@ def report_prefill(logged: Logged) -> list[Section]:
     paragraphs = [
         f"{_about_model(logged)} The drive is limited to {settings['limit']}. The ratio is kindest "
         "when one floor is far above the other: where they are near equal, reads stop once the "
-        "ring is full during the trunk's products, and `--ring` is the remedy.",
+        "ring is full during the trunk's products. A larger `--ring` reads further ahead, which "
+        "this experiment does not measure.",
         tables.prefill_table(results),
     ]
     if arm.runs:
