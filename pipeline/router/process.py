@@ -45,8 +45,6 @@ class Router:
             for drive, paths in zip(setup.drives, setup.placement.files, strict=True)
         ]
         self._starting = set(range(len(self._readers)))
-        for index in self._starting:
-            self._start_reader(index)
         health = [DriveHealth(str(r.drive.path), r.threads, r.drive.limit) for r in self._readers]
         self._scheduler = Scheduler(
             setup.placement,
@@ -74,6 +72,8 @@ class Router:
     def run(self) -> None:
         """Until the main process closes its channel."""
         try:
+            for index in self._starting:
+                self._start_reader(index)
             self._loop()
         finally:
             self._compute.close()
