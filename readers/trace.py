@@ -9,7 +9,9 @@ from deltafin_pipe.readers.errors import InputError
 
 
 def tagged_trace(path: Path, tag: str) -> Path:
-    """For another engine that was given the same file."""
+    """For another engine that was given the same file. A device or a pipe can be shared."""
+    if path.is_char_device() or path.is_fifo():
+        return path
     return path.parent / f"{path.stem}.{tag}{path.suffix}"
 
 
