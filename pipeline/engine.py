@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from deltafin_pipe.cluster import group
 from deltafin_pipe.compute.messages import Recording, Submit
 from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.forks import unless_forked
 from deltafin_pipe.generation import Generation, Result
 from deltafin_pipe.keeping import passing_tokens, prepare_root
 from deltafin_pipe.memory import Workload
@@ -140,7 +141,7 @@ class Engine:
             from deltafin_pipe.cluster import rank
 
             self._rank = rank.Rank(members, self._model, self._settings)
-            self._shut_down = weakref.finalize(self, self._rank.leave)
+            self._shut_down = weakref.finalize(self, unless_forked(self._rank.leave))
 
     def __enter__(self) -> "Engine":
         return self
@@ -331,7 +332,7 @@ class Engine:
         )
         supervise = self._rank.supervise if self._rank else Supervisor
         supervisor = supervise(model, settings, work, progress)
-        self._shut_down = weakref.finalize(self, _shut_down, supervisor, self._model)
+        self._shut_down = weakref.finalize(self, unless_forked(_shut_down), supervisor, self._model)
         return supervisor, Setup(
             hardware=supervisor.hardware,
             device=supervisor.device,

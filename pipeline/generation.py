@@ -11,6 +11,7 @@ from typing import Any
 
 import deltafin_pipe
 from deltafin_pipe.compute.messages import Counts, Finished, Progress, Recording, Submit, Token
+from deltafin_pipe.forks import unless_forked
 from deltafin_pipe.readers.errors import EngineError, ModelError
 from deltafin_pipe.readers.messages import Failed
 from deltafin_pipe.stats import Setup, Timing, build_stats
@@ -57,7 +58,7 @@ class Generation:
         reply: ReplyStream,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._supervisor, self._setup, self._submit = supervisor, setup, submit
+        self._setup, self._submit = setup, submit
         self._reply, self._progress = reply, progress
         self._messages: SimpleQueue[Progress | Token | Finished | Failed] = SimpleQueue()
         self._taking = threading.RLock()  # or a second reader would wait for an end that has come
@@ -69,7 +70,8 @@ class Generation:
         self._finished: Finished | None = None
         self._submitted = time.monotonic()
         supervisor.submit(submit, self._messages.put)
-        self._if_dropped = weakref.finalize(self, supervisor.cancel, submit.request)
+        self._cancel = unless_forked(supervisor.cancel)
+        self._if_dropped = weakref.finalize(self, self._cancel, submit.request)
 
     def __enter__(self) -> "Generation":
         return self
@@ -80,7 +82,7 @@ class Generation:
     def cancel(self) -> None:
         """Stops within a layer. Any thread may call it; `result` then has what was generated."""
         if not self._finished:
-            self._supervisor.cancel(self._submit.request, self._reply.stopped)
+            self._cancel(self._submit.request, self._reply.stopped)
 
     def __iter__(self) -> Iterator[Piece]:
         while True:

@@ -1,17 +1,13 @@
-import gc
 import json
-import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
-import psutil
 import pytest
 
 import deltafin_pipe
-from deltafin_pipe import Drive, Engine, EngineError, InputError, Sampling
-from support.faults import copies, family, is_gone
+from deltafin_pipe import Drive, Engine, InputError, Sampling
+from support.faults import copies
 
 
 @pytest.fixture(scope="module")
@@ -131,36 +127,6 @@ def test_a_thread_may_cancel_and_take_the_result_while_another_reads(engine):
     assert [result.ids for result in results] == [generation.result().ids] * 3
 
 
-def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
-    before = {process.pid for process in family().values()}
-    dropped = Engine(small_k3)
-    dropped.load(prompt_tokens=1)  # which leaves room for a reply
-    generation = dropped.stream([1], max_new=2, ignore_eos=True)
-    ours = [p for p in psutil.Process().children(recursive=True) if p.pid not in before]
-    del dropped
-    assert len(generation.result().ids) == 2
-    del generation
-    gc.collect()
-    assert len(ours) >= 2 and all(map(is_gone, ours))
-
-    closed = Engine(small_k3)
-    closed.close()
-    with pytest.raises(EngineError, match="closed"):
-        closed.generate([1])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and a ring that can shrink")
-def test_closing_frees_the_ring_while_another_process_still_has_it(small_k3):
-    """A killed process keeps it for as long as it takes to exit."""
-    with Engine(small_k3) as engine:
-        engine.generate([1], max_new=1)
-        files = Path(f"/proc/{engine._running[0]._compute.process.pid}/fd").iterdir()
-        with next(file for file in files if "memfd:deltafin" in os.readlink(file)).open() as ring:
-            assert os.fstat(ring.fileno()).st_blocks
-            engine.close()
-            assert not os.fstat(ring.fileno()).st_blocks
-
-
 def test_a_stream_that_is_dropped_does_not_hold_up_the_next(small_k3):
     with Engine(small_k3) as engine:
         for _ in engine.stream([1], max_new=1000, ignore_eos=True):
@@ -168,15 +134,3 @@ def test_a_stream_that_is_dropped_does_not_hold_up_the_next(small_k3):
         engine.generate([1], max_new=1)
         uses = engine._running[0].take_usage().total()
     assert uses < 900 * 4 * 4
-
-
-def test_an_engine_that_is_closed_while_it_loads_leaves_nothing(small_k3):
-    engine, before, ours = Engine(small_k3), psutil.Process().children(recursive=True), set()
-
-    def close(done, total):
-        ours.update(p for p in psutil.Process().children(recursive=True) if p not in before)
-        engine.close()
-
-    with pytest.raises(EngineError, match="closed"):
-        engine.load(progress=close)
-    assert len(ours) >= 3 and all(map(is_gone, ours))

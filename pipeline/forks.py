@@ -1,0 +1,18 @@
+"""A fork of the user's program shares an engine's sockets, and must not end it by exiting."""
+
+import os
+from collections.abc import Callable
+from typing import ParamSpec
+
+_P = ParamSpec("_P")
+
+
+def unless_forked(action: Callable[_P, object]) -> Callable[_P, None]:
+    """`action` in this process, and nothing in a fork of it."""
+    owner = os.getpid()
+
+    def act(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        if os.getpid() == owner:
+            action(*args, **kwargs)
+
+    return act
