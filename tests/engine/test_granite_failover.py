@@ -6,7 +6,7 @@ from deltafin_pipe import Drive, Engine
 from deltafin_pipe.hub import DEMO_MODEL
 from deltafin_pipe.model import open_model
 from support.cli import run_cli
-from support.faults import family, inject
+from support.faults import inject
 
 LIMITS = (136e6, 71e6, 71e6, 57e6)
 
@@ -23,25 +23,24 @@ def test_any_one_drive_may_be_killed_hung_or_emptied(tmp_path, monkeypatch):
     flags = [f"--drive={drive.path},limit={drive.limit:.0f}" for drive in drives]
     assert run_cli("place", source, *flags, "--copies", 2).returncode == 0
 
-    hung, away = tmp_path / "hung", tmp_path / "away"
+    now, away = tmp_path / "now", tmp_path / "away"
     for number, victim in enumerate(drive.path for drive in drives):
-        inject(monkeypatch, {"kind": "hang", "drive": victim, "when": hung})
-        for kind in ("killed", "hung", "emptied"):
+        # It dies inside a read: a kill between layers would leave no read to move.
+        for kind in ("die", "hang", "emptied"):
+            inject(monkeypatch, {"kind": kind, "drive": victim, "when": now})
             ring = 0 if number % 2 else None
             # A guess that meets the fault first is dropped, and does not count as moved.
             with Engine(None, drives, cache=0, ring=ring, predict=False) as engine:
                 generation = engine.stream([1318], max_new=2)
                 pieces = iter(generation)
                 next(pieces)
-                if kind == "killed":
-                    family()[f"reader of {victim}"].kill()
-                elif kind == "hung":
-                    hung.touch()
-                else:
+                if kind == "emptied":
                     victim.rename(away)
                     victim.mkdir()
+                else:
+                    now.touch()
                 result = generation.result()
-            hung.unlink(missing_ok=True)
+            now.unlink(missing_ok=True)
             if away.exists():
                 away.replace(victim)
             assert result.logits_sha256 == expected, (victim, kind)
