@@ -46,3 +46,9 @@ def test_extras_installed_together_are_not_installed_again_alone(launcher):
     setup = launcher.parent / "scripts/setup"
     assert b"Installing" in subprocess.run([setup, "test", "lint"], capture_output=True).stderr
     assert subprocess.run([setup, "test"], capture_output=True, check=True).stderr == b""
+
+
+@pytest.mark.parametrize("extras", [["test"], ["test", "lint"], ["cpu"], []])
+def test_the_first_set_up_succeeds(launcher, extras):
+    first = subprocess.run([launcher.parent / "scripts/setup", *extras], capture_output=True)
+    assert (first.returncode, first.stderr.count(b"\n")) == (0, 1)
