@@ -38,7 +38,7 @@ setup(
     ],
     package_data={
         "deltafin_pipe": ["py.typed"],
-        "deltafin_pipe.bench": ["prose.txt"],
+        "deltafin_pipe.tools.bench": ["prose.txt"],
         "deltafin_pipe.compute.kernels": ["*.pyi"],
     },
     include_package_data=False,

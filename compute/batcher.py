@@ -123,7 +123,7 @@ class Batcher:
 
     def _park(self, step: _Step | None) -> None:
         self._parked = step
-        self._keeper.shelf.lend(0)
+        self._keeper.prefix_cache.lend(0)
 
     def _next_pass(self) -> tuple[list[Sequence], Forward]:
         if parked := self._parked:
@@ -134,7 +134,7 @@ class Batcher:
             else:  # other work needs its room, unless that for kept state can take it
                 size = sum(sequence.state_bytes for sequence in parked.members)
                 size += parked.forward.nbytes if parked.forward else 0
-                if not self._keeper.shelf.lend(size):
+                if not self._keeper.prefix_cache.lend(size):
                     self._park(None)
             del parked
         return self._new_pass()

@@ -10,7 +10,7 @@ from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.messages import Lent
+from deltafin_pipe.readers.ipc.messages import Lent
 from deltafin_pipe.readers.tensors import Floats
 
 

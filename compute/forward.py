@@ -11,7 +11,7 @@ from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.families.base import Family, Pass, Segment, State
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.messages import Account
+from deltafin_pipe.readers.ipc.messages import Account
 from deltafin_pipe.readers.tensors import Floats
 
 

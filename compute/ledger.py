@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.messages import Counts
 from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.readers.ipc.messages import Account, Counters
 from deltafin_pipe.readers.layout import Layout
-from deltafin_pipe.readers.messages import Account, Counters
 
 
 class Ledger:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Ids
-from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats
 
 SAMPLE_ROWS = 64

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.sampling import Sampling
-from deltafin_pipe.readers.ring import RingSpec
+from deltafin_pipe.readers.ipc.ring import RingSpec
 from deltafin_pipe.readers.tensors import Floats
 
 
@@ -16,20 +16,6 @@ class Choose(NamedTuple):
 
     backend: str
     dtype: str
-
-
-class Hardware(NamedTuple):
-    """Compute -> main: what was chosen, for the memory plan."""
-
-    backend: str
-    dtype: str
-    device: str  # "cpu", "metal" or "cuda"
-    device_bytes: int | None = None  # Metal's working set, or the free memory of a CUDA card
-
-    @property
-    def item(self) -> int:
-        """The bytes of one activation."""
-        return 2 if self.dtype == "bfloat16" else 4
 
 
 class SavedState(NamedTuple):

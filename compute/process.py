@@ -6,18 +6,19 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from deltafin_pipe.compute.backends.choose import choose_hardware, make_backend
+from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.backends.traced import trace_backend
 from deltafin_pipe.compute.batcher import Batcher, Inbox
 from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.forward import Runtime
 from deltafin_pipe.compute.mailbox import Mailbox
-from deltafin_pipe.compute.messages import Cancel, Hardware, Load, Loaded, Progress, Submit
+from deltafin_pipe.compute.messages import Cancel, Load, Loaded, Progress, Submit
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.channel import Channel, channel_from
-from deltafin_pipe.readers.child import child_main
-from deltafin_pipe.readers.ring import Ring
-from deltafin_pipe.readers.trace import Tracer
+from deltafin_pipe.readers.ipc.channel import Channel, channel_from
+from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.ring import Ring
+from deltafin_pipe.readers.util.trace import Tracer
 
 
 def serve(main: Channel) -> None:

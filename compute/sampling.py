@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.tensors import Floats
+from deltafin_pipe.readers.util.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from deltafin_pipe.compute.families.base import State
 from deltafin_pipe.compute.forward import Feed
 from deltafin_pipe.compute.messages import Choice, Recording, Submit, Token
 from deltafin_pipe.compute.sampling import Sampler, log_probabilities
-from deltafin_pipe.readers.messages import Counters
+from deltafin_pipe.readers.ipc.messages import Counters
 from deltafin_pipe.readers.tensors import Floats
 
 _NOT_FINITE = (

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from deltafin_pipe.readers.channel import Channel
-from deltafin_pipe.readers.messages import (
+from deltafin_pipe.readers.ipc.channel import Channel
+from deltafin_pipe.readers.ipc.messages import (
     Account,
     Count,
     Counters,
@@ -16,7 +16,7 @@ from deltafin_pipe.readers.messages import (
     Ready,
     Release,
 )
-from deltafin_pipe.readers.trace import Tracer
+from deltafin_pipe.readers.util.trace import Tracer
 
 
 class SlabClient:

@@ -7,8 +7,8 @@ import numpy as np
 from deltafin_pipe.compute.backends.base import Array, Backend, Ids, Matrix, Tile
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.layout import Weight
-from deltafin_pipe.readers.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, decode
 
 

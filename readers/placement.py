@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.tensors import Bytes
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.units import PAGE
 
 
 class Extent(NamedTuple):

@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from deltafin_pipe.readers import direct
-from deltafin_pipe.readers.channel import Channel
-from deltafin_pipe.readers.child import child_main
-from deltafin_pipe.readers.messages import Done, File, Piece, Read, ReaderSetup, Started
-from deltafin_pipe.readers.ring import Ring
-from deltafin_pipe.readers.units import page_ceil, page_floor
+from deltafin_pipe.readers.ipc.channel import Channel
+from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.messages import Done, File, Piece, Read, ReaderSetup, Started
+from deltafin_pipe.readers.ipc.ring import Ring
+from deltafin_pipe.readers.util.units import page_ceil, page_floor
 
 
 class Pacer:

@@ -7,7 +7,7 @@ import numpy as np
 
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
-from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form, decode
 
 _SILU = (0.0, 0.0)

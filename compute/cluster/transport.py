@@ -11,9 +11,9 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from deltafin_pipe.compute.messages import Share
-from deltafin_pipe.readers.errors import EngineError
-from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.tensors import Bytes
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.readers.util.logs import log
 
 _CONNECT_S = 30
 _SUM_BYTES = 8

@@ -8,7 +8,7 @@ from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.families.granite import Granite
 from deltafin_pipe.compute.families.kimi_k3 import KimiK3
 from deltafin_pipe.compute.families.qwen3_moe import Qwen3Moe
-from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.util.errors import ModelError
 
 FAMILIES: dict[str, type[KimiK3 | Granite | Qwen3Moe]] = {
     "kimi_k3": KimiK3,

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Array, Backend, ExpertForm, Ids, Matrix, Situ
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.tensors import Floats
+from deltafin_pipe.readers.util.errors import ModelError
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]

@@ -24,9 +24,9 @@ from deltafin_pipe.compute.families.base import (
     require,
 )
 from deltafin_pipe.compute.families.weights import Declarations, matrix_tensors
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import ExpertLayout, Layout, Run
 from deltafin_pipe.readers.tensors import MXFP4, Floats, Form
+from deltafin_pipe.readers.util.errors import ModelError
 
 _PREFIX = "language_model."
 _MLA_EPS = 1e-6  # of MLA's two inner norms; it is not in the config

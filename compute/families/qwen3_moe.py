@@ -10,9 +10,9 @@ from deltafin_pipe.compute.backends.base import Array, ExpertForm, Ids
 from deltafin_pipe.compute.families.base import Count, Gate, Pass, Size, parse_args, require
 from deltafin_pipe.compute.families.rotary import RotaryArgs, RotaryDecoder, softmax
 from deltafin_pipe.compute.families.weights import Declarations, matrix_tensors
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import ExpertLayout, Run
 from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.util.errors import ModelError
 
 
 class Args(RotaryArgs, kw_only=True):

@@ -10,9 +10,9 @@ import numpy as np
 from deltafin_pipe.compute.backends.base import Array, Ids
 from deltafin_pipe.compute.families.base import Count, Family, Pass, Positive, Size, State, require
 from deltafin_pipe.compute.families.weights import FLOATS, Declarations, float_dtype
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import ExpertLayout, Layout
 from deltafin_pipe.readers.tensors import Floats
+from deltafin_pipe.readers.util.errors import ModelError
 
 
 class RopeArgs(msgspec.Struct):

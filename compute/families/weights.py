@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.tensors import Encoding, Form, Tensor
+from deltafin_pipe.readers.util.errors import ModelError
 
 FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form
+from deltafin_pipe.readers.util.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from deltafin_pipe.compute.kernels._native import Kernels

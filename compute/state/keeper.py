@@ -17,7 +17,7 @@ from deltafin_pipe.compute.messages import Keeping, Submit, Token
 from deltafin_pipe.compute.sequence import Sequence
 from deltafin_pipe.compute.state.files import Answer
 from deltafin_pipe.compute.state.folder import StateFolder
-from deltafin_pipe.compute.state.shelf import Shelf
+from deltafin_pipe.compute.state.prefix_cache import PrefixCache
 from deltafin_pipe.compute.state.snapshot import Label, Tokens, as_tokens, capture
 from deltafin_pipe.readers.tensors import Floats
 
@@ -32,13 +32,13 @@ class _Trail:
     answer: str  # the name of its file
     landmark: Tokens | None = None  # the state that its next turn is surest to use
     # States on the way, each of which the next one replaces.
-    on_shelf: Tokens | None = None
+    in_memory: Tokens | None = None
     in_folder: Tokens | None = None
 
 
 class Keeper:
     def __init__(self, ops: Backend, keeping: Keeping) -> None:
-        self._ops, self.shelf = ops, Shelf(keeping.memory)
+        self._ops, self.prefix_cache = ops, PrefixCache(keeping.memory)
         self._folder = StateFolder(keeping.saved) if keeping.saved else None
         self._trails: dict[Sequence, _Trail] = {}
         self._next_save = 0.0
@@ -46,7 +46,7 @@ class Keeper:
     def begin(self, sequence: Sequence) -> list[Token]:
         """Take a new sequence on. If it resumes an answer, these are its tokens so far."""
         submit = sequence.submit
-        if submit.records or not (self._folder or self.shelf.budget):
+        if submit.records or not (self._folder or self.prefix_cache.budget):
             return []
         key, taken = _request_key(submit), {trail.answer for trail in self._trails.values()}
         trail = self._trails[sequence] = _Trail(f"{key}-{secrets.token_hex(4)}")
@@ -60,7 +60,7 @@ class Keeper:
         if sequence not in self._trails:
             return None
         tokens = as_tokens(sequence.tokens)
-        reach, snapshot = self.shelf.best(tokens)
+        reach, snapshot = self.prefix_cache.best(tokens)
         if self._folder and (found := self._folder.best(tokens, reach)):
             reach, snapshot = found
         if snapshot is None or not reach:
@@ -91,7 +91,7 @@ class Keeper:
             return
         for sequence in running:
             if sequence in self._trails and sequence.state.length:
-                self._keep(sequence, sequence.state, on_shelf=False)
+                self._keep(sequence, sequence.state, in_memory=False)
                 size += sequence.state_bytes
         ended = time.monotonic()
         self._next_save = ended + max(_WORK_PER_SAVE * (ended - began), size / _WRITE_RATE)
@@ -114,19 +114,19 @@ class Keeper:
         logits: Floats | None = None,
         *,
         lasting: bool = False,
-        on_shelf: bool = True,
+        in_memory: bool = True,
         in_folder: bool = True,
     ) -> None:
         trail, tokens = self._trails[sequence], as_tokens(sequence.tokens[: state.length])
         label = Label(tokens, not state.fixed, logits is not None)
         folder = self._folder if in_folder else None
-        shelve, write = on_shelf and self.shelf.wants(label), folder and folder.wants(label)
-        snapshot = capture(self._ops, state, tokens, logits) if shelve or write else None
-        if snapshot and shelve:
-            if trail.on_shelf is not None:
-                self.shelf.remove(trail.on_shelf)
-            self.shelf.put(snapshot, spare=trail.landmark)
-            trail.on_shelf = None if lasting else tokens
+        cache, write = in_memory and self.prefix_cache.wants(label), folder and folder.wants(label)
+        snapshot = capture(self._ops, state, tokens, logits) if cache or write else None
+        if snapshot and cache:
+            if trail.in_memory is not None:
+                self.prefix_cache.remove(trail.in_memory)
+            self.prefix_cache.put(snapshot, spare=trail.landmark)
+            trail.in_memory = None if lasting else tokens
         if lasting and trail.landmark is None:
             trail.landmark = tokens
         if folder:

@@ -33,9 +33,9 @@ import cores
 import psutil
 
 from deltafin_pipe import DeltafinError, Drive, Engine
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.planning.readers_alone import readers_alone
 from deltafin_pipe.readers.formats.deltafin import EXPERTS
-from deltafin_pipe.readers_alone import readers_alone
 
 RATES = (13.6e9, 7.1e9, 7.1e9, 5.7e9)
 PROMPTS = (512, 64, 2048, 8192)

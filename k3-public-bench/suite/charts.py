@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from deltafin_pipe.bench.results import Spread
-from deltafin_pipe.bench.tables import number
+from deltafin_pipe.tools.bench.results import Spread
+from deltafin_pipe.tools.bench.tables import number
 from suite.parts import Chart
 
 _STYLE = {"svg.hashsalt": "bench", "svg.fonttype": "none", "font.size": 9}

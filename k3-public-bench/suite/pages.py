@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import click
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.log import read_log
-from deltafin_pipe.bench.results import Results
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.log import read_log
+from deltafin_pipe.tools.bench.results import Results
 from suite import published
 from suite.charts import draw
 from suite.parts import Experiment, Logged, Page, Section

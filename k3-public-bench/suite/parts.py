@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import Results, Spread
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import Results, Spread
 from suite.config import Table
 from suite.rig import Rig
 

@@ -1,6 +1,6 @@
 """Other people's figures for Kimi K3. They are kept apart from ours, and enter no ratio."""
 
-from deltafin_pipe.bench.tables import table
+from deltafin_pipe.tools.bench.tables import table
 
 _RIGS = {
     "argonautlabsai/argodrive-ds4-kimi-k3.1": "K3.1, 8-bit trunk; RTX PRO 6000, 5 NVMe, 32–37 GB/s",

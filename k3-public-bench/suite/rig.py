@@ -11,20 +11,20 @@ from typing import Any
 
 import click
 
-from deltafin_pipe import limits
-from deltafin_pipe.bench import peers
-from deltafin_pipe.bench.arms import Arm, run_arms
-from deltafin_pipe.bench.jobs import EngineJob, LlamaJob, ReadersJob
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.peers.gguf_file import write_gguf
-from deltafin_pipe.bench.prompts import RUNS_OF_RECORD, Prompts
-from deltafin_pipe.model import Model, open_model
-from deltafin_pipe.readers.durable import free_bytes
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.checkpoint.model import Model, open_model
+from deltafin_pipe.planning import limits
 from deltafin_pipe.readers.formats import deltafin
-from deltafin_pipe.readers.units import format_size
-from deltafin_pipe.synth.presets import k3_config
-from deltafin_pipe.synth.writer import write_checkpoint
+from deltafin_pipe.readers.util.durable import free_bytes
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size
+from deltafin_pipe.tools.bench import peers
+from deltafin_pipe.tools.bench.arms import Arm, run_arms
+from deltafin_pipe.tools.bench.jobs import EngineJob, LlamaJob, ReadersJob
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.peers.gguf_file import write_gguf
+from deltafin_pipe.tools.bench.prompts import RUNS_OF_RECORD, Prompts
+from deltafin_pipe.tools.synth.presets import k3_config
+from deltafin_pipe.tools.synth.writer import write_checkpoint
 from suite.config import Table
 from suite.widen import write_widened
 

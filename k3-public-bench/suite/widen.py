@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin_pipe.bench.peers.gguf_file import Bits, map_tensors
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.checkpoint.tensorfiles import encode_header, from_floats
 from deltafin_pipe.readers.tensors import Tensor, to_floats
-from deltafin_pipe.readers.textfiles import read_json_object
-from deltafin_pipe.tensorfiles import encode_header, from_floats
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.textfiles import read_json_object
+from deltafin_pipe.tools.bench.peers.gguf_file import Bits, map_tensors
 
 _INWARD, _OUTWARD = "input_linear.weight", "output_linear.weight"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from deltafin_pipe import Engine
-from deltafin_pipe.synth.presets import LAYERS, k3_config
-from deltafin_pipe.synth.writer import write_checkpoint
+from deltafin_pipe.tools.synth.presets import LAYERS, k3_config
+from deltafin_pipe.tools.synth.writer import write_checkpoint
 
 TEXT = Path(__file__).parents[1] / "int8/opticks.txt"
 TOKENS = 270

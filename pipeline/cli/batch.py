@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.batch.lines import Line, read_lines
-from deltafin_pipe.batch.results import Results
-from deltafin_pipe.batch.running import Run, prepare
 from deltafin_pipe.cli.opening import notice, open_engine
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.server.protocol.requests import Request
-from deltafin_pipe.server.served import Served
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.serving.batch.lines import Line, read_lines
+from deltafin_pipe.serving.batch.results import Results
+from deltafin_pipe.serving.batch.running import Run, prepare
+from deltafin_pipe.serving.protocol.requests import Request
+from deltafin_pipe.serving.served import Served
 
 _MOST_SEQUENCES = 32
 

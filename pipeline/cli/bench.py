@@ -10,24 +10,24 @@ from typing import Any
 
 import click
 
-from deltafin_pipe import limits
-from deltafin_pipe.bench import ladder, peers, tables
-from deltafin_pipe.bench.arms import run_arms
-from deltafin_pipe.bench.jobs import KernelsJob
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.prompts import RUNS_OF_RECORD, Prompts
-from deltafin_pipe.bench.replay import replay as replay_trace
-from deltafin_pipe.bench.results import Results
-from deltafin_pipe.bench.sweep import Request, Sweep, kernels_arm, peer_arms, sweep_arms
+from deltafin_pipe.checkpoint.model import Model, open_model, read_config
 from deltafin_pipe.cli.options import SIZE, Parsed, drive_option, group, log_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.kernels import choose_isa
-from deltafin_pipe.model import Model, open_model, read_config
+from deltafin_pipe.planning import limits
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import EngineError, InputError
-from deltafin_pipe.readers.units import format_size, parse_size
-from deltafin_pipe.synth.presets import k3_config
+from deltafin_pipe.readers.util.errors import EngineError, InputError
+from deltafin_pipe.readers.util.units import format_size, parse_size
+from deltafin_pipe.tools.bench import ladder, peers, tables
+from deltafin_pipe.tools.bench.arms import run_arms
+from deltafin_pipe.tools.bench.jobs import KernelsJob
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.prompts import RUNS_OF_RECORD, Prompts
+from deltafin_pipe.tools.bench.replay import replay as replay_trace
+from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.bench.sweep import Request, Sweep, kernels_arm, peer_arms, sweep_arms
+from deltafin_pipe.tools.synth.presets import k3_config
 
 
 def _count(text: str) -> int:
@@ -283,7 +283,7 @@ def _sweep(
         if gguf or "llama.cpp" in peer_names:
             peers.require("llama_cpp")
         if not gguf and "llama.cpp" in peer_names:
-            from deltafin_pipe.bench.peers.gguf_file import write_gguf
+            from deltafin_pipe.tools.bench.peers.gguf_file import write_gguf
 
             gguf = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
             write_gguf(model.folder, gguf)

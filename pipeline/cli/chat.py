@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
+from deltafin_pipe.cli.conversation import Message, load_conversation
 from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling
 from deltafin_pipe.cli.options import engine_options, sampling_options, state_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.talk import Talk, piped_lines, typed_lines
-from deltafin_pipe.conversation import Message, load_conversation
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.home import home
-from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.home import home
+from deltafin_pipe.readers.util.logs import log
 
 
 @click.command("chat")

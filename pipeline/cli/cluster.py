@@ -66,7 +66,7 @@ def on_this_rank(ordinary: click.Command, name: str) -> click.Command:
 
 
 def _follow(**arguments: Any) -> None:
-    from deltafin_pipe.engine import Engine
+    from deltafin_pipe.engine.engine import Engine
 
     options = {k: v for k, v in arguments.items() if k in inspect.signature(Engine).parameters}
     options["sequences"] = options.get("sequences") or 1

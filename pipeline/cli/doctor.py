@@ -26,7 +26,7 @@ def command(model: str | None, drives: tuple[Drive, ...], as_json: bool, **optio
     It downloads and changes nothing, and exits with 1 if a check fails. Its options mean what they
     do for run. To check the weights' checksums, use verify.
     """
-    from deltafin_pipe.doctor.examine import examine
+    from deltafin_pipe.tools.doctor.examine import examine
 
     findings = []
     for finding in examine(model, drives, **options):

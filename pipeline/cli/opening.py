@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from deltafin_pipe import hub
+from deltafin_pipe.checkpoint import hub
 from deltafin_pipe.compute.sampling import Sampling
-from deltafin_pipe.engine import Engine
-from deltafin_pipe.readers.logs import log
+from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.text import ChatOptions
 
 

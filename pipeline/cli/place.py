@@ -11,8 +11,8 @@ from deltafin_pipe import cluster
 from deltafin_pipe.cli.options import DRIVE, Parsed, drive_option, group, log_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.units import format_size, parse_size
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from deltafin_pipe.stores.placing import Outcome
@@ -75,7 +75,7 @@ def command(
     MODEL is a checkpoint, a Deltafin installation or a model that is already placed. It is never
     changed. If this is interrupted, run it again. Options that are left out stay as they were.
     """
-    from deltafin_pipe.stores import known
+    from deltafin_pipe.checkpoint import known
     from deltafin_pipe.stores.placing import place
 
     if forget:
@@ -109,8 +109,8 @@ def planning_options(options: dict[str, Any]) -> "Options":
 
 
 def show(outcome: "Outcome", dry_run: bool, as_json: bool) -> None:
-    from deltafin_pipe.readers.durable import free_bytes
     from deltafin_pipe.readers.store.manifest import WHOLE
+    from deltafin_pipe.readers.util.durable import free_bytes
 
     plan = outcome.plan
     drives: list[dict[str, Any]] = [

@@ -8,7 +8,7 @@ import click
 
 from deltafin_pipe.cli.options import RATE, SIZE, Parsed, drive_option, log_options
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
 
 _COUNT = click.IntRange(1, 2**31)
 
@@ -76,9 +76,9 @@ def command(
     MODEL is a folder, a config.json or a Hub id. A drive need not exist if it has a speed, as in
     --drive ssd1,limit=7GB/s. Other drives are taken as tuned, or else measured.
     """
+    from deltafin_pipe.checkpoint.model import read_config
     from deltafin_pipe.compute.families import load_family
-    from deltafin_pipe.model import read_config
-    from deltafin_pipe.projection import Compute, Link, Target, machine, project, report
+    from deltafin_pipe.planning.projection import Compute, Link, Target, machine, project, report
 
     family = load_family(read_config(model))
     hardware = machine.choose_target(device, backend, dtype, ram, gpu_memory)

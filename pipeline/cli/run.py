@@ -14,10 +14,10 @@ from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, 
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
-from deltafin_pipe.engine import DEFAULT_MAX_NEW, Prompt
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.textfiles import decode_text, read_text
+from deltafin_pipe.engine.engine import DEFAULT_MAX_NEW, Prompt
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.textfiles import decode_text, read_text
 from deltafin_pipe.text import ChatOptions
 
 

@@ -10,7 +10,7 @@ import click
 
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_interval
-from deltafin_pipe.generation import Generation, Piece
+from deltafin_pipe.engine.generation import Generation, Piece
 
 _REFRESH_S = 0.5
 # Make a line below the cursor, save the cursor, and go there; then come back.

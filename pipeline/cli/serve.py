@@ -9,10 +9,10 @@ from deltafin_pipe.cli.opening import notice, open_engine
 from deltafin_pipe.cli.options import SIZE
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
-from deltafin_pipe.engine import Engine
-from deltafin_pipe.readers.trace import tagged_trace
-from deltafin_pipe.server.access import KEY_VARIABLE, plan_access
-from deltafin_pipe.server.served import Served
+from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.readers.util.trace import tagged_trace
+from deltafin_pipe.serving.access import KEY_VARIABLE, plan_access
+from deltafin_pipe.serving.served import Served
 
 _MOST_SEQUENCES = 8
 
@@ -62,9 +62,9 @@ def command(
 
     MODEL is a folder or a Hugging Face id. The sampling options are for requests that give none.
     """
-    from deltafin_pipe.server.app import HttpSettings
-    from deltafin_pipe.server.listening import Server, base_url, listen, resolve
-    from deltafin_pipe.server.service import Service
+    from deltafin_pipe.serving.app import HttpSettings
+    from deltafin_pipe.serving.listening import Server, base_url, listen, resolve
+    from deltafin_pipe.serving.service import Service
 
     address = resolve(host, port)
     settings = HttpSettings(

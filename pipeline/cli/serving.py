@@ -7,7 +7,7 @@ import click
 
 from deltafin_pipe.cli.opening import take_sampling
 from deltafin_pipe.cli.options import engine_options, group, sampling_options, state_options
-from deltafin_pipe.server.protocol.requests import Defaults
+from deltafin_pipe.serving.protocol.requests import Defaults
 
 
 def serving_options(most_sequences: int) -> Callable[[Any], Any]:

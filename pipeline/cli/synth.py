@@ -9,9 +9,9 @@ import click
 
 from deltafin_pipe.cli.options import log_options
 from deltafin_pipe.cli.progress import progress_bar
-from deltafin_pipe.readers.home import user_path
-from deltafin_pipe.readers.units import format_size
-from deltafin_pipe.synth.presets import LAYERS, PRESETS, k3_config
+from deltafin_pipe.readers.util.home import user_path
+from deltafin_pipe.readers.util.units import format_size
+from deltafin_pipe.tools.synth.presets import LAYERS, PRESETS, k3_config
 
 
 @click.command()
@@ -46,7 +46,7 @@ def command(
 
     It costs what K3 costs to run, and its text is nonsense. FOLDER must be new or empty.
     """
-    from deltafin_pipe.synth.writer import write_checkpoint
+    from deltafin_pipe.tools.synth.writer import write_checkpoint
 
     text = k3_config(preset)["text_config"]
     layers, experts = layers or text["num_hidden_layers"], experts or text["num_experts"]

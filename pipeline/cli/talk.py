@@ -10,16 +10,16 @@ from pathlib import Path
 import click
 import msgspec
 
+from deltafin_pipe.cli.conversation import Message, load_conversation, save_conversation
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
 from deltafin_pipe.compute.sampling import Sampling
-from deltafin_pipe.conversation import Message, load_conversation, save_conversation
-from deltafin_pipe.engine import Engine
-from deltafin_pipe.generation import Generation, Result
-from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.home import user_path
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.textfiles import decode_text
+from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.engine.generation import Generation, Result
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.home import user_path
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.textfiles import decode_text
 from deltafin_pipe.text import ChatOptions
 
 _HELP = """\

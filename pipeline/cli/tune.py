@@ -8,8 +8,8 @@ import click
 from deltafin_pipe.cli.options import Parsed, drive_option, log_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.logs import log
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.logs import log
 
 
 def _counts(text: str) -> list[int]:
@@ -20,7 +20,7 @@ def _counts(text: str) -> list[int]:
 
 
 def _sizes(text: str) -> list[int | None]:
-    from deltafin_pipe.tuning.saved import parse_read_size
+    from deltafin_pipe.planning.tuning_file import parse_read_size
 
     try:
         return [parse_read_size(part) for part in text.split(",")]
@@ -79,14 +79,15 @@ def command(
     It reads the model's own experts, past the page cache, and takes about a minute a drive. Later
     runs use the saved file, unless --drive has readers= or read_size=.
     """
-    from deltafin_pipe.local_model import open_local_model
-    from deltafin_pipe.tuning import report, saved, sweep
-    from deltafin_pipe.tuning.meter import Meter
+    from deltafin_pipe.checkpoint.local_model import open_local_model
+    from deltafin_pipe.planning import tuning_file
+    from deltafin_pipe.planning.meter import Meter
+    from deltafin_pipe.tools.tuning import report, sweep
 
     if not seconds > 0:
         raise click.BadParameter("it must be a number", param_hint="--seconds")
     if not dry_run:
-        saved.load()  # a bad file should stop us before the sweep, not after
+        tuning_file.load()  # a bad file should stop us before the sweep, not after
     if not (opened := open_local_model(model, drives)):
         raise InputError("tune reads a model's own files: give MODEL, or drives that hold one")
     meter, tuned = Meter(opened, seconds), opened.drives
@@ -105,7 +106,7 @@ def command(
         for drive in (tuned[number] for number in results if tuned[number].limit):
             log.warning(f"{drive.path} has a limit=, so nothing is saved for it")
         if found := report.to_save(tuned, results):
-            file = saved.save(found)
+            file = tuning_file.save(found)
     if as_json:
         facts = report.facts(tuned, results)
         click.echo(json.dumps({"model": opened.name, "file": file and str(file), **facts}))

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from deltafin_pipe.cluster.agreement import require_one_model
 from deltafin_pipe.cluster.control import Control
 from deltafin_pipe.cluster.hosts import Membership
 from deltafin_pipe.cluster.shares import is_settled, share_out
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.engine.agreement import require_one_model
 from deltafin_pipe.readers.store.manifest import Plan
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.stores.planning import capacity
 from deltafin_pipe.stores.sources import Origin
 from deltafin_pipe.stores.striping import placed_experts

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Ids
-from deltafin_pipe.readers.messages import Account
+from deltafin_pipe.readers.ipc.messages import Account
 
 # Even a free read costs power and memory bandwidth, and a prefill should read little in vain.
 _LEAST_CHANCE: dict[Account, float] = {"decode": 0.4, "prefill": 0.95}

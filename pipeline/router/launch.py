@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.readers.child import Child
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.ipc.child import Child
+from deltafin_pipe.readers.ipc.ring import RingSpec
 from deltafin_pipe.readers.placement import Placement
-from deltafin_pipe.readers.ring import RingSpec
 
 
 class RouterSetup(NamedTuple):

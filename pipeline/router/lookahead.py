@@ -5,7 +5,7 @@ from collections.abc import Container
 from itertools import pairwise
 
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.readers.messages import Need
+from deltafin_pipe.readers.ipc.messages import Need
 from deltafin_pipe.router.guesses import GuessPolicy
 from deltafin_pipe.router.predictor import Prediction, Predictor
 from deltafin_pipe.router.scheduler import Scheduler

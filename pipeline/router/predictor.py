@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deltafin_pipe.checkpoint.int8.quantize import int8_form, quantize
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import Mailbox
-from deltafin_pipe.int8.quantize import int8_form, quantize
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form, decode
+from deltafin_pipe.readers.util.errors import ModelError
 
 _ROWS_AT_ONCE = 16  # of a gate, so that quantising stays in the CPU's cache
 

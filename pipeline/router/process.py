@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import partial
 
 from deltafin_pipe.compute.mailbox import Mailbox
-from deltafin_pipe.readers.channel import Channel, channel_from
-from deltafin_pipe.readers.child import child_main
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.messages import (
+from deltafin_pipe.readers.ipc.channel import Channel, channel_from
+from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.messages import (
     Count,
     Counters,
     Done,
@@ -22,8 +21,9 @@ from deltafin_pipe.readers.messages import (
     Release,
     Started,
 )
-from deltafin_pipe.readers.ring import Ring
-from deltafin_pipe.readers.trace import Tracer
+from deltafin_pipe.readers.ipc.ring import Ring
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.trace import Tracer
 from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.launch import RouterSetup
 from deltafin_pipe.router.lookahead import Lookahead

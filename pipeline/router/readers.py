@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from deltafin_pipe.readers.child import Child
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
-from deltafin_pipe.readers.errors import ModelError
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.messages import File, ReaderSetup
-from deltafin_pipe.readers.ring import RingSpec
+from deltafin_pipe.readers.ipc.child import Child
+from deltafin_pipe.readers.ipc.messages import File, ReaderSetup
+from deltafin_pipe.readers.ipc.ring import RingSpec
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.logs import log
 
 
 class Reader:

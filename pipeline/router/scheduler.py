@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
 
-from deltafin_pipe.readers.errors import EngineError
-from deltafin_pipe.readers.messages import Account, Done, Lent, Need, Read
+from deltafin_pipe.readers.ipc.messages import Account, Done, Lent, Need, Read
 from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.router.cache import ExpertCache
 from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.split import split_slab

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from deltafin_pipe.readers.ipc.messages import Piece
 from deltafin_pipe.readers.layout import Window
-from deltafin_pipe.readers.messages import Piece
 from deltafin_pipe.readers.placement import Extent, Placement, covering_phases
-from deltafin_pipe.readers.units import PAGE, page_floor
+from deltafin_pipe.readers.util.units import PAGE, page_floor
 from deltafin_pipe.router.health import DriveHealth
 
 SMALLEST_SHARE = 1 << 18

@@ -1,1 +1,1 @@
-"""Finding, writing and checking stores: the work behind `place`, `pull` and `verify`."""
+"""Writing and checking stores: the work behind `place`, `pull` and `verify`."""

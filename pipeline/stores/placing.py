@@ -16,9 +16,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from deltafin_pipe import hub
-from deltafin_pipe.awake import staying_awake
-from deltafin_pipe.model import (
+from deltafin_pipe.checkpoint import hub, known
+from deltafin_pipe.checkpoint.finding import StoreSet, gather, recalled, same_path, store_named
+from deltafin_pipe.checkpoint.identity import OtherModelError
+from deltafin_pipe.checkpoint.model import (
     ModelName,
     checkpoint_root,
     explain_missing,
@@ -26,9 +27,6 @@ from deltafin_pipe.model import (
     missing_ranges,
 )
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.durable import PARTIAL, write_atomically
-from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import (
     COPIES,
@@ -40,9 +38,10 @@ from deltafin_pipe.readers.store.manifest import (
     layer_files,
     store_folder,
 )
-from deltafin_pipe.stores import known
-from deltafin_pipe.stores.finding import StoreSet, gather, recalled, same_path, store_named
-from deltafin_pipe.stores.identity import OtherModelError
+from deltafin_pipe.readers.util.awake import staying_awake
+from deltafin_pipe.readers.util.durable import PARTIAL, write_atomically
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages

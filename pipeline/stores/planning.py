@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from deltafin_pipe.checkpoint.finding import StoreSet, same_path
+from deltafin_pipe.checkpoint.usage import read_usage
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.durable import PARTIAL, free_bytes
-from deltafin_pipe.readers.errors import InputError
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.store.checksums import SUM_BYTES
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix
 from deltafin_pipe.readers.store.manifest import WHOLE, Member, Plan, store_folder
-from deltafin_pipe.readers.units import PAGE, format_size, page_ceil
+from deltafin_pipe.readers.util.durable import PARTIAL, free_bytes
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import PAGE, format_size, page_ceil
 from deltafin_pipe.stores import speed
-from deltafin_pipe.stores.finding import StoreSet, same_path
 from deltafin_pipe.stores.sources import Origin
 from deltafin_pipe.stores.striping import divide, layers_of, placed_experts, stripe_layer
-from deltafin_pipe.stores.usage import read_usage
 
 _SCRATCH = 2**28
 

@@ -11,18 +11,17 @@ from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from deltafin_pipe import hub
-from deltafin_pipe.awake import staying_awake
+from deltafin_pipe.checkpoint import hub, identity
+from deltafin_pipe.checkpoint.finding import StoreSet
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import parse_header
-from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.store.layer_file import file_prefix
 from deltafin_pipe.readers.store.manifest import SMALL_FILES, Identity
-from deltafin_pipe.stores import identity
-from deltafin_pipe.stores.finding import StoreSet
+from deltafin_pipe.readers.util.awake import staying_awake
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.stores.hashes import shard_hashes
 from deltafin_pipe.stores.placing import (
     Move,

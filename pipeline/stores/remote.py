@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined,unused-ignore]
 
-from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.checkpoint.identity import SHA256
 from deltafin_pipe.readers.formats.headers import header_length
-from deltafin_pipe.readers.logs import log
 from deltafin_pipe.readers.placement import Holdings
-from deltafin_pipe.stores.identity import SHA256
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.logs import log
 
 _T = TypeVar("_T")
 _FIRST_ATTEMPTS = 4  # so that having no network is told soon

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from deltafin_pipe import hub
+from deltafin_pipe.checkpoint import hub, identity
+from deltafin_pipe.checkpoint.finding import StoreSet
+from deltafin_pipe.checkpoint.model import meta_folder, scan_in_place
 from deltafin_pipe.compute.families import load_family
-from deltafin_pipe.model import meta_folder, scan_in_place
 from deltafin_pipe.readers import direct
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import Header, parse_header, read_header
 from deltafin_pipe.readers.layout import Layout, Weight
@@ -23,10 +23,9 @@ from deltafin_pipe.readers.store import layer_file
 from deltafin_pipe.readers.store.checksums import Checksums, is_layer_file
 from deltafin_pipe.readers.store.manifest import HEADERS, SMALL_FILES, Identity
 from deltafin_pipe.readers.tensors import ITEM_BYTES, Encoding, Form, Tensor
-from deltafin_pipe.readers.textfiles import decode_text, read_json_object
-from deltafin_pipe.readers.units import page_ceil, page_floor
-from deltafin_pipe.stores import identity
-from deltafin_pipe.stores.finding import StoreSet
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.textfiles import decode_text, read_json_object
+from deltafin_pipe.readers.util.units import page_ceil, page_floor
 
 CONFIG = f"{SMALL_FILES}/config.json"
 _NOT_KEPT = (shards.INDEX, "tensor_inventory_offsets.json", ".*")

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from deltafin_pipe.readers import direct, durable
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import DEFAULT_READERS
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util import durable
+from deltafin_pipe.readers.util.errors import InputError
 
 _READ = 2**22
 _SECONDS_A_GIB = 4.0

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deltafin_pipe import hub
-from deltafin_pipe.awake import staying_awake
-from deltafin_pipe.model import ModelName, checkpoint_root
-from deltafin_pipe.readers import durable
+from deltafin_pipe.checkpoint import hub
+from deltafin_pipe.checkpoint.finding import StoreSet, store_named
+from deltafin_pipe.checkpoint.model import ModelName, checkpoint_root
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.store.layer_file import file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import COPIES, Store, find_store, read_manifest
-from deltafin_pipe.stores.finding import StoreSet, store_named
+from deltafin_pipe.readers.util import durable
+from deltafin_pipe.readers.util.awake import staying_awake
+from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.stores.hashes import shard_hashes
 from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.placing import find_stores, locked, resolve_origin

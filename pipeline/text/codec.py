@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.textfiles import read_json_object
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.textfiles import read_json_object
 from deltafin_pipe.text.k3_prompt import K3Format
 from deltafin_pipe.text.k3_vocabulary import END, K3Vocabulary
 from deltafin_pipe.text.messages import (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text.k3_reply import K3ReplyParser
 from deltafin_pipe.text.k3_vocabulary import CLOSE, END, OPEN, SEP
 from deltafin_pipe.text.messages import ChatOptions, Message, PastCall, compact_json

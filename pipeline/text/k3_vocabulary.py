@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

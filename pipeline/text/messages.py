@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
 
 Tools = Sequence[Mapping[str, Any]]
 

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text.messages import ToolCall, checked_text
 from deltafin_pipe.text.vocabulary import Vocabulary
 

@@ -14,17 +14,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from deltafin_pipe.readers.errors import InputError, ModelError
-from deltafin_pipe.readers.textfiles import read_text
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.textfiles import read_text
 from deltafin_pipe.text.messages import ChatOptions, Message, PastCall, compact_json
 from deltafin_pipe.text.reply import ReplyParser
-from deltafin_pipe.text.template_reply import (
-    CALL,
-    CALL_LIST,
-    END_THINK,
-    THINK,
-    TemplateReplyParser,
-)
+from deltafin_pipe.text.template_reply import CALL, CALL_LIST, END_THINK, THINK, TemplateReplyParser
 from deltafin_pipe.text.vocabulary import JsonVocabulary
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.placement import Holdings
+from deltafin_pipe.readers.util.errors import ModelError
 
 META = "k3-meta"
 TENSORS = "k3-resident/tensors"

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.tensors import ITEM_BYTES
+from deltafin_pipe.readers.util.errors import ModelError
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 

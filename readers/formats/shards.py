@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.formats.headers import Header, read_header
 from deltafin_pipe.readers.layout import Layout, Range
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.tensors import Tensor
-from deltafin_pipe.readers.textfiles import read_json_object
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.textfiles import read_json_object
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

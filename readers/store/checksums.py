@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from deltafin_pipe.readers.direct import aligned_buffer, read_all
 from deltafin_pipe.readers.store import FOLDER
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.readers.util.units import PAGE
 
 SUM_BYTES = 8
 _SUMS_PER_PAGE = PAGE // SUM_BYTES

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.store import FORMAT, VERSION
 from deltafin_pipe.readers.store.checksums import SUM_BYTES, Checksums
 from deltafin_pipe.readers.store.manifest import Store
 from deltafin_pipe.readers.tensors import Tensor
-from deltafin_pipe.readers.units import PAGE, page_ceil
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.units import PAGE, page_ceil
 
 Table = NDArray[np.int64]
 TRUNK = -1

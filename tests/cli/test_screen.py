@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from deltafin_pipe.cli import screen
-from deltafin_pipe.generation import Piece
-from deltafin_pipe.readers.logs import log
+from deltafin_pipe.engine.generation import Piece
+from deltafin_pipe.readers.util.logs import log
 
 
 class Terminal(io.StringIO):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from deltafin_pipe import Engine, InputError, Sampling, hub
+from deltafin_pipe import Engine, InputError, Sampling
+from deltafin_pipe.checkpoint import hub
 from support.cli import run_json
 from support.ranks import ENGINE, PROMPT, REQUEST, Group, on_loopback, with_file
 

@@ -3,9 +3,9 @@
 import pytest
 
 from deltafin_pipe import Drive, Engine, InputError
-from deltafin_pipe.compute.messages import Hardware
-from deltafin_pipe.memory import Workload, plan_memory
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning.memory import Workload, plan_memory
 from support.faults import copies, inject
 
 

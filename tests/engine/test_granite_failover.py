@@ -3,8 +3,8 @@
 import pytest
 
 from deltafin_pipe import Drive, Engine
-from deltafin_pipe.hub import DEMO_MODEL
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.hub import DEMO_MODEL
+from deltafin_pipe.checkpoint.model import open_model
 from support.cli import run_cli
 from support.faults import inject
 

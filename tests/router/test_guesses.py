@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deltafin_pipe.readers.messages import Need
+from deltafin_pipe.readers.ipc.messages import Need
 from deltafin_pipe.router.guesses import GuessPolicy
 from deltafin_pipe.router.lookahead import Lookahead
 from deltafin_pipe.router.predictor import Prediction

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from deltafin_pipe.readers.errors import EngineError
-from deltafin_pipe.readers.messages import Done, Need
+from deltafin_pipe.readers.ipc.messages import Done, Need
+from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.router.scheduler import Scheduler
 from deltafin_pipe.router.split import SMALLEST_SHARE, split_slab
 from support.simulation import EXPERTS, STRIDE, make_drives, make_layout, mirror, stripe

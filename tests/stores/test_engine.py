@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from deltafin_pipe.engine import Engine
-from deltafin_pipe.readers.errors import DeltafinError
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.readers.util.errors import DeltafinError
+from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from support.stores import drives_in, flip, layer_paths

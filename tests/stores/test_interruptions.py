@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 
-from deltafin_pipe.model import open_model
-from deltafin_pipe.readers.errors import DeltafinError, InputError
+from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.readers.util.errors import DeltafinError, InputError
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.pulling import pull
 from deltafin_pipe.stores.verifying import verify

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from deltafin_pipe.awake import Awake
-from deltafin_pipe.model import open_model
-from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers.store import FOLDER
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.readers.util.awake import Awake
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.progress import no_stages

@@ -8,17 +8,17 @@ import shutil
 import pytest
 from safetensors import safe_open
 
-from deltafin_pipe.model import open_model, read_config
+from deltafin_pipe.checkpoint.model import open_model, read_config
+from deltafin_pipe.checkpoint.usage import read_usage, record_usage
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError, ModelError
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import WHOLE
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores import planning, speed
 from deltafin_pipe.stores.placing import locked, place
 from deltafin_pipe.stores.planning import Options
-from deltafin_pipe.stores.usage import read_usage, record_usage
 from deltafin_pipe.stores.verifying import verify
 from support.checkpoints import make_qwen, to_deltafin
 from support.cli import refusal, run_cli, run_json

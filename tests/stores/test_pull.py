@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.stores import remote
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options

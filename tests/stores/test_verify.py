@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers import direct
-from deltafin_pipe.readers.errors import ModelError
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.checksums import checker
-from deltafin_pipe.readers.units import PAGE
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.verifying import verify
@@ -120,7 +120,7 @@ def test_checking_and_opening_import_nothing_heavy(placed):
     code = """import sys
 import deltafin_pipe.readers.store.checksums
 assert "numpy" not in sys.modules
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
 open_model(sys.argv[1])
 assert not {"mlx", "huggingface_hub", "rich", "structlog"} & set(sys.modules)
 """

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from deltafin_pipe.engine import Engine
-from deltafin_pipe.model import open_model
+from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.engine.engine import Engine
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.errors import ModelError
+from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.verifying import verify
 

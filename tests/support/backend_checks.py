@@ -12,7 +12,7 @@ import os
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Situ, Tile
-from deltafin_pipe.readers.ring import Ring, create_ring
+from deltafin_pipe.readers.ipc.ring import Ring, create_ring
 from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form, decode
 
 ENCODINGS = {

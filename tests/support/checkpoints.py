@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin_pipe.checkpoint.tensorfiles import encode_header, from_floats
 from deltafin_pipe.readers.tensors import Tensor
-from deltafin_pipe.synth.presets import k3_config
-from deltafin_pipe.synth.writer import write_checkpoint
-from deltafin_pipe.tensorfiles import encode_header, from_floats
+from deltafin_pipe.tools.synth.presets import k3_config
+from deltafin_pipe.tools.synth.writer import write_checkpoint
 from support.vocabularies import (
     END_OF_MESSAGE,
     VOCABULARY_SIZE,

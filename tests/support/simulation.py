@@ -3,7 +3,7 @@
 from deltafin_pipe.readers.layout import ExpertLayout, Layout, Run, Weight
 from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.tensors import Encoding, Form, Tensor
-from deltafin_pipe.readers.units import PAGE, page_ceil
+from deltafin_pipe.readers.util.units import PAGE, page_ceil
 from deltafin_pipe.router.health import DriveHealth
 
 LAYERS, EXPERTS = 3, 8

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 
-from deltafin_pipe.model import open_model, scan_in_place
+from deltafin_pipe.checkpoint.model import open_model, scan_in_place
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.store import FOLDER

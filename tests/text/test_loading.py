@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from deltafin_pipe.readers.errors import InputError, ModelError
+from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.text import ChatOptions, Delta, load_codec
 from support.conversations import CONVERSATIONS, WEATHER
 from support.vocabularies import (

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text import ChatOptions
 from support.conversations import CONVERSATIONS, WEATHER, call
 from support.vocabularies import CONTROLS, FIRST_CONTROL

@@ -15,7 +15,7 @@ from deltafin_pipe.compute.backends.mlx import delta, device, fused
 from deltafin_pipe.compute.backends.mlx.fused import wide
 from deltafin_pipe.compute.backends.mlx.handover import Run, open_handover
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, product
-from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
 
 _QUERY_BLOCK = 128

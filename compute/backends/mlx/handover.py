@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.mlx import device
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.util.logs import log
 
 Run = Callable[[Expert, MlxMatrix, MlxMatrix, MlxMatrix], mx.array]
 """Builds an expert's output from its gate, up and down."""

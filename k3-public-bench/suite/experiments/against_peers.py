@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from deltafin_pipe.bench import peers, tables
-from deltafin_pipe.bench.arms import Arm
-from deltafin_pipe.bench.jobs import MlxLmJob
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.memory import drop_pages, hold_memory
-from deltafin_pipe.bench.prompts import RUNS_OF_RECORD
-from deltafin_pipe.bench.results import Measured, Results, ratio
-from deltafin_pipe.readers.units import parse_size
+from deltafin_pipe.readers.util.units import parse_size
+from deltafin_pipe.tools.bench import peers, tables
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.jobs import MlxLmJob
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.memory import drop_pages, hold_memory
+from deltafin_pipe.tools.bench.prompts import RUNS_OF_RECORD
+from deltafin_pipe.tools.bench.results import Measured, Results, ratio
 from suite.config import Table
 from suite.parts import LLAMA, OURS, Experiment, Logged, Section, Target, arms_chart, granite
 from suite.rig import READERS, Rig, weight_bytes, weight_files

@@ -1,18 +1,18 @@
 """Concurrent requests, which share every read."""
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.arms import Arm
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import Measured, ratio
+from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.compute.messages import Hardware
-from deltafin_pipe.projection import Target as Machine
-from deltafin_pipe.projection import project
-from deltafin_pipe.readers.errors import InputError
-from deltafin_pipe.readers.textfiles import read_text
-from deltafin_pipe.readers.units import parse_rate
-from deltafin_pipe.synth.presets import k3_config
+from deltafin_pipe.planning.projection import Target as Machine
+from deltafin_pipe.planning.projection import project
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.textfiles import read_text
+from deltafin_pipe.readers.util.units import parse_rate
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import Measured, ratio
+from deltafin_pipe.tools.synth.presets import k3_config
 from suite.config import Table
 from suite.parts import Chart, Experiment, Logged, Section, Target, granite
 from suite.rig import HERE, READERS, Rig

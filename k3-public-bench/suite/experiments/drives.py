@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import mean
 
-from deltafin_pipe.bench import ladder, tables
-from deltafin_pipe.bench.arms import Arm
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import Measured, Spread, ratio
-from deltafin_pipe.bench.sweep import Request, drive_text
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.units import parse_rate
+from deltafin_pipe.readers.util.units import parse_rate
 from deltafin_pipe.stores.planning import Options
+from deltafin_pipe.tools.bench import ladder, tables
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import Measured, Spread, ratio
+from deltafin_pipe.tools.bench.sweep import Request, drive_text
 from suite.config import Table
 from suite.parts import Chart, Experiment, Logged, Section, Target, granite
 from suite.rig import HERE, READERS, Rig, announce, weight_bytes

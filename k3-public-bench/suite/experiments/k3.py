@@ -3,13 +3,13 @@
 import random
 from pathlib import Path
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.arms import Arm
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import ratio
+from deltafin_pipe.checkpoint.model import read_config
 from deltafin_pipe.compute.families import load_family
-from deltafin_pipe.model import read_config
-from deltafin_pipe.synth.presets import k3_config
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import ratio
+from deltafin_pipe.tools.synth.presets import k3_config
 from suite.config import Table
 from suite.parts import Chart, Experiment, Logged, Section, Target
 from suite.rig import READERS, Rig

@@ -1,13 +1,13 @@
 """The native kernels at the shape of K3's experts."""
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.jobs import KernelsJob
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import ratio
-from deltafin_pipe.bench.sweep import kernels_arm
 from deltafin_pipe.compute.families import load_family
-from deltafin_pipe.readers.units import parse_size
-from deltafin_pipe.synth.presets import k3_config
+from deltafin_pipe.readers.util.units import parse_size
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.jobs import KernelsJob
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import ratio
+from deltafin_pipe.tools.bench.sweep import kernels_arm
+from deltafin_pipe.tools.synth.presets import k3_config
 from suite.config import Table
 from suite.parts import Chart, Experiment, Logged, Section, Target
 from suite.rig import Rig

@@ -8,13 +8,13 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.arms import Arm
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import ratio
 from deltafin_pipe.cluster import HOSTFILE, RANK
-from deltafin_pipe.projection.routing import busiest_share
-from deltafin_pipe.readers.units import parse_rate
+from deltafin_pipe.planning.projection.routing import busiest_share
+from deltafin_pipe.readers.util.units import parse_rate
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import ratio
 from suite.config import Table
 from suite.parts import Experiment, Logged, Section, Target, granite
 from suite.rig import Rig

@@ -1,11 +1,11 @@
 """What prediction gains and costs, and the memory that a run with a small cache takes."""
 
-from deltafin_pipe.bench import tables
-from deltafin_pipe.bench.arms import Arm, run_job
-from deltafin_pipe.bench.jobs import EngineJob
-from deltafin_pipe.bench.log import Log
-from deltafin_pipe.bench.results import ratio
-from deltafin_pipe.readers.errors import InputError
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.arms import Arm, run_job
+from deltafin_pipe.tools.bench.jobs import EngineJob
+from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.results import ratio
 from suite.config import Table
 from suite.parts import Chart, Experiment, Logged, Section, Target, granite
 from suite.rig import READERS, Rig

@@ -24,9 +24,9 @@ from deltafin_pipe.compute.backends.mlx.cuda.card import Card
 from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 from deltafin_pipe.compute.backends.mlx.handover import Run
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
-from deltafin_pipe.readers.logs import log
-from deltafin_pipe.readers.ring import Ring
+from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.util.logs import log
 
 _AT_ONCE = STAGING_FRAMES // 2  # are copied, while the kernels of the other half run
 _ALIGNMENT = 256

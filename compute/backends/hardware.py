@@ -1,0 +1,17 @@
+"""The backend, dtype and device that a run uses."""
+
+from typing import NamedTuple
+
+
+class Hardware(NamedTuple):
+    """Compute -> main: what was chosen, for the memory plan."""
+
+    backend: str
+    dtype: str
+    device: str  # "cpu", "metal" or "cuda"
+    device_bytes: int | None = None  # Metal's working set, or the free memory of a CUDA card
+
+    @property
+    def item(self) -> int:
+        """The bytes of one activation."""
+        return 2 if self.dtype == "bfloat16" else 4

@@ -1,0 +1,126 @@
+"""Finding a model's stores: on the drives that were named, or on those that were remembered."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from deltafin_pipe.checkpoint import known
+from deltafin_pipe.checkpoint.identity import require_same
+from deltafin_pipe.readers.store import FOLDER
+from deltafin_pipe.readers.store.manifest import (
+    SMALL_FILES,
+    DamagedStoreError,
+    Manifest,
+    Store,
+    find_store,
+    store_folder,
+)
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.home import user_path
+from deltafin_pipe.readers.util.logs import log
+
+
+@dataclass(frozen=True)
+class StoreSet:
+    """Stores of one model, and the drives that should have been among them."""
+
+    stores: tuple[Store, ...] = ()
+    absent: tuple[str, ...] = ()
+
+    @property
+    def newest(self) -> Manifest:
+        return max((store.manifest for store in self.stores), key=lambda m: m.serial)
+
+    def on(self, drive: Path) -> Store | None:
+        return next((store for store in self.stores if same_path(store.drive, drive)), None)
+
+    def is_named(self, name: str) -> bool:
+        record = known.recall(name)
+        return any(
+            store.manifest.name == known.full_name(name)
+            or (record is not None and record.model == store.manifest.model)
+            for store in self.stores
+        )
+
+    def require_checked(self) -> None:
+        for store in self.stores:
+            if store.manifest.unchecked:
+                raise ModelError(
+                    f"the download to {store.drive} is not finished: run `deltafin-pipe pull "
+                    f"{store.manifest.name}` again"
+                )
+
+    def small_file(self, name: str) -> bytes:
+        for store in self.stores:
+            if (data := store.small_file(name)) is not None:
+                return data
+        raise _no_intact_copy(self.stores[0].folder / name)
+
+    def small_folder(self) -> Path:
+        """One with the config and the tokenizer intact."""
+        damaged = []
+        for store in self.stores:
+            names = (n for n in store.manifest.small_files if n.startswith(SMALL_FILES))
+            if not (bad := [name for name in names if store.small_file(name) is None]):
+                return store.folder / SMALL_FILES
+            damaged.append(store.folder / bad[0])
+        raise _no_intact_copy(damaged[0])
+
+
+def _no_intact_copy(path: Path) -> ModelError:
+    return ModelError(f"{path} is damaged or missing: run `deltafin-pipe verify --repair`")
+
+
+def same_path(one: Path | str, other: Path | str) -> bool:
+    """Names alone cannot tell: a Mac ignores their case, and a drive may be mounted twice."""
+    for folder in (store_folder, _drive_of):
+        with suppress(OSError):
+            return folder(Path(one)).samefile(folder(Path(other)))
+    return _drive_of(Path(one)).resolve() == _drive_of(Path(other)).resolve()
+
+
+def _drive_of(path: Path) -> Path:
+    return path.parent if path.name == FOLDER else path
+
+
+def gather(drives: Sequence[Path], also: Sequence[Path] = (), model: str | None = None) -> StoreSet:
+    """The stores on `drives`, which must agree, and any on `also` that have the id `model`."""
+    stores: list[Store] = []
+    for path in (*drives, *also):
+        if any(same_path(path, store.drive) for store in stores):
+            continue
+        try:
+            store = find_store(path)
+        except DamagedStoreError as error:
+            log.warning(str(error))
+            continue
+        if store and (path in drives or store.manifest.model == model):
+            for other in stores:
+                require_same(store.manifest.identity, path, other.manifest.identity, other.drive)
+            stores.append(store)
+    if not stores:
+        return StoreSet((), tuple(map(str, also)))
+    newest, present = StoreSet(tuple(stores)).newest, {store.manifest.drive for store in stores}
+    members = (*newest.plan.members, *newest.leaving)
+    return StoreSet(tuple(stores), tuple(m.path for m in members if m.id not in present))
+
+
+def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:
+    """The stores on `drives`, and the others that belong with a model's name.
+
+    The name may also be that of one of its drives.
+    """
+    if store := store_named(name):
+        members = (*store.manifest.plan.members, *store.manifest.leaving)
+        others = [Path(member.path) for member in members]
+        return gather([*drives, store.drive], others, store.manifest.model)
+    if record := known.recall(name):
+        return gather(drives, [Path(path) for path in record.drives], record.model)
+    return gather(drives)
+
+
+def store_named(name: str) -> Store | None:
+    """The store of a MODEL argument that names a drive, and not a checkpoint."""
+    path = user_path(name)
+    return find_store(path) if path.is_dir() and not (path / "config.json").exists() else None

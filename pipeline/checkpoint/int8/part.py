@@ -1,0 +1,135 @@
+"""One file of the int8 trunk: a layer's matrices, or the head.
+
+Its safetensors metadata holds the format's version, a fingerprint of the weights it was made from,
+a checksum of its data, and the modification time that it was given. While the file keeps that
+time nothing has written to it, so it is used without being read in full.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from deltafin_pipe.checkpoint.int8.quantize import quantize
+from deltafin_pipe.checkpoint.tensorfiles import create, encode_header, run_jobs, uncached_writer
+from deltafin_pipe.readers.layout import Weight
+from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.tensors import ITEM_BYTES, decode
+from deltafin_pipe.readers.util.durable import replacing
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.units import PAGE
+
+VERSION = 1
+_BLOCK_VALUES = 1 << 19  # converted at a time; changing it changes the checksum, and so VERSION
+_BLOCKS_A_JOB = 32
+_SAMPLE = 4096
+
+Block = tuple[Weight, range]  # some rows of a matrix
+
+
+class Part:
+    def __init__(self, name: str, weights: Sequence[Weight], source: Placement) -> None:
+        """`weights` are in their int8 form, and `source` holds the exact ones."""
+        self.name, self._weights, self._source = name, weights, source
+        tensors = [tensor for weight in weights for tensor in weight.tensors]
+        self._tensors = sorted(tensors, key=lambda tensor: -ITEM_BYTES[tensor.dtype])
+        self._start = len(self._header(0, 0))
+        *offsets, self.size = accumulate((t.nbytes for t in self._tensors), initial=self._start)
+        self.offsets = dict(zip(self._tensors, offsets, strict=True))
+        self.data_bytes = self.size - self._start
+
+    def is_at(self, path: Path) -> bool:
+        """Whether that file is this part, whole and made from these weights."""
+        try:
+            with open(path, "rb") as file:
+                header, stat = file.read(self._start), os.fstat(file.fileno())
+                metadata = json.loads(header[8:])["__metadata__"]
+                checksum, stamp = int(metadata["checksum"], 16), int(metadata["modified"])
+                if stat.st_size != self.size or header != self._header(checksum, stamp):
+                    return False
+                if stat.st_mtime == stamp:
+                    return True
+                if self._checksum(file) != checksum:
+                    return False
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        with suppress(OSError):  # a copy, which need not be read in full again
+            os.utime(path, (stamp, stamp))
+        return True
+
+    def write(self, path: Path, advance: Callable[[int], None]) -> None:
+        blocks = list(self._blocks())
+        digests: list[int] = []
+        with replacing(path) as draft:
+            create(draft, b"", self.size)
+            jobs = (
+                partial(self._convert, draft, blocks[first : first + _BLOCKS_A_JOB], digests)
+                for first in range(0, len(blocks), _BLOCKS_A_JOB)
+            )
+            run_jobs(jobs, advance)
+            stamp = int(time.time()) // 2 * 2 - 2  # past, and exact on any file system
+            with open(draft, "r+b") as file:
+                file.write(self._header(sum(digests) % 2**64, stamp))
+            os.utime(draft, (stamp, stamp))
+
+    def _header(self, checksum: int, stamp: int) -> bytes:
+        metadata = {
+            "version": str(VERSION),
+            "source": self._fingerprint,
+            "checksum": f"{checksum:016x}",
+            "modified": f"{stamp:012}",
+        }
+        return encode_header(self._tensors, metadata, align=PAGE)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Of the start, middle and end of each matrix: training changes all of a matrix."""
+        digest, layout = xxhash.xxh3_128(), self._source.layout
+        for weight in self._weights:
+            (tensor,) = layout.trunk[weight.name].tensors
+            size = min(_SAMPLE, tensor.nbytes)
+            for start in (0, (tensor.nbytes - size) // 2, tensor.nbytes - size):
+                digest.update(self._source.read(layout.range_of(tensor), start, start + size))
+        return digest.hexdigest()
+
+    def _blocks(self) -> Iterator[Block]:
+        for weight in self._weights:
+            rows, step = range(weight.form.rows), max(1, _BLOCK_VALUES // weight.form.cols)
+            yield from ((weight, rows[first : first + step]) for first in rows[::step])
+
+    def _spans(self, weight: Weight, rows: range) -> Iterator[tuple[int, int]]:
+        """The offset and size of those rows in each plane."""
+        for tensor, row in zip(weight.tensors, weight.form.row_bytes, strict=True):
+            yield self.offsets[tensor] + rows.start * row, len(rows) * row
+
+    def _convert(self, path: Path, blocks: Sequence[Block], digests: list[int]) -> int:
+        done = 0
+        with uncached_writer(path) as write:
+            for weight, rows in blocks:
+                exact = self._source.layout.trunk[weight.name]
+                planes = self._source.planes(exact, rows.start, len(rows))
+                values = decode(exact.form.encoding, exact.form.cols, planes)
+                if not np.isfinite(values).all():
+                    raise ModelError(
+                        f"{exact.tensors[0].name} holds values that are not finite, so the "
+                        "checkpoint is damaged: download it again"
+                    )
+                spans = self._spans(weight, rows)
+                for (offset, size), plane in zip(spans, quantize(values), strict=True):
+                    write(offset, plane)
+                    digests.append(xxhash.xxh3_64_intdigest(plane.data, offset))
+                    done += size
+        return done
+
+    def _checksum(self, file: BinaryIO) -> int:
+        spans = (span for block in self._blocks() for span in self._spans(*block))
+        digests = (xxhash.xxh3_64_intdigest(os.pread(file.fileno(), n, at), at) for at, n in spans)
+        return sum(digests) % 2**64

@@ -1,0 +1,53 @@
+"""The drives on which each model was placed, so that a run needs no flags."""
+
+import os
+from pathlib import Path
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe.checkpoint import hub
+from deltafin_pipe.readers.util.durable import write_atomically
+from deltafin_pipe.readers.util.home import home
+from deltafin_pipe.readers.util.logs import log
+
+
+class Known(msgspec.Struct):
+    name: str
+    model: str  # as in the manifests
+    drives: list[str]
+    version: int = 1
+
+
+def full_name(name: str) -> str:
+    """A Hub id as it is, and a folder however it was spelled."""
+    return name if hub.is_hub_id(name) else os.path.realpath(os.path.expanduser(name))
+
+
+def recall(name: str) -> Known | None:
+    # A relative path to a folder that is gone looks like a Hub id.
+    for path in map(_path, (full_name(name), os.path.realpath(name))):
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=Known)
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            log.warning(f"ignoring {path} ({error}): `deltafin-pipe place` writes it again")
+    return None
+
+
+def remember(known: Known) -> None:
+    try:
+        write_atomically(_path(known.name), msgspec.json.encode(known), shared=True)
+    except OSError as error:
+        log.warning(f"cannot write {error.filename} ({error.strerror}): runs will need --drive")
+
+
+def forget(name: str) -> bool:
+    if known := recall(name):
+        _path(known.name).unlink()
+    return known is not None
+
+
+def _path(name: str) -> Path:
+    return home() / "models" / f"{xxh3_64_hexdigest(os.fsencode(name))}.json"

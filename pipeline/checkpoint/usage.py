@@ -1,0 +1,59 @@
+"""How often runs have used each expert. Spare room on drives goes to the hottest."""
+
+import fcntl
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from deltafin_pipe.checkpoint.identity import config_digest
+from deltafin_pipe.readers.util.durable import write_atomically
+from deltafin_pipe.readers.util.home import home
+from deltafin_pipe.readers.util.logs import log
+
+if TYPE_CHECKING:
+    from deltafin_pipe.checkpoint.model import Model
+
+
+class _Record(msgspec.Struct):
+    version: Literal[1]
+    uses: dict[int, dict[int, int]]  # layer -> expert -> count
+
+
+def record_usage(model: "Model", counts: Mapping[int, int]) -> None:
+    """Add uses by expert slab. A record that cannot be written is no reason to fail a run."""
+    if not counts:
+        return
+    path, experts = _path(config_digest(model.config)), model.family.layout.experts
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            uses = _read(path)
+            for slab, count in counts.items():
+                position, expert = divmod(int(slab), experts.per_layer)
+                if 0 <= position < len(experts.layers):
+                    layer = uses.setdefault(experts.layers[position], {})
+                    layer[expert] = layer.get(expert, 0) + int(count)
+            write_atomically(path, msgspec.json.encode(_Record(1, uses)))
+    except OSError as error:
+        log.info("the usage record was not saved", path=str(path), cause=error.strerror)
+
+
+def read_usage(config: str) -> Counter[tuple[int, int]]:
+    """Uses by layer and expert, for the model whose config has that digest."""
+    uses = _read(_path(config))
+    return Counter({(layer, e): n for layer, row in uses.items() for e, n in row.items()})
+
+
+def _read(path: Path) -> dict[int, dict[int, int]]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Record).uses
+    except (OSError, ValueError, msgspec.DecodeError):
+        return {}
+
+
+def _path(config: str) -> Path:
+    return home() / "usage" / f"{config}.json"

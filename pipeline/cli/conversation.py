@@ -1,0 +1,49 @@
+"""A conversation and its file. Later releases must go on reading version 1."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from deltafin_pipe.readers.util.durable import replacing
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.textfiles import read_text
+
+VERSION = 1
+
+
+class Message(msgspec.Struct, omit_defaults=True):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    reasoning_content: str = ""
+
+
+class _Header(msgspec.Struct):
+    format: Literal["deltafin-pipe conversation"]
+    version: int
+
+
+class _File(_Header):
+    messages: list[Message]
+
+
+def load_conversation(path: Path) -> list[Message]:
+    text = read_text(path)
+    try:
+        if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+            raise InputError(f"{path} is a conversation of version {version}: upgrade to open it")
+        return msgspec.json.decode(text, type=_File).messages
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a saved conversation ({error}): name another") from None
+
+
+def save_conversation(path: Path, messages: list[Message]) -> None:
+    """All at once, and readable by the user alone."""
+    data = msgspec.json.encode(_File("deltafin-pipe conversation", VERSION, messages))
+    try:
+        with replacing(Path(os.path.realpath(path)), shared=True) as draft:
+            draft.touch(0o600, exist_ok=False)
+            draft.write_bytes(msgspec.json.format(data) + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; name another file") from None

@@ -1,0 +1,87 @@
+"""What the ranks check and settle before they load the model."""
+
+from dataclasses import replace
+from itertools import cycle
+
+import msgspec
+
+from deltafin_pipe.checkpoint.identity import difference, identify
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.cluster.control import Control
+from deltafin_pipe.cluster.shares import is_settled, share_out
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.planning.memory import MemoryPlan, Workload
+from deltafin_pipe.planning.readers_alone import readers_alone
+from deltafin_pipe.readers.store.manifest import Identity
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+
+_MEASURE_S = 0.4
+
+
+class _Offer(msgspec.Struct):
+    backend: str
+    settings: dict[str, str | int | None]  # by option; None leaves it to rank 0
+    work: Workload
+
+
+def require_one_model(control: Control, ours: Identity) -> None:
+    first, *others = control.gather(ours, Identity)
+    for rank, theirs in enumerate(others, 1):
+        if cause := difference(theirs, first):
+            raise ModelError(
+                f"{control.members.name(rank)} has another model than rank 0 ({cause}): give "
+                "all the same model and revision"
+            )
+
+
+def agree_on_owners(control: Control, model: Model) -> list[int]:
+    require_one_model(control, identify(model.config, model.folder, model.placement))
+    experts = model.family.layout.experts.per_layer
+    held = [some or None for some in control.gather(list(model.experts or ()), list[int])]
+    rates = control.gather(1.0 if is_settled(experts, held) else _read_rate(model), float)
+    return share_out(experts, rates, held)
+
+
+def agree_on_work(
+    control: Control, settings: Settings, hardware: Hardware, work: Workload
+) -> tuple[Workload, bool]:
+    """This rank's workload with rank 0's requests, and whether all ranks have one backend."""
+    chosen: dict[str, str | int | None] = {
+        "--dtype": hardware.dtype,
+        "--trunk": settings.trunk,
+        "--prefill-rows": settings.prefill_rows,
+        "--context": settings.context,
+        "--sequences": None if control.rank and work.sequences == 1 else work.sequences,
+    }
+    offers = control.gather(_Offer(hardware.backend, chosen, work), _Offer)
+    first = offers[0]
+    for rank, offer in enumerate(offers):
+        for option, value in offer.settings.items():
+            if value not in (None, leading := first.settings[option]):
+                raise InputError(
+                    f"{control.members.name(rank)} has {option} {value}, and rank 0 has "
+                    f"{leading or 'none'}: give all the same"
+                )
+    ours = replace(
+        first.work, cache=work.cache, ring=work.ring, predict=work.predict, drives=work.drives
+    )
+    return ours, all(offer.backend == first.backend for offer in offers)
+
+
+def agree_on_plan(control: Control, plan: MemoryPlan, kept: int) -> tuple[MemoryPlan, int]:
+    """The context, rows a pass and kept state for which every rank has room."""
+    theirs = control.gather([plan.context, plan.rows_per_pass, kept], list[int])
+    context, rows, kept = map(min, zip(*theirs, strict=True))
+    return replace(plan, context=context, rows_per_pass=rows), kept
+
+
+def _read_rate(model: Model) -> float:
+    if all(drive.limit for drive in model.drives):
+        return float(sum(drive.limit or 0 for drive in model.drives))
+    experts = model.family.layout.experts
+    some = (model.experts or range(experts.per_layer))[: model.family.top_k]
+    layers = cycle((layer, some) for layer in experts.layers)
+    with readers_alone(model) as readers:
+        readers.read(layers, 0)  # the first includes their start-up
+        return readers.read(layers, _MEASURE_S).rate

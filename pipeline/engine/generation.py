@@ -1,0 +1,156 @@
+"""One running request: compute's tokens turned into text, and then into a result."""
+
+import hashlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import deltafin_pipe
+from deltafin_pipe.compute.messages import Counts, Finished, Progress, Recording, Submit, Token
+from deltafin_pipe.engine.forks import unless_forked
+from deltafin_pipe.engine.stats import Setup, Timing, build_stats
+from deltafin_pipe.engine.supervisor import Supervisor
+from deltafin_pipe.readers.ipc.messages import Failed
+from deltafin_pipe.readers.util.errors import EngineError, ModelError
+from deltafin_pipe.text import ReplyStream, ToolCall
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What one token adds. Text may lag behind; the last piece, with no token, has the rest."""
+
+    token: int | None
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    prompt_ids: list[int]
+    ids: list[int]  # with the stop token, if the model gave one
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    finish_reason: str  # "stop", "length" or "cancelled"
+    logprobs: list[list[tuple[int, float]]] | None  # for each token, the best as (id, logprob)
+    logits_sha256: str  # of the float32 logits of every token but those replayed
+    stats: dict[str, Any]
+
+
+class Generation:
+    """Made by `Engine.stream`. Iterate over it for pieces, or call `result`.
+
+    Leaving its `with` block cancels it, and so does dropping it.
+    """
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        setup: Setup,
+        submit: Submit,
+        reply: ReplyStream,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self._setup, self._submit = setup, submit
+        self._reply, self._progress = reply, progress
+        self._messages: SimpleQueue[Progress | Token | Finished | Failed] = SimpleQueue()
+        self._taking = threading.RLock()  # or a second reader would wait for an end that has come
+        self._pieces: list[Piece] = []
+        self._times: list[float] = []
+        self._replayed = 0
+        self._digest = hashlib.sha256().hexdigest()
+        self._counts = Counts({}, ())
+        self._finished: Finished | None = None
+        self._submitted = time.monotonic()
+        supervisor.submit(submit, self._messages.put)
+        self._cancel = unless_forked(supervisor.cancel)
+        self._if_dropped = weakref.finalize(self, self._cancel, submit.request)
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Stops within a layer. Any thread may call it; `result` then has what was generated."""
+        if not self._finished:
+            self._cancel(self._submit.request, self._reply.stopped)
+
+    def __iter__(self) -> Iterator[Piece]:
+        while True:
+            with self._taking:
+                if self._finished:
+                    return
+                if piece := self._take(self._messages.get()):
+                    self._pieces.append(piece)
+            if piece:
+                yield piece
+
+    def result(self) -> Result:
+        """Waits for the end."""
+        for _ in self:
+            pass
+        pieces, tokens = self._pieces, [p for p in self._pieces if p.token is not None]
+        reason = self._finished.reason if self._finished else "cancelled"
+        wants_logprobs = self._submit.logprobs is not None
+        return Result(
+            prompt_ids=list(self._submit.prompt),
+            ids=[piece.token for piece in pieces if piece.token is not None],
+            text="".join(piece.text for piece in pieces),
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=[call for piece in pieces for call in piece.tool_calls],
+            finish_reason="stop" if self._reply.stopped else reason,
+            logprobs=[list(piece.top_logprobs) for piece in tokens] if wants_logprobs else None,
+            logits_sha256=self._digest,
+            stats=self._stats(),
+        )
+
+    def _stats(self) -> dict[str, Any]:
+        timing = Timing(deltafin_pipe._STARTED, self._submitted, self._times)
+        return build_stats(self._setup, self._counts, timing, self._replayed)
+
+    def _recording(self) -> Recording:
+        self.result()
+        return self._finished.recording if self._finished else Recording(None, None)
+
+    def _take(self, message: Progress | Token | Finished | Failed) -> Piece | None:
+        if isinstance(message, Failed):
+            self._messages.put(message)  # for whoever asks again
+            raise EngineError(message.reason)
+        if isinstance(message, Finished) and message.error and not self._reply.stopped:
+            self._messages.put(message)
+            raise ModelError(message.error)
+        self._counts = message.counts or self._counts
+        if isinstance(message, Finished):
+            self._finished = message
+            self._if_dropped.detach()
+            rest = self._reply.finish()
+            return Piece(token=None, **rest._asdict()) if any(rest) else None
+        if isinstance(message, Progress):
+            if self._progress:
+                self._progress(message.done, message.total)
+            return None
+        if self._reply.stopped:  # compute ran ahead of the stop string
+            return None
+        if message.replayed:
+            self._replayed += 1
+        else:
+            self._times.append(message.time)
+        self._digest = message.digest
+        delta = self._reply.push(message.token)
+        if self._reply.stopped:
+            self.cancel()
+        return Piece(
+            token=message.token,
+            **delta._asdict(),
+            logprob=message.logprob,
+            top_logprobs=tuple(message.top),
+        )

@@ -1,0 +1,84 @@
+"""Setting up kept state: its share of the memory, and its folder."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from deltafin_pipe.checkpoint.identity import identify
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.messages import SavedState
+from deltafin_pipe.compute.state.snapshot import as_tokens, common_prefix
+from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.planning.memory import MemoryPlan, Workload, plan_memory
+from deltafin_pipe.readers.util.errors import InputError
+
+_QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": "!"}
+
+
+def plan_with_state(
+    family: Family, hardware: Hardware, budget: int, work: Workload, settings: Settings
+) -> tuple[MemoryPlan, int]:
+    """The plan, and how many bytes of state may stay in memory."""
+    bare = plan_memory(family, hardware, budget, work)
+    one = family.state_bytes(bare.context, hardware.item) + 4 * (family.vocab_size + bare.context)
+
+    def plan(memory: int) -> tuple[MemoryPlan, int]:
+        if not memory and not settings.state_dir:
+            return bare, 0
+        in_transit = one if settings.state_dir else min(one, memory)
+        kept = replace(work, context=bare.context, kept_state=memory + in_transit)
+        return plan_memory(family, hardware, budget, kept), memory
+
+    if settings.state_memory is None:
+        with suppress(InputError):
+            return plan(min(budget // 10, 2 * (work.sequences + 1) * one))
+    try:
+        return plan(settings.state_memory or 0)
+    except InputError as error:
+        raise InputError(f"{error}; or lower --state-memory, or do without --state-dir") from None
+
+
+def prepare_root(root: Path) -> None:
+    """A folder that the user made keeps its mode: what we write lies in private ones inside it."""
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot make the state folder {root}: {error.strerror}; choose another"
+        ) from None
+
+
+def open_saved_state(model: Model, hardware: Hardware, settings: Settings) -> SavedState | None:
+    if settings.state_dir is None:
+        return None
+    weights = identify(model.config, model.folder, model.placement)
+    facts = weights.config, sorted(weights.probes.items())
+    numbers = hardware.backend, hardware.dtype, settings.trunk
+    identity = xxh3_128_hexdigest(repr((facts, numbers)).encode())
+    saved = SavedState(settings.state_dir, identity, settings.state_disk)
+    try:
+        saved.folder.mkdir(0o700, exist_ok=True)
+        if saved.folder.stat().st_uid != os.geteuid():
+            raise InputError(f"{saved.folder} belongs to another user: choose another --state-dir")
+        saved.folder.chmod(0o700)
+    except OSError as error:
+        raise InputError(
+            f"cannot use the state folder {saved.root}: {error.strerror}; choose another"
+        ) from None
+    return saved
+
+
+def passing_tokens(encode: Callable[[list[dict[str, str]]], list[int]]) -> int:
+    """How many tokens at the end of a chat prompt the next turn's prompt will not repeat."""
+    try:
+        now, later = encode([_QUESTION]), encode([_QUESTION, _ANSWER, _QUESTION])
+    except InputError:
+        return 0
+    return len(now) - common_prefix(as_tokens(now), as_tokens(later))

@@ -1,0 +1,110 @@
+"""An engine as one rank of a group."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from queue import SimpleQueue
+
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.cluster.control import DONE, Control
+from deltafin_pipe.cluster.hosts import Membership
+from deltafin_pipe.compute.messages import Cancel, Share, Submit, Wake
+from deltafin_pipe.engine.agreement import agree_on_owners, agree_on_plan, agree_on_work
+from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.engine.supervisor import Supervisor
+from deltafin_pipe.planning.memory import MemoryPlan, Workload
+from deltafin_pipe.readers.ipc.messages import Failed
+from deltafin_pipe.readers.util.errors import EngineError, InputError
+from deltafin_pipe.readers.util.logs import log
+
+_NO_REQUEST = -1
+
+
+class Rank:
+    """Returns from its constructor when the others have joined with the same model."""
+
+    def __init__(self, members: Membership, model: Model, settings: Settings) -> None:
+        if settings.state_dir:
+            raise InputError("several ranks cannot keep state in a folder: leave out --state-dir")
+        self.leads = members.rank == 0
+        self.control = Control(members, "generate", settings.read_deadline)
+        try:
+            self.owners = tuple(agree_on_owners(self.control, model))
+        except BaseException as error:
+            self.control.leave(error)
+            raise
+        log.info("joined", rank=members.rank, experts=self.owners.count(members.rank))
+
+    def leave(self) -> None:
+        self.control.leave(None if self.leads else "it was closed")
+
+    def supervise(
+        self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
+    ) -> Supervisor:
+        try:
+            return _RankSupervisor(self, model, settings, work, report)
+        except BaseException as error:
+            self.control.leave(error)
+            raise
+
+    def follow(self, load: Callable[[], Supervisor]) -> None:
+        """Until rank 0 is done, which it may be without ever loading."""
+        ended: SimpleQueue[Failed] = SimpleQueue()
+        try:
+            load().listen(_NO_REQUEST, ended.put)  # which also keeps the machine awake
+            raise EngineError(ended.get().reason)
+        except EngineError:
+            if self.control.ending != DONE:
+                raise
+
+
+class _RankSupervisor(Supervisor):
+    def __init__(
+        self,
+        rank: Rank,
+        model: Model,
+        settings: Settings,
+        work: Workload,
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._rank, self._control = rank, rank.control
+        super().__init__(model, settings, work, report)
+
+    def _plan(self, model: Model, budget: int, work: Workload) -> tuple[MemoryPlan, int]:
+        control, owners = self._control, self._rank.owners
+        self.share = Share(control.rank, control.members.size, owners, control.silence + 2)
+        work, alike = agree_on_work(control, self._settings, self.hardware, work)
+        self.sequences = work.sequences
+        work = replace(work, owned=len(self.share.owned))
+        plan, kept = agree_on_plan(control, *super()._plan(model, budget, work))
+        control.on_wake = lambda: self._send(Wake())
+        control.on_end(self._interrupt)
+        return plan, kept if alike else 0  # backends differ in the size of their state
+
+    def _load(self, model: Model, work: Workload, report: Callable[[int, int], None]) -> None:
+        try:
+            super()._load(model, work, report)
+            self._control.gather(True, bool)  # or the first rank to load would spin until the last
+        except BaseException as error:
+            self._control.leave(error)
+            raise
+
+    def _send(self, message: object) -> None:
+        if isinstance(message, Submit | Cancel):
+            self._control.wake()
+        super()._send(message)
+
+    def _interrupt(self, reason: str) -> None:
+        self._fail(reason)
+        self._wake_watcher()
+
+    def _fail(self, reason: str) -> None:
+        if not self._control.ending:
+            if self._compute.process.returncode == -signal.SIGALRM:
+                reason = "MLX's transport did not connect in time: check the firewalls"
+            self._control.leave(reason)
+        super()._fail(reason)
+
+    def close(self) -> None:
+        self._rank.leave()
+        super().close()

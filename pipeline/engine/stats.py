@@ -1,0 +1,96 @@
+"""A request's statistics, as `--json` prints them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.messages import Counts
+from deltafin_pipe.planning.memory import MemoryPlan
+from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
+
+
+class Setup(NamedTuple):
+    """What is the same for every request to an engine."""
+
+    hardware: Hardware
+    device: str
+    trunk: str
+    synthetic: bool
+    plan: MemoryPlan
+    drives: Sequence[Drive]
+    load_s: float
+    owners: Sequence[int] = ()  # the rank of each expert, where there are several
+
+
+class Timing(NamedTuple):
+    """By `time.monotonic`."""
+
+    process_started: float
+    submitted: float
+    tokens: Sequence[float]
+
+
+def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0) -> dict[str, Any]:
+    def total(name: str) -> float:
+        return counts.totals.get(name, 0)
+
+    def phase(account: str, *names: str) -> dict[str, float]:
+        names = (*names, "cache_hits", "expert_reads", "bytes_read", "wait_s")
+        return {name: total(f"{account}.{name}") for name in names}
+
+    times = timing.tokens
+    return {
+        "backend": setup.hardware.backend,
+        "device": setup.device,
+        "dtype": setup.hardware.dtype,
+        "trunk": setup.trunk,
+        "synthetic": setup.synthetic,
+        "load_s": setup.load_s,
+        "ttft_s": times[0] - timing.submitted if times else None,
+        "steady_tok_s": _ratio(len(times) - 1, times[-1] - times[0]) if times else None,
+        "inclusive_tok_s": _ratio(len(times), times[-1] - timing.process_started)
+        if times
+        else None,
+        "replayed_tokens": replayed,
+        "prefill": {
+            "rows_per_pass": setup.plan.rows_per_pass,
+            **phase("prefill", "passes", "layer_passes", "distinct_experts", "cached_tokens"),
+        },
+        "decode": phase("decode", "passes", "expert_uses"),
+        "prediction": {
+            "recall": _ratio(total("prediction.found"), total("prediction.sought")),
+            "precision": _ratio(total("prediction.used"), total("prediction.fetched")),
+            "wasted_bytes": total("prediction.wasted_bytes"),
+            "fetched": total("prediction.fetched"),
+            "cancelled": total("prediction.cancelled"),
+        },
+        "experts_by_rank": _by_rank(setup.owners),
+        "reads_moved": total("reads_moved"),
+        "drives": [
+            {
+                "path": str(drive.path),
+                "readers": drive.readers or DEFAULT_READERS,
+                "limit": drive.limit,
+                "bytes_read": total(f"drive.{index}.bytes_read"),
+                "direct_io": counts.direct[index] if counts.direct else None,
+                "finished_last": total(f"drive.{index}.finished_last"),
+            }
+            for index, drive in enumerate(setup.drives)
+        ],
+        "memory": {
+            "budget": setup.plan.budget,
+            **setup.plan.parts,
+            "trunk_streamed": setup.plan.streamed_bytes,
+        },
+        "gpu_memory": dict(setup.plan.card) or None,
+    }
+
+
+def _by_rank(owners: Sequence[int]) -> list[int] | None:
+    counts = Counter(owners)
+    return [counts[rank] for rank in range(max(owners) + 1)] if owners else None
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

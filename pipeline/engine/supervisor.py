@@ -1,0 +1,265 @@
+"""Starting the processes, passing on their messages, and stopping all when one fails."""
+
+import selectors
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
+from typing import Any
+
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.mailbox import mailbox_bytes
+from deltafin_pipe.compute.messages import (
+    Cancel,
+    Choose,
+    Finished,
+    Keeping,
+    Load,
+    Loaded,
+    Share,
+    Submit,
+)
+from deltafin_pipe.engine.kept_state import open_saved_state, plan_with_state
+from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.planning import limits
+from deltafin_pipe.planning.memory import (
+    MemoryPlan,
+    Workload,
+    owned_slabs,
+    run_budget,
+    usable_memory,
+)
+from deltafin_pipe.readers.ipc.channel import channel_pair
+from deltafin_pipe.readers.ipc.child import Child
+from deltafin_pipe.readers.ipc.messages import Failed
+from deltafin_pipe.readers.ipc.ring import create_ring, free_ring, shared_memory
+from deltafin_pipe.readers.util.awake import Awake
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.trace import begin_trace, end_trace
+from deltafin_pipe.readers.util.units import format_size
+from deltafin_pipe.router.launch import RouterSetup, start_router
+
+Sink = Callable[[Any], None]
+"""Takes one request's messages, on the supervisor's thread. The last is Finished or Failed."""
+
+
+class Supervisor:
+    """Returns from its constructor with the model loaded."""
+
+    hardware: Hardware
+    plan: MemoryPlan
+    device: str
+    share: Share | None = None
+
+    def __init__(
+        self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
+    ) -> None:
+        self._settings, self.sequences = settings, work.sequences
+        self._children: list[Child] = []
+        self._after_children = ExitStack()
+        self._lock = threading.Lock()
+        self._loading: SimpleQueue[Any] = SimpleQueue()
+        self._sinks: dict[int | None, Sink] = {None: self._loading.put}
+        self._watcher: threading.Thread | None = None
+        self.failure: str | None = None
+        self.usage: Counter[int] = Counter()
+        self._awake = Awake()
+        if settings.trace:
+            begin_trace(settings.trace)
+            self._after_children.callback(end_trace, settings.trace)
+        self._awake.hold(True)
+        try:
+            self._load(model, work, report)
+        except BaseException:
+            self.close()
+            raise
+        with self._lock:
+            self._sinks.pop(None, None)
+            self._awake.hold(False)
+
+    def submit(self, submit: Submit, sink: Sink) -> None:
+        self.listen(submit.request, sink)
+        self._send(submit)
+
+    def listen(self, request: int, sink: Sink) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(self.failure)
+            self._sinks[request] = sink
+            self._awake.hold(True)
+
+    def cancel(self, request: int, answered: bool = False) -> None:
+        self._send(Cancel(request, answered))
+
+    def take_usage(self) -> Counter[int]:
+        with self._lock:
+            usage, self.usage = self.usage, Counter()
+        return usage
+
+    def close(self) -> None:
+        self._fail("the engine was closed")
+        if self._watcher is None:
+            self._stop_children()
+        elif self._watcher is not threading.current_thread():
+            self._wake_watcher()
+            self._watcher.join()
+
+    def _wake_watcher(self) -> None:
+        with suppress(OSError):
+            self._compute.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def _load(self, model: Model, work: Workload, report: Callable[[int, int], None]) -> None:
+        self._start(model, work)
+        while not isinstance(message := self._loading.get(), Loaded):
+            if isinstance(message, Failed):
+                raise EngineError(message.reason)
+            report(message.done, message.total)
+        self.device = message.device
+
+    def _plan(self, model: Model, budget: int, work: Workload) -> tuple[MemoryPlan, int]:
+        family = model.family
+        plan, kept = plan_with_state(family, self.hardware, budget, work, self._settings)
+        _note_plan(plan, work, family.layout.slot_bytes, owned_slabs(family, work))
+        return plan, kept
+
+    def _start(self, model: Model, work: Workload) -> None:
+        settings, family = self._settings, model.family
+        with ExitStack() as ours:
+            ring_fd = shared_memory()
+            self._after_children.callback(free_ring, ring_fd)
+            to_router, to_compute = channel_pair()
+            ours.callback(to_router.close)
+            ours.callback(to_compute.close)
+            fds = [ring_fd, to_router.fileno()]
+            self._compute = Child("compute", "deltafin_pipe.compute.process", fds)
+            self._children.append(self._compute)
+            available = limits.available_memory()
+            self.hardware = self._choose_hardware()
+            budget = _budget(settings.memory, usable_memory(available, self.hardware))
+            plan, kept = self._plan(model, budget, work)
+            self.plan = plan
+            slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
+            ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
+            self._send(
+                Load(
+                    family=family,
+                    ring=ring,
+                    router_fd=to_router.fileno(),
+                    streamed=plan.streamed,
+                    rows_per_pass=plan.rows_per_pass,
+                    sequences=self.sequences,
+                    threads=settings.threads or limits.usable_cores(),
+                    predict=plan.predict,
+                    trace=settings.trace,
+                    keeping=Keeping(kept, open_saved_state(model, self.hardware, settings)),
+                    share=self.share,
+                )
+            )
+            setup = RouterSetup(
+                family=family,
+                placement=model.placement,
+                drives=model.drives,
+                ring=ring,
+                compute_fd=to_compute.fileno(),
+                cache_slots=plan.cache_slots,
+                frames=plan.frames,
+                parked=plan.parked,
+                owned=self.share.owned if self.share else None,
+                predict=plan.predict,
+                verify=settings.verify_reads,
+                read_deadline=settings.read_deadline,
+                trace=settings.trace,
+            )
+            self._children.append(start_router(setup))
+        watcher = threading.Thread(target=self._watch, name="deltafin-pipe", daemon=True)
+        watcher.start()
+        self._watcher = watcher
+
+    def _choose_hardware(self) -> Hardware:
+        self._send(Choose(self._settings.backend, self._settings.dtype))
+        try:
+            answer: Hardware | Failed = self._compute.channel.receive()
+        except EOFError:
+            raise EngineError(_death(self._compute)) from None
+        if isinstance(answer, Failed):
+            raise EngineError(answer.reason)
+        return answer
+
+    def _send(self, message: object) -> None:
+        with suppress(EOFError):  # the watcher reports a death
+            self._compute.channel.send(message)
+
+    def _watch(self) -> None:
+        try:
+            with selectors.DefaultSelector() as selector:
+                for child in self._children:
+                    selector.register(child.channel, selectors.EVENT_READ, child)
+                while not self.failure:
+                    for key, _ in selector.select():
+                        self._dispatch(key.data)
+        finally:
+            self._fail("the engine stopped unexpectedly: please report it")
+            self._stop_children()
+
+    def _dispatch(self, child: Child) -> None:
+        try:
+            messages = child.channel.drain()
+        except EOFError:
+            messages = [] if self.failure else [Failed(_death(child))]
+        for message in messages:
+            if isinstance(message, Failed):
+                self._fail(message.reason)
+                return
+            request = getattr(message, "request", None)
+            with self._lock:
+                sink = self._sinks.get(request)
+                if isinstance(message, Finished):
+                    self._sinks.pop(request, None)
+                    self.usage.update(message.usage)
+                    self._awake.hold(bool(self._sinks))
+            if sink:
+                sink(message)
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+            sinks, self._sinks = self._sinks, {}
+            self._awake.hold(False)
+        for sink in sinks.values():
+            sink(Failed(self.failure))
+
+    def _stop_children(self) -> None:
+        children, self._children = self._children, []
+        with self._after_children:
+            if children:
+                self._compute.kill()
+            for child in children:
+                child.stop()
+
+
+def _death(child: Child) -> str:
+    return f"{child.obituary()}: if the system ran out of memory, lower --memory; else run again"
+
+
+def _budget(asked: int | None, available: int) -> int:
+    if asked is not None and asked > available:
+        log.warning(f"only {format_size(available)} of memory is free, so that is the budget")
+    return run_budget(asked, available)
+
+
+def _note_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:
+    log.info("memory plan", budget=plan.budget, streamed=plan.streamed_bytes, **plan.parts)
+    if plan.card:
+        log.info("GPU memory plan", **plan.card)
+    kept = plan.cache_slots + plan.frames
+    if work.cache and kept < min(work.cache // slot_bytes, experts):
+        log.warning(f"the memory budget leaves only {format_size(kept * slot_bytes)} of cache")
+    if work.prompt and not work.prefill_rows and plan.rows_per_pass < work.prompt:
+        log.warning(
+            f"the prompt takes {-(-work.prompt // plan.rows_per_pass)} passes of up to "
+            f"{plan.rows_per_pass:,} rows, each of which reads the experts again: raise --memory"
+        )

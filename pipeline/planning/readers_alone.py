@@ -1,0 +1,74 @@
+"""The router and readers with no compute: what the drives give, for tuning and as a floor."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.planning.memory import busy_slots
+from deltafin_pipe.readers.ipc.channel import channel_pair
+from deltafin_pipe.readers.ipc.ring import create_ring
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.router.launch import RouterSetup, start_router
+
+
+class Reading(NamedTuple):
+    seconds: float
+    nbytes: int  # of the experts asked for
+    drive_bytes: list[int]  # by the readers' own counts
+    finished_last: list[int]  # in how many layers each drive did
+
+    @property
+    def rate(self) -> float:
+        return self.nbytes / self.seconds
+
+
+class ReadersAlone:
+    def __init__(self, model: Model, slabs: SlabClient) -> None:
+        self._layout, self._slabs, self._drives = model.family.layout, slabs, len(model.drives)
+
+    def read(self, layers: Iterable[tuple[int, Sequence[int]]], seconds: float = 1e9) -> Reading:
+        """Read each (layer, distinct experts) in turn, as a pass would, for `seconds` at most."""
+        before, began, count = self._slabs.counters().totals, time.monotonic(), 0
+        for layer, experts in layers:
+            first = self._layout.first_expert(layer)
+            for wave in self._slabs.borrow([first + int(e) for e in experts], layer, 1):
+                count += len(wave)
+            if time.monotonic() - began >= seconds:
+                break
+        elapsed, after = time.monotonic() - began, self._slabs.counters().totals
+
+        def by_drive(name: str) -> list[int]:
+            keys = [f"drive.{drive}.{name}" for drive in range(self._drives)]
+            return [int(after.get(key, 0) - before.get(key, 0)) for key in keys]
+
+        nbytes = count * self._layout.expert_bytes
+        return Reading(elapsed, nbytes, by_drive("bytes_read"), by_drive("finished_last"))
+
+
+@contextmanager
+def readers_alone(model: Model, verify: bool = False) -> Iterator[ReadersAlone]:
+    """Nothing is cached or predicted. The first reading includes the readers' start-up."""
+    with ExitStack() as stack:
+        ring = create_ring(busy_slots(model.family), model.family.layout.slot_bytes)
+        stack.callback(os.close, ring.fd)
+        ours, theirs = channel_pair()
+        stack.callback(ours.close)
+        with theirs.socket:
+            setup = RouterSetup(
+                model.family, model.placement, model.drives, ring, theirs.fileno(), verify=verify
+            )
+            router = start_router(setup)
+        stack.callback(router.stop)
+        slabs = SlabClient(ours, wave=1)
+        slabs.account = "decode"
+        try:
+            yield ReadersAlone(model, slabs)
+        except EOFError:
+            try:
+                raise EngineError(router.channel.receive().reason) from None
+            except EOFError:
+                raise EngineError(f"{router.obituary()}: run again") from None

@@ -1,0 +1,105 @@
+"""Keeping the engine full, and recording each request as it ends."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from deltafin_pipe.engine.generation import Piece
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.serving.batch.lines import Line
+from deltafin_pipe.serving.batch.results import Results
+from deltafin_pipe.serving.job import Event, Job
+from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
+from deltafin_pipe.serving.protocol.requests import Request
+from deltafin_pipe.serving.served import Served
+
+
+def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tuple[Line, Request]]:
+    """Before the model is loaded: record the bad lines, and fit the context to the others."""
+    requests, longest = [], 0
+    answered = {line.custom_id: line.number for line in lines if results.succeeded.get(line.id)}
+    for line in lines:
+        if line.id in results.succeeded:
+            continue
+        if isinstance(request := line.request, ApiError):
+            results.add_error(line, request)
+            continue
+        if later := answered.get(line.custom_id):  # this one was added above it
+            problem = f"is also that of line {later}: give each request its own"
+            results.add_error(line, bad_field("custom_id", problem, "duplicate_custom_id"))
+            continue
+        try:
+            prompt = max(len(served.encode(prompt, request.chat)) for prompt in request.prompts)
+        except ApiError as error:
+            results.add_error(line, error)
+        else:
+            requests.append((line, request))
+            longest = max(longest, prompt + (request.max_tokens or served.context))
+    if requests:
+        served.narrow(longest)
+    return requests
+
+
+class Run:
+    """With `resume`, an answer that was interrupted goes on from the engine's saved state."""
+
+    def __init__(self, served: Served, results: Results, resume: bool) -> None:
+        self._served, self._results, self._resume = served, results, resume
+        self._events: SimpleQueue[tuple[Line, Event]] = SimpleQueue()
+        self._jobs: dict[str, Job] = {}
+        self._began = time.monotonic()
+        self.tokens = 0
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / (time.monotonic() - self._began)
+
+    @property
+    def under_way(self) -> int:
+        """Choices, each of which has a thread."""
+        return sum(job.response.choices_left for job in self._jobs.values())
+
+    def answer(self, requests: Sequence[tuple[Line, Request]], report: Callable[[], None]) -> None:
+        waiting = deque(requests)
+        stopped: ApiError | None = None
+        while self._jobs or (waiting and not stopped):
+            # Spare requests wait in the engine, so that a freed place joins the very next pass.
+            if waiting and not stopped and self.under_way < 2 * self._served.sequences:
+                stopped = self._start(*waiting.popleft())
+            else:
+                stopped = self._take(*self._events.get()) or stopped
+            report()
+        if stopped:
+            raise EngineError(f"{stopped} (finished answers are kept, and the next run goes on)")
+
+    def _start(self, line: Line, request: Request) -> ApiError | None:
+        try:
+            post = partial(self._post, line)
+            self._jobs[line.id] = Job(self._served, request, post, self._resume)
+        except ApiError as error:
+            return self._fail(line, error)
+        return None
+
+    def _post(self, line: Line, event: Event) -> None:
+        self._events.put((line, event))
+
+    def _take(self, line: Line, event: Event) -> ApiError | None:
+        if (job := self._jobs.get(line.id)) is None:  # another of its choices failed
+            return None
+        if isinstance(event, ApiError):
+            self._jobs.pop(line.id).cancel()
+            return self._fail(line, event)
+        self.tokens += isinstance(event.outcome, Piece) and event.outcome.token is not None
+        job.response.take(event)
+        if job.response.finished:
+            self._results.add_answer(line, self._jobs.pop(line.id).response.whole())
+        return None
+
+    def _fail(self, line: Line, error: ApiError) -> ApiError | None:
+        """The engine's death is no fault of the line's, which stays for the next run."""
+        if error.code == "engine_stopped":
+            return error
+        self._results.add_error(line, error)
+        return None

@@ -1,0 +1,132 @@
+"""Sending a job's response while it runs, and cancelling the job if the client leaves.
+
+A prefill can outlast any idle limit, so something is written by the clock: an empty chunk on a
+stream, and otherwise white space ahead of the JSON.
+"""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from deltafin_pipe.serving.job import Event, Job
+from deltafin_pipe.serving.protocol.errors import ApiError
+
+_UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_RETRY_AFTER_S = "5"
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    headers = {}
+    if error.status in (429, 503):
+        headers["retry-after"] = _RETRY_AFTER_S
+    elif error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return json_response(error.body(), error.status, headers)
+
+
+class Events:
+    """Carries a job's events from its threads to the event loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Event] = asyncio.Queue()
+
+    def post(self, event: Event) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, event)
+
+    async def next(self, deadline: float) -> Event | None:
+        """None at the deadline, even if more events wait."""
+        if self._loop.time() < deadline:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    return await self._queue.get()
+        return None
+
+
+class Delivery(Response):
+    def __init__(self, job: Job, events: Events, stream: bool, keep_alive_s: float) -> None:
+        self._job, self._events, self._stream = job, events, stream
+        self._keep_alive_s = keep_alive_s
+        self._begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        self._wind_clock()
+        sending = self._send_stream() if self._stream else self._send_whole(scope, receive)
+        tasks = [asyncio.create_task(sending), asyncio.create_task(_departure(receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            self._job.cancel()
+            for task in tasks:
+                task.cancel()
+
+    async def _send_stream(self) -> None:
+        response = self._job.response
+        await self._write(_events(response.opening()))
+        while not response.finished:
+            event = await self._events.next(self._deadline)
+            if isinstance(event, ApiError):
+                await self._write(_events([event.body()]), last=True)
+                return
+            if chunks := [response.keep_alive()] if event is None else response.take(event):
+                await self._write(_events(chunks))
+        await self._write(b"data: [DONE]\n\n", last=True)
+
+    async def _send_whole(self, scope: Scope, receive: Receive) -> None:
+        response = self._job.response
+        while not response.finished:
+            event = await self._events.next(self._deadline)
+            if event is None:
+                await self._write(b"\n")
+            elif not isinstance(event, ApiError):
+                response.take(event)
+            elif self._begun:
+                # It is too late for a status. A body that never ends cannot pass for success.
+                await self._write(_encode(event.body()))
+                return
+            else:
+                await error_response(event)(scope, receive, self._send)
+                return
+        if self._begun:
+            await self._write(_encode(response.whole()), last=True)
+        else:
+            await json_response(response.whole())(scope, receive, self._send)
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        if not self._begun:
+            self._begun = True
+            kind = b"text/event-stream; charset=utf-8" if self._stream else b"application/json"
+            headers = [(b"content-type", kind), *_UNBUFFERED]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self._wind_clock()
+        await asyncio.sleep(0)  # a backlog of events must not keep the loop from seeing a departure
+
+    def _wind_clock(self) -> None:
+        self._deadline = asyncio.get_running_loop().time() + self._keep_alive_s
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _encode(body: Any) -> bytes:
+    """ASCII, since some clients split a stream at U+2028 and its like."""
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def _events(chunks: list[dict[str, Any]]) -> bytes:
+    return b"".join(b"data: %s\n\n" % _encode(chunk) for chunk in chunks)

@@ -1,0 +1,110 @@
+"""The socket, and uvicorn's life from the first request to a signal."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import uvicorn
+
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.serving.app import App, HttpSettings
+from deltafin_pipe.serving.service import Service
+
+_GRACE_S = 2  # for clients to read their errors
+_IDLE_CONNECTION_S = 75  # longer than clients keep theirs, so that none reuses one as it closes
+
+
+class Address(NamedTuple):
+    family: socket.AddressFamily
+    place: tuple[Any, ...]  # as `bind` takes it
+
+
+def resolve(host: str, port: int) -> Address:
+    """IPv4, if the name has both."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InputError(f"--host {host} is not an address: write it like 127.0.0.1") from None
+    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return Address(family, place)
+
+
+def listen(address: Address) -> socket.socket:
+    try:
+        listener = socket.create_server(address.place, family=address.family)
+    except OSError as error:
+        option = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        raise InputError(
+            f"cannot listen on {_authority(address.place)} "
+            f"({os.strerror(error.errno or 0)}): choose another {option}"
+        ) from None
+    # Connections inherit it. Without it, a small write can wait 40 ms for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def base_url(listener: socket.socket) -> str:
+    return f"http://{_authority(listener.getsockname())}/v1"
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: HttpSettings, ready: Callable[[], None]) -> None:
+        self._service, self._ready = service, ready
+        theirs = logging.getLogger("uvicorn")
+        theirs.handlers, theirs.propagate = [_ToOurLog()], False
+        config = uvicorn.Config(
+            App(service, settings),
+            interface="asgi3",
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        super().__init__(config)
+
+    def run_until_stopped(self, listener: socket.socket) -> None:
+        """Returns after SIGINT or SIGTERM. Raises if the engine died and cannot be revived."""
+        try:
+            self.run([listener])
+        finally:
+            self._service.close()
+        if self._service.fatal:
+            raise self._service.fatal
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again: being stopped is no failure."""
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.fatal is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._service.close)  # answers could take hours to finish
+        await super().shutdown(sockets)
+
+
+class _ToOurLog(logging.Handler):
+    """What uvicorn reports is a client's fault, or a response that was cut off on purpose."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.debug(self.format(record))
+
+
+def _authority(place: tuple[Any, ...]) -> str:
+    host, port = place[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

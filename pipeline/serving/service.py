@@ -1,0 +1,149 @@
+"""The engine behind the routes: who is let in, and what happens when it dies."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from deltafin_pipe.engine.generation import Piece
+from deltafin_pipe.readers.util.errors import DeltafinError, EngineError
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.serving.job import Event, Job
+from deltafin_pipe.serving.metrics import Metrics
+from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
+from deltafin_pipe.serving.protocol.requests import Request
+from deltafin_pipe.serving.served import Served
+
+_MOST_DEATHS, _DEATHS_WINDOW_S = 3, 600
+_WATCH_S = 0.2
+
+
+class Service:
+    """`served` is loaded, and `reload` makes another like it."""
+
+    def __init__(self, served: Served, reload: Callable[[], Served], queue: int) -> None:
+        self.served, self._reload, self._queue = served, reload, queue
+        self.fatal: Exception | None = None  # why the server must exit
+        self._admitted = self._arriving = 0
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self.metrics = Metrics()
+        self.metrics.up.set_function(lambda: self.state == "ok")
+        self.metrics.running.set_function(lambda: self.running)
+        self.metrics.waiting.set_function(lambda: self.waiting)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def state(self) -> str:
+        if self._stopping.is_set() or self.fatal:
+            return "stopping"
+        return "restarting" if self.served.failure else "ok"
+
+    @property
+    def running(self) -> int:
+        return min(self._admitted, self.served.sequences)
+
+    @property
+    def waiting(self) -> int:
+        return max(0, self._admitted - self.served.sequences)
+
+    @contextmanager
+    def arrival(self) -> Iterator[None]:
+        """From before a request's body is read until `start`, so that few bodies are in memory."""
+        with self._lock:
+            self._check_room(1)
+            if self._arriving >= self._places:
+                raise _full(f"{self._arriving} requests still arriving")
+            self._arriving += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._arriving -= 1
+
+    def start(self, request: Request, post: Callable[[Event], None]) -> Job:
+        """A place is held until the engine is done with it, even if the client has left."""
+
+        def relay(event: Event) -> None:
+            if isinstance(event, ApiError):
+                self.metrics.finished.labels("error").inc()
+                self._release(1)
+                event = self._unavailable() if self._stopping.is_set() else event
+            elif isinstance(event.outcome, Piece):
+                self.metrics.generated.inc(event.outcome.token is not None)
+            else:
+                self.metrics.observe(event.outcome)
+                self._release(1)
+            post(event)
+
+        self._admit(request)
+        try:
+            return Job(self.served, request, relay)
+        except BaseException:
+            self._release(request.choices)
+            raise
+
+    def close(self) -> None:
+        """Requests that still run get errors."""
+        self._stopping.set()
+        self.served.engine.close()
+
+    @property
+    def _places(self) -> int:
+        return self.served.sequences + self._queue
+
+    def _admit(self, request: Request) -> None:
+        if request.choices > self._places:
+            raise bad_field(
+                "n" if request.n > 1 else "prompt",
+                f"asks for {request.choices} choices, and the server has {self._places} places: "
+                "split the request, or raise --queue",
+            )
+        with self._lock:
+            self._check_room(request.choices)
+            self._admitted += request.choices
+
+    def _check_room(self, choices: int) -> None:
+        if self.state != "ok":
+            raise self._unavailable()
+        if self._admitted + choices > self._places:
+            raise _full(f"{self.running} running and {self.waiting} waiting")
+
+    def _release(self, places: int) -> None:
+        with self._lock:
+            self._admitted -= places
+
+    def _unavailable(self) -> ApiError:
+        if self.state == "stopping":
+            return ApiError("the server is shutting down", 503, "shutting_down")
+        return ApiError("the engine is restarting: try again shortly", 503, "engine_stopped")
+
+    def _watch(self) -> None:
+        deaths: deque[float] = deque(maxlen=_MOST_DEATHS)
+        while not self._stopping.wait(_WATCH_S):
+            if not (reason := self.served.failure) or self._stopping.is_set():
+                continue
+            if not self.served.can_restart:
+                self.fatal = EngineError(reason)
+                return
+            deaths.append(time.monotonic())
+            if len(deaths) == _MOST_DEATHS and deaths[-1] - deaths[0] < _DEATHS_WINDOW_S:
+                self.fatal = EngineError(f"the engine keeps stopping: {reason}")
+                return
+            log.warning(f"restarting the engine, because {reason}")
+            try:
+                self.served.engine.close()
+                self.served = self._reload()
+            except (DeltafinError, OSError) as error:
+                self.fatal = EngineError(f"the engine could not restart: {error}")
+                return
+            except Exception as error:  # or the server would answer 503 for ever
+                self.fatal = error
+                return
+            self.metrics.restarts.inc()
+
+
+def _full(load: str) -> ApiError:
+    problem = f"the server is full, with {load}: try again later, or raise --queue"
+    return ApiError(problem, 429, "queue_full")

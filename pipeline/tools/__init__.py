@@ -1,0 +1,1 @@
+"""What measures and checks the engine: `bench`, `doctor`, `synth` and `tune`."""

@@ -1,0 +1,108 @@
+"""Running a comparison: its arms take turns, and every run is a new process."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job
+from deltafin_pipe.tools.bench.log import Log
+
+Report = Callable[[float, float, str], None]
+"""Takes the runs done, their total, and the arm that is next."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One thing to measure.
+
+    readers      the arm whose rates give this one's read floor
+    in_memory    the arm whose times are this one's compute floor
+    facts        anything else that a report needs to know of it
+    repeats      at most so many, for an arm that is slow or hardly varies
+    before       is called before each of its runs
+    after        is called after each, and gives more figures
+    """
+
+    name: str
+    job: Job
+    readers: str | None = None
+    in_memory: str | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int | None = None
+    before: Callable[[], None] | None = None
+    after: Callable[[], Figures] = dict
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None = None) -> None:
+    """A run that fails is logged, and its arm is not tried again.
+
+    The first run of each request is its reference, and the logits of the others are held to it.
+    """
+    for arm in arms:
+        floors = {"readers": arm.readers, "in_memory": arm.in_memory}
+        log.write("arm", name=arm.name, job=_describe(arm.job), facts=arm.facts, **floors)
+    turns = [arm for turn in range(repeats) for arm in arms if turn < (arm.repeats or repeats)]
+    references: dict[object, str] = {}
+    failed: set[str] = set()
+    for done, arm in enumerate(turns):
+        if arm.name in failed:
+            continue
+        if report:
+            report(done, len(turns), arm.name)
+        if arm.before:
+            arm.before()
+        began = time.monotonic()
+        try:
+            figures = run_job(arm.job, arm.environment) | arm.after()
+        except EngineError as error:
+            failed.add(arm.name)
+            log.write("failure", arm=arm.name, reason=str(error))
+            continue
+        logits = _check(arm.job, figures, references) if isinstance(arm.job, EngineJob) else None
+        log.write("run", arm=arm.name, wall_s=time.monotonic() - began, logits=logits, **figures)
+
+
+def run_job(job: Job, environment: Mapping[str, str] | None = None) -> Figures:
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "deltafin_pipe.tools.bench.worker"],
+        input=msgspec.json.encode((time.monotonic(), job)),
+        capture_output=True,
+        env={**os.environ, **(environment or {})},
+    )
+    if done.returncode < 0:
+        raise EngineError(f"it was killed by signal {-done.returncode}: check that memory suffices")
+    if done.returncode:
+        raise EngineError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return msgspec.json.decode(done.stdout, type=Figures)
+
+
+def _check(job: EngineJob, figures: Figures, references: dict[object, str]) -> str:
+    """Drives, readers, cache and prediction must not change one bit. The key holds what may."""
+    arithmetic = [figures["stats"][name] for name in ("backend", "dtype", "trunk")]
+    key = (job.model, _digest(job.prompts), job.new, figures["rows_per_pass"], *arithmetic)
+    if key not in references:
+        references[key] = figures["logits_sha256"]
+        return "reference"
+    return "same" if references[key] == figures["logits_sha256"] else "differs"
+
+
+def _describe(job: Job) -> dict[str, Any]:
+    """With a digest in place of the prompt's ids."""
+    fields: dict[str, Any] = msgspec.to_builtins(job)
+    prompts = fields.pop("prompts", None) or [fields.pop("prompt", None)]
+    if prompts[0]:
+        fields |= {"prompt_tokens": list(map(len, prompts)), "prompts_sha256": _digest(prompts)}
+    return fields
+
+
+def _digest(prompts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(prompts)).hexdigest()

@@ -1,0 +1,86 @@
+"""The raw log of a benchmark: JSON Lines, the machine first, each line written as it happens."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from deltafin_pipe.compute import kernels
+from deltafin_pipe.planning import limits
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.textfiles import read_text
+
+Record = dict[str, Any]
+
+_PACKAGES = ("deltafin-pipe", "numpy", "mlx", "mlx-lm", "llama-cpp-python", "gguf")
+
+
+class Log:
+    """With no `path` it is kept in memory alone. `aliases` stand in for private paths."""
+
+    def __init__(self, path: Path | None = None, aliases: Mapping[str, str] | None = None) -> None:
+        self._path, self._aliases = path, aliases or {}
+        self.records: list[Record] = []
+        if path:
+            try:
+                path.open("x").close()
+            except OSError as error:
+                raise InputError(
+                    f"cannot write {path}: {error.strerror}; name a new file"
+                ) from None
+        self.write("machine", **describe_machine())
+
+    def write(self, kind: str, /, **fields: Any) -> None:
+        line = json.dumps({"type": kind, **fields})
+        for private in sorted(self._aliases, key=len, reverse=True):
+            line = line.replace(json.dumps(private)[1:-1], self._aliases[private])
+        self.records.append(json.loads(line))
+        if self._path:
+            with self._path.open("a") as file:
+                file.write(line + "\n")
+
+
+def read_log(path: Path) -> list[Record]:
+    """A last line that was cut short is left out."""
+    try:
+        return [json.loads(line) for line in read_text(path).split("\n")[:-1]]
+    except json.JSONDecodeError:
+        raise InputError(f"{path} is not a benchmark's log: delete it, and run again") from None
+
+
+def describe_machine() -> Record:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": _cpu_name(),
+        "cores": limits.usable_cores(),
+        "instruction_sets": kernels.instruction_sets(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "available_bytes": limits.available_memory(),
+        "load_average": os.getloadavg()[0],
+        "versions": versions,
+    }
+
+
+def _cpu_name() -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            asked = ["sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(asked, text=True).strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,79 @@
+"""Memory as a condition of a benchmark: watching it, holding it, and the page cache."""
+
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from deltafin_pipe.planning.limits import available_memory
+from deltafin_pipe.readers.direct import drop_cached
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size
+
+ALWAYS_FREE = 4_000_000_000
+_BLOCK = 64 << 20
+
+
+@contextmanager
+def watch_memory() -> Iterator[Callable[[], int]]:
+    """Gives the peak so far over this process and all below it, sampled five times a second.
+
+    On Linux it is the sum of proportional set sizes, which counts the ring once. Elsewhere it is
+    the sum of resident sizes, which counts it once in each process that touched it.
+    """
+    peak, done = 0, threading.Event()
+
+    def sample() -> None:
+        nonlocal peak
+        while True:
+            total = 0
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                with suppress(psutil.Error):
+                    if sys.platform == "linux":
+                        total += process.memory_full_info().pss
+                    else:
+                        total += process.memory_info().rss
+            peak = max(peak, total)
+            if done.wait(0.2):
+                return
+
+    thread = threading.Thread(target=sample, daemon=True)
+    thread.start()
+    try:
+        yield lambda: peak
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def hold_memory(leave: int) -> Iterator[int]:
+    """Take memory until only `leave` bytes are available. Gives what is then available."""
+    if leave < ALWAYS_FREE:
+        raise InputError(
+            f"leaving {format_size(leave)} could starve the system: leave at least "
+            f"{format_size(ALWAYS_FREE)}"
+        )
+    noise = os.urandom(_BLOCK)  # which macOS cannot compress
+    most = available_memory() - leave  # with swap, the available memory might never fall
+    with ExitStack() as stack:
+        for _ in range(most // _BLOCK):
+            if available_memory() - _BLOCK < leave:
+                break
+            stack.enter_context(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE)).write(noise)
+        yield available_memory()
+
+
+def drop_pages(paths: Iterable[Path]) -> None:
+    """Empty the page cache of these files, and of no others."""
+    if sys.platform == "darwin":
+        raise InputError("macOS cannot drop one file's cached pages: run cold starts on Linux")
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # dirty pages would stay
+            drop_cached(file.fileno())

@@ -1,0 +1,97 @@
+"""The arms of `bench prefill`, `bench decode` and `bench kernels`, with their floors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.planning import limits
+from deltafin_pipe.planning.memory import default_budget
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.util.units import format_size
+from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.jobs import EngineJob, KernelsJob, LlamaJob, MlxLmJob, ReadersJob
+
+_BESIDE_WEIGHTS = 1_500_000_000  # processes, ring and working space, when all is cached
+
+
+class Request(NamedTuple):
+    label: str
+    prompt: list[int]
+    new: int
+
+
+class Sweep(NamedTuple):
+    """Every combination is an arm. None leaves the choice to the engine."""
+
+    rows: Sequence[int | None] = (None,)
+    readers: Sequence[int | None] = (None,)
+    cache: Sequence[int | None] = (None,)
+    predict: Sequence[bool] = (True,)
+
+
+def drive_text(drive: Drive) -> str:
+    """As `--drive` takes it."""
+    options = {"readers": drive.readers, "limit": drive.limit, "read_size": drive.read_size}
+    return ",".join([str(drive.path), *(f"{k}={v:.0f}" for k, v in options.items() if v)])
+
+
+def fits_in_memory(model: Model, memory: int | None) -> bool:
+    layout = model.family.layout
+    needed = layout.trunk_bytes + layout.expert_slabs * layout.slot_bytes + _BESIDE_WEIGHTS
+    return needed <= (memory or default_budget(limits.available_memory()))
+
+
+def sweep_arms(
+    model: Model, requests: Sequence[Request], sweep: Sweep, options: Mapping[str, Any]
+) -> list[Arm]:
+    """`options` are the engine's. Floors come first, so the run in memory is the reference."""
+    floors: dict[str, Arm] = {}
+    arms = []
+    fits = fits_in_memory(model, options.get("memory"))
+    for request, rows, readers, cache, predict in product(requests, *sweep):
+        drives = [drive_text(replace(d, readers=readers or d.readers)) for d in model.drives]
+        alone = _name("readers alone", readers and f"{readers} readers")
+        verify = options.get("verify_reads", False)
+        floors[alone] = Arm(alone, ReadersJob(model=model.name, drives=drives, verify=verify))
+
+        asked = {"model": model.name, "prompts": [request.prompt], "new": request.new}
+        shared = {**options, "prefill_rows": rows}
+        stem = _name(request.label, rows and f"{rows} rows")
+        in_memory = _name(stem, "in memory") if fits else None
+        if in_memory:
+            warm = EngineJob(**asked, drives=drives, options=shared, warm=True)  # type: ignore[arg-type]
+            floors[in_memory] = Arm(in_memory, warm)
+        name = _name(
+            stem,
+            readers and f"{readers} readers",
+            cache is not None and f"cache {format_size(cache)}",
+            not predict and "no prediction",
+        )
+        own = shared | {"cache": cache, "predict": predict}
+        arms.append(Arm(name, EngineJob(**asked, drives=drives, options=own), alone, in_memory))  # type: ignore[arg-type]
+    return [*floors.values(), *arms]
+
+
+def peer_arms(
+    requests: Sequence[Request], threads: int | None, gguf: Path | None, folder: Path | None
+) -> Iterator[Arm]:
+    """llama.cpp on `gguf` and mlx-lm on `folder`, each with the model in memory."""
+    for label, prompt, new in requests:
+        if gguf:
+            cores = threads or limits.usable_cores()
+            job = LlamaJob(gguf=str(gguf), prompt=prompt, new=new, threads=cores, warm=True)
+            yield Arm(_name(label, "llama.cpp"), job)
+        if folder:
+            yield Arm(_name(label, "mlx-lm"), MlxLmJob(folder=str(folder), prompt=prompt, new=new))
+
+
+def kernels_arm(job: KernelsJob) -> Arm:
+    names = ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS")
+    return Arm("kernels", job, environment=dict.fromkeys(names, str(job.threads)))
+
+
+def _name(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)

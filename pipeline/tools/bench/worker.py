@@ -1,0 +1,46 @@
+"""The cold process: one job in on standard input, and its figures out on standard output."""
+
+import os
+import sys
+
+import msgspec
+
+from deltafin_pipe.readers.util.errors import DeltafinError
+from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, LlamaJob, MlxLmJob, ReadersJob
+
+
+def measure(job: Job, launched: float) -> Figures:
+    """Each kind imports only what it needs, because start-up is part of some figures."""
+    if isinstance(job, EngineJob):
+        from deltafin_pipe.tools.bench.requests import measure_engine
+
+        return measure_engine(job, launched)
+    if isinstance(job, LlamaJob):
+        from deltafin_pipe.tools.bench.peers.llama import measure_llama
+
+        return measure_llama(job, launched)
+    if isinstance(job, MlxLmJob):
+        from deltafin_pipe.tools.bench.peers.stock_mlx import measure_mlx_lm
+
+        return measure_mlx_lm(job, launched)
+    if isinstance(job, ReadersJob):
+        from deltafin_pipe.tools.bench.reading import measure_readers
+
+        return measure_readers(job)
+    from deltafin_pipe.tools.bench.kernels import measure_kernels
+
+    return measure_kernels(job)
+
+
+def main() -> None:
+    launched, job = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[float, Job])
+    with os.fdopen(os.dup(1), "wb") as out:
+        os.dup2(2, 1)  # whatever a library prints
+        try:
+            out.write(msgspec.json.encode(measure(job, launched)))
+        except DeltafinError as error:
+            sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Running every check that applies. One that fails does not stop the others."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import psutil
+
+from deltafin_pipe.planning.tuning_file import with_tuning
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.tools.doctor import mac, storage, system
+from deltafin_pipe.tools.doctor.findings import Finding
+
+_USUAL_RING = 1 << 30
+
+
+def examine(
+    name: str | None,
+    drives: Sequence[Drive],
+    *,
+    backend: str = "auto",
+    dtype: str = "auto",
+    trunk: str = "exact",
+    memory: int | None = None,
+) -> Iterator[Finding]:
+    model, findings = storage.check_model(name, [d for d in drives if d.path.is_dir()])
+    yield from findings
+    if model:
+        with suppress(InputError):  # the tuning check reports it
+            model = with_tuning(model)
+        drives = list({drive.path: drive for drive in (*drives, *model.drives)}.values())
+    yield from storage.check_drives(drives, model)
+    yield storage.check_tuning(drives)
+    yield system.check_open_files(drives)
+
+    yield system.check_wheels()
+    probed, finding = system.check_backend(backend, dtype)
+    yield finding
+    hardware = probed.hardware if probed else None
+    yield system.check_kernels(hardware)
+
+    ring = _USUAL_RING
+    if model and hardware:
+        plan, finding = system.check_memory(model, hardware, memory, trunk)
+        yield finding
+        if plan:
+            ring = plan.slots * model.family.layout.slot_bytes
+    yield system.check_shared_memory(ring)
+
+    if probed and probed.hardware.device == "metal":
+        yield mac.check_aliasing(bool(probed.aliases))
+        size = sum(model.family.layout.range_sizes()) if model else 0
+        limit = probed.hardware.device_bytes or 0
+        yield mac.check_wired_limit(limit, psutil.virtual_memory().total, size)
+    if model and platform.system() == "Darwin":
+        for drive, files in zip(model.drives, model.placement.files, strict=True):
+            yield mac.check_spotlight(drive.path, files)

@@ -1,0 +1,96 @@
+"""The configs of synthetic checkpoints."""
+
+from typing import Any
+
+from deltafin_pipe.tools.synth.tokenizer import control_ids
+
+LAYERS = 93
+
+_SWITCHES = {
+    "model_type": "kimi_linear",
+    "dtype": "bfloat16",
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "hidden_act": "situ",
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+    "mla_use_nope": True,
+    "mla_use_output_gate": True,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "moe_router_activation_func": "sigmoid",
+    "moe_renormalize": True,
+    "latent_moe_use_norm": True,
+    "num_expert_group": 1,
+    "topk_group": 1,
+    "num_shared_experts": 2,
+    "routed_scaling_factor": 1.0,
+}
+
+# In K3 several widths are equal. In `small` they all differ, so that a mix-up shows.
+# fmt: off
+PRESETS =                             ("k3",      "medium", "small")
+_WIDTHS = {
+    "num_hidden_layers":              (LAYERS,    13,       5),
+    "hidden_size":                    (7168,      1024,     128),
+    "vocab_size":                     (163840,    8192,     512),
+    "max_position_embeddings":        (1048576,   131072,   8192),
+    "attn_res_block_size":            (12,        12,       3),
+    "num_attention_heads":            (96,        12,       6),
+    "q_lora_rank":                    (1536,      256,      192),
+    "kv_lora_rank":                   (512,       128,      48),
+    "qk_nope_head_dim":               (128,       128,      40),
+    "qk_rope_head_dim":               (64,        64,       8),
+    "v_head_dim":                     (128,       128,      24),
+    "intermediate_size":              (33792,     4096,     448),
+    "num_experts":                    (896,       128,      16),
+    "num_experts_per_token":          (16,        8,        4),
+    "routed_expert_hidden_size":      (3584,      512,      64),
+    "moe_intermediate_size":          (3072,      768,      160),
+}
+_KDA_WIDTHS = {
+    "num_heads":                      (96,        12,       3),
+    "head_dim":                       (128,       128,      32),
+}
+_VISION_WIDTHS = {
+    "vt_num_hidden_layers":           (27,        1,        1),
+    "vt_hidden_size":                 (1024,      8,        8),
+    "vt_intermediate_size":           (4096,      16,       16),
+    "qkv_hidden_size":                (1536,      12,       12),
+}
+# fmt: on
+
+
+def k3_config(preset: str = "k3", **changes: Any) -> dict[str, Any]:
+    """`changes` replace entries of `text_config`; `linear_attn_config` is merged."""
+
+    def column(table: dict[str, tuple[int, int, int]]) -> dict[str, Any]:
+        return {key: values[PRESETS.index(preset)] for key, values in table.items()}
+
+    text: dict[str, Any] = _SWITCHES | column(_WIDTHS) | changes
+    numbers = range(1, text["num_hidden_layers"] + 1)  # these lists count from 1
+    mla = [n for n in numbers if n % 4 == 0 or n == LAYERS]
+    text["linear_attn_config"] = {
+        **column(_KDA_WIDTHS),
+        "short_conv_kernel_size": 4,
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+        "kda_layers": [n for n in numbers if n not in mla],
+        "full_attn_layers": mla,
+        **changes.get("linear_attn_config", {}),
+    }
+    text.setdefault("num_key_value_heads", text["num_attention_heads"])
+    text["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized",
+    }
+    ids = control_ids(text["vocab_size"])
+    return {
+        "model_type": "kimi_k3",
+        "synthetic": True,
+        "dtype": "bfloat16",
+        "bos_token_id": ids["[BOS]"],
+        "eos_token_id": ids["<|end_of_msg|>"],
+        "text_config": text,
+        "vision_config": column(_VISION_WIDTHS),
+    }

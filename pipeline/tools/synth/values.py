@@ -1,0 +1,89 @@
+"""Random weights that behave like a network's. They follow from a seed and a tensor's name.
+
+Every matrix keeps the size of its input, times a gain. Sublayers add less than the embedding
+holds, so a token's hidden state drifts from layer to layer, as in a trained model.
+"""
+
+import math
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.checkpoint.tensorfiles import from_floats
+from deltafin_pipe.readers.tensors import MXFP4, Bytes, Floats, Tensor
+
+BLOCK = 1 << 23
+"""A tensor is drawn in blocks of this many bytes, each from its own generator."""
+
+_GAINS = {
+    "o_proj": 0.6,
+    "down_proj": 0.4,
+    "routed_expert_up_proj": 0.3,
+    "q_a_proj": 0.02,  # small enough for the epsilon of the norm after it to matter
+    "q_b_proj": 2.5,  # attention looks at a few positions, and does not average them all
+    "lm_head": 2.0,
+    # These set how much the blend of snapshots changes from one sublayer to the next.
+    "self_attention_res_proj": 0.55,
+    "mlp_res_proj": 0.55,
+    "output_attn_res_proj": 0.55,
+}
+_ROUTER_BIAS = 0.05  # makes some experts more popular than others
+# With a sign of its own on each channel, layers that share matrices still compute different things.
+_SIGNED_NORMS = ("input_layernorm", "o_norm", "routed_expert_norm")
+_MAGNITUDES = 32749  # a prime, so that they do not repeat in step with the rows
+_MXFP4_RMS = 4.63  # of uniform codes under scales of 1 and 2
+_KIND = re.compile(r"(\w+)(?:\.weight)?$")
+
+
+def draw(tensor: Tensor, block: int, seed: int, kda_heads: int) -> Bytes:
+    """The tensor's bytes from `block * BLOCK`, to the end of that block or of the tensor."""
+    size = min(BLOCK, tensor.nbytes - block * BLOCK)
+    name = tensor.name.encode()
+    rng = np.random.Generator(np.random.SFC64([seed, zlib.crc32(name), zlib.adler32(name), block]))
+    kind = _KIND.findall(tensor.name)[0]
+    if kind == "weight_packed":
+        return _noise(rng, size)
+    if kind == "weight_scale":
+        exponent = round(math.log2(_MXFP4_RMS * math.sqrt(tensor.shape[1] * MXFP4.group)))
+        return (_noise(rng, size) & 1) + np.uint8(127 - exponent)
+    if len(tensor.shape) == 2:
+        gain = 1 if kind == "embed_tokens" else _GAINS.get(kind, 1) / math.sqrt(tensor.shape[1])
+        return _matrix(rng, size // 2, gain)
+    count = size * math.prod(tensor.shape) // tensor.nbytes
+    return from_floats(_vector(rng, kind, count, kda_heads), tensor.dtype)
+
+
+def _noise(rng: np.random.Generator, size: int) -> Bytes:
+    words: NDArray[Any] = rng.bit_generator.random_raw(-(-size // 8))
+    return words.view(np.uint8)[:size]
+
+
+def _matrix(rng: np.random.Generator, count: int, deviation: float) -> Bytes:
+    """Normal bfloat16 values. Magnitudes repeat under fresh signs, which is many times faster."""
+    period = min(count, _MAGNITUDES)
+    pattern = from_floats(rng.standard_normal(period, np.float32) * deviation, "BF16")
+    values = _noise(rng, -(-count // period) * period * 2).view(np.uint16).reshape(-1, period)
+    values &= 0x8000
+    values ^= pattern.view(np.uint16)
+    return values.reshape(-1)[:count].view(np.uint8)
+
+
+def _vector(rng: np.random.Generator, kind: str, count: int, kda_heads: int) -> Floats:
+    values = rng.standard_normal(count, np.float32)
+    if kind == "A_log":
+        values *= 0.3
+        values[kda_heads:] = 0
+    elif kind == "dt_bias":
+        values = 1.5 * values - 3  # channels remember from one token to hundreds
+    elif kind == "e_score_correction_bias":
+        values *= _ROUTER_BIAS
+    elif kind.endswith("_conv1d"):
+        values *= 0.5
+    else:
+        values = 1 + 0.1 * values
+        if kind in _SIGNED_NORMS:
+            values *= rng.choice(np.array([-1, 1], np.float32), count)
+    return values

@@ -1,0 +1,139 @@
+"""Writing a synthetic checkpoint. It is whole, or it is not there."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deltafin_pipe.checkpoint.tensorfiles import Job, Report, create, run_jobs, uncached_writer
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.readers.formats import deltafin, shards
+from deltafin_pipe.readers.tensors import Bytes, Tensor
+from deltafin_pipe.readers.util.durable import free_bytes
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size
+from deltafin_pipe.tools.synth import values
+from deltafin_pipe.tools.synth.files import File, linked_files, shard_files, shard_index
+from deltafin_pipe.tools.synth.tokenizer import write_tokenizer
+
+_JOB_BYTES = 1 << 25
+_SPARE = 0.005  # for the index, the tokenizer and the file system's own records
+
+Draw = Callable[[Tensor, int], Bytes]
+Block = tuple[int, Tensor, int]  # its offset in the file, its tensor and its number
+
+
+class Written(NamedTuple):
+    disk_bytes: int
+    model_bytes: int  # with every link counted
+
+
+def write_checkpoint(
+    folder: Path,
+    config: Mapping[str, Any],
+    linked: bool = False,
+    seed: int = 0,
+    report: Report = lambda done, total: None,
+) -> Written:
+    """`folder` must be new or empty."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder: name a new one, or remove it first")
+    layout = load_family(config).layout
+    files = linked_files(layout) if linked else shard_files(layout, config)
+    sizes = [(file.size, 1 + len(file.links)) for file in files if not file.blank]
+    written = Written(sum(size for size, _ in sizes), sum(size * names for size, names in sizes))
+    needed, free = written.disk_bytes * (1 + _SPARE), free_bytes(folder)
+    if needed > free:
+        raise InputError(
+            f"this checkpoint needs {format_size(needed)}, and {folder} has {format_size(free)} "
+            f"free: choose another disk, or {'' if linked else '--linked, '}fewer --experts or a "
+            "smaller --preset"
+        )
+    text, existed = config["text_config"], folder.exists()
+    meta = folder / deltafin.META if linked else folder
+    draw = partial(values.draw, seed=seed, kda_heads=text["linear_attn_config"]["num_heads"])
+    try:
+        meta.mkdir(parents=True, exist_ok=True)
+        create_files(folder, files)
+        _fill(folder, [file for file in files if not file.blank], draw, report)
+        if not linked:
+            (folder / shards.INDEX).write_text(shard_index(files))
+        write_tokenizer(meta, text["vocab_size"])
+        _write_json(meta / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
+        _write_json(meta / "config.json", config)  # last: without it, nothing opens the folder
+    except BaseException:
+        _remove(folder, keep_folder=existed)
+        raise
+    return written
+
+
+def create_files(folder: Path, files: Sequence[File]) -> None:
+    """Every name, header and size, with holes for the weights."""
+    for parent in {os.path.dirname(file.name) for file in files}:
+        (folder / parent).mkdir(parents=True, exist_ok=True)
+    for file in files:
+        path = folder / file.name
+        create(path, file.header, file.size)
+        try:
+            for name in file.links:
+                os.link(path, os.path.join(folder, name))
+        except OSError as error:
+            raise InputError(
+                f"cannot make hard links in {folder} ({error.strerror}): --linked needs a file "
+                "system that has them, such as APFS or ext4"
+            ) from None
+
+
+def _fill(folder: Path, files: Sequence[File], draw: Draw, report: Report) -> None:
+    done, total = 0, sum(file.size - len(file.header) for file in files)
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        report(done, total)
+
+    # Files take turns, because writes to one file wait for each other.
+    turns = zip_longest(*(_jobs(folder / file.name, file, draw) for file in files))
+    run_jobs(filter(None, chain.from_iterable(turns)), advance)
+
+
+def _jobs(path: Path, file: File, draw: Draw) -> Iterator[Job]:
+    blocks: list[Block] = []
+    start = len(file.header)
+    for tensor in file.tensors:
+        for number, offset in enumerate(range(start, start + tensor.nbytes, values.BLOCK)):
+            if blocks and offset - blocks[0][0] >= _JOB_BYTES:
+                yield partial(_write_blocks, path, blocks, draw)
+                blocks = []
+            blocks.append((offset, tensor, number))
+        start += tensor.nbytes
+    yield partial(_write_blocks, path, blocks, draw)
+
+
+def _write_blocks(path: Path, blocks: Sequence[Block], draw: Draw) -> int:
+    size = 0
+    with uncached_writer(path) as write:
+        for offset, tensor, number in blocks:
+            data = draw(tensor, number)
+            write(offset, data)
+            size += data.size
+    return size
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _remove(folder: Path, keep_folder: bool) -> None:
+    if not keep_folder:
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()

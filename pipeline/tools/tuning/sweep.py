@@ -1,0 +1,127 @@
+"""Choosing each drive's setting: alone first, then together, since drives may share a hub."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import NamedTuple, Protocol
+
+from deltafin_pipe.planning.readers_alone import Reading
+from deltafin_pipe.readers.drives import Drive
+
+TOLERANCE = 0.03  # within this of the best, the cheaper setting wins
+_CONTENDER = 0.8  # of the best; slower settings are not measured again
+
+
+class Setting(NamedTuple):
+    readers: int
+    read_size: int | None  # None leaves reads whole
+
+
+class Measurer(Protocol):
+    def alone(self, drive: int, setting: Setting) -> Reading: ...
+    def together(self, settings: Mapping[int, Setting]) -> Reading: ...
+
+
+Rates = dict[Setting, list[float]]
+"""Bytes a second, for each time that a setting was measured."""
+
+
+@dataclass(frozen=True)
+class Swept:
+    alone: Rates
+    best_alone: Setting
+    together: Rates  # of all drives, as this one's setting varies; empty if it is the only one
+    chosen: Setting
+    rate_together: float  # this drive's part
+    finished_last: int
+
+
+def grid(
+    drive: Drive, largest_read: int, readers: Sequence[int], sizes: Sequence[int | None]
+) -> list[Setting]:
+    """Cheapest first. What the drive's own options fix is not swept."""
+    cuts = {size if size and size < largest_read else None for size in sizes}
+    ordered = sorted(cuts, key=lambda size: -(size or largest_read))
+    return [
+        Setting(count, size)
+        for count in ([drive.readers] if drive.readers else sorted(set(readers)))
+        for size in ([drive.read_size] if drive.read_size else ordered)
+    ]
+
+
+def sweep(
+    meter: Measurer,
+    grids: Mapping[int, Sequence[Setting]],
+    rounds: int,
+    report: Callable[[float, float], None] = lambda done, total: None,
+) -> dict[int, Swept]:
+    stages = len(grids) * (2 if len(grids) > 1 else 1)
+
+    def progress(stage: int, part: float) -> None:
+        report(stage + part, stages)
+
+    alone: dict[int, Rates] = {}
+    best: dict[int, Setting] = {}
+    for stage, (drive, settings) in enumerate(grids.items()):
+        measure = partial(meter.alone, drive)
+        alone[drive] = _race(settings, measure, rounds, partial(progress, stage))
+        best[drive] = _choose(alone[drive])
+
+    chosen, together = dict(best), {drive: Rates() for drive in grids}
+    if len(grids) > 1:
+        for stage, (drive, settings) in enumerate(grids.items(), len(grids)):
+            nearby = _neighbours(best[drive], settings)
+            measure = partial(_vary, meter, chosen, drive)
+            together[drive] = _race(nearby, measure, rounds, partial(progress, stage))
+            chosen[drive] = _choose(together[drive])
+
+    final = [meter.together(chosen) for _ in range(rounds)]
+    return {
+        drive: Swept(
+            alone[drive],
+            best[drive],
+            together[drive],
+            chosen[drive],
+            median(reading.drive_bytes[drive] / reading.seconds for reading in final),
+            sum(reading.finished_last[drive] for reading in final),
+        )
+        for drive in grids
+    }
+
+
+def _vary(meter: Measurer, others: Mapping[int, Setting], drive: int, setting: Setting) -> Reading:
+    return meter.together({**others, drive: setting})
+
+
+def _race(
+    settings: Sequence[Setting],
+    measure: Callable[[Setting], Reading],
+    rounds: int,
+    progress: Callable[[float], None],
+) -> Rates:
+    """Rounds are interleaved, so that a drive that warms up or slows down favours no setting."""
+    rates: Rates = {setting: [] for setting in settings}
+    running = list(settings)
+    for number in range(rounds):
+        for done, setting in enumerate(running, 1):
+            reading = measure(setting)
+            rates[setting].append(sum(reading.drive_bytes) / reading.seconds)
+            progress((number + done / len(running)) / rounds)
+        top = max(map(median, rates.values()))
+        running = [s for s in reversed(running) if max(rates[s]) >= _CONTENDER * top] or running
+    return rates
+
+
+def _choose(rates: Rates) -> Setting:
+    """The first that is nearly the best."""
+    top = max(map(median, rates.values()))
+    return next(setting for setting in rates if median(rates[setting]) >= (1 - TOLERANCE) * top)
+
+
+def _neighbours(best: Setting, settings: Sequence[Setting]) -> list[Setting]:
+    """The best alone comes first, and so stays unless another clearly beats it."""
+    counts = [setting for setting in settings if setting.read_size == best.read_size]
+    at = counts.index(best)
+    sizes = [setting for setting in settings if setting.readers == best.readers]
+    return list(dict.fromkeys([best, *counts[max(0, at - 1) : at + 2], *sizes]))

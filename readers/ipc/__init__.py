@@ -1,0 +1,1 @@
+"""How the processes talk: sockets, messages, the shared ring, and starting a child."""

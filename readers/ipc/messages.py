@@ -1,0 +1,126 @@
+"""The messages that move weights: compute <-> router <-> readers.
+
+Those between the main process and compute are in `compute/messages.py`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from deltafin_pipe.readers.ipc.ring import RingSpec
+
+Account = Literal["load", "prefill", "decode"]
+
+
+class Failed(NamedTuple):
+    """Any child -> its parent: it can go no further."""
+
+    reason: str
+
+
+# Router -> reader
+
+
+class File(NamedTuple):
+    """A file as it was when the model was opened. Swapped mount points must not pass for it."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+
+class ReaderSetup(NamedTuple):
+    ring: RingSpec
+    files: Sequence[File]
+    threads: int
+    limit: float | None
+    read_size: int | None
+    verify: bool
+
+
+Piece = tuple[int, int, int, int]
+"""File number, file offset, ring offset and size. Both offsets are on a page; the read goes on to
+the end of the last page, as far as the file does."""
+
+
+class Read(NamedTuple):
+    ticket: int
+    pieces: Sequence[Piece]
+
+
+# Reader -> router. Times are `time.monotonic`, which all processes share.
+
+
+class Started(NamedTuple):
+    pass
+
+
+class Done(NamedTuple):
+    """`began` and `thread` are those of the part that ended last."""
+
+    ticket: int
+    error: str | None
+    nbytes: int
+    began: float
+    ended: float
+    thread: int
+    direct: bool
+
+
+# Compute -> router
+
+
+class Need(NamedTuple):
+    """Lend these slabs, in any order. One Need is open at a time.
+
+    The router waits for `wave` slabs before it answers, or fewer near the end. With `layer`, they
+    are that layer's experts for `rows` rows, of which the mailbox has a sample.
+    """
+
+    slabs: Sequence[int]
+    account: Account
+    wave: int = 1
+    layer: int | None = None
+    rows: int = 0
+
+
+class Expect(NamedTuple):
+    """These trunk slabs will be needed, in this order. It replaces the last Expect."""
+
+    slabs: Sequence[int]
+    account: Account
+
+
+class Release(NamedTuple):
+    slabs: Sequence[int]
+
+
+class Count(NamedTuple):
+    """Answered by Counters."""
+
+
+# Router -> compute
+
+
+class Lent(NamedTuple):
+    """A slab in a slot. A `pinned` one stays there for good and is never released.
+
+    An expert with a `frame` is to be kept in that place on the GPU. If it is there already, its
+    slot is -1, and there is nothing to release.
+    """
+
+    slab: int
+    slot: int
+    offsets: tuple[int, ...]  # of each window, from the start of the slot
+    pinned: bool
+    frame: int = -1
+
+
+class Ready(NamedTuple):
+    slabs: Sequence[Lent]
+
+
+class Counters(NamedTuple):
+    """Totals since the start, by dotted name, and each drive's state now."""
+
+    totals: Mapping[str, float]
+    direct: Sequence[bool]

@@ -1,0 +1,102 @@
+"""The ring: one shared-memory object that drives write into and kernels read from.
+
+    | slot 0 | slot 1 | ... | slot n-1 | mailbox |        each aligned to 16 KiB
+
+The router's scheduler owns the slot table. A slot goes
+
+    free -> being read (a reader writes) -> lent (compute reads) -> cached, or free
+
+and changes hands only by a message on a socket. That kernel call orders the payload before the
+hand-over on any CPU; nothing in the ring is a flag. A read owns its slot until it returns, even
+when nobody wants it any more.
+
+The mailbox carries hidden states from compute to the predictor. It has no owner, since a torn
+state can only spoil a guess.
+
+The object has no name: it is unlinked at once and passed on by descriptor, so a crash leaks
+nothing.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+import posix_ipc
+
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size, page_ceil
+
+
+class RingSpec(NamedTuple):
+    """What a process needs to map the ring. macOS rounds sizes, so fstat cannot give them."""
+
+    fd: int
+    slots: int
+    slot_bytes: int
+    mailbox_bytes: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes + self.mailbox_bytes
+
+
+class Ring:
+    """One process's mapping of the ring."""
+
+    def __init__(self, spec: RingSpec) -> None:
+        self.slots, self.slot_bytes = spec.slots, spec.slot_bytes
+        self.memory = memoryview(mmap.mmap(spec.fd, spec.nbytes))
+        self.mailbox = self.memory[spec.slots * spec.slot_bytes :]
+
+    def slot(self, index: int) -> memoryview:
+        return self.memory[index * self.slot_bytes : (index + 1) * self.slot_bytes]
+
+
+def create_ring(
+    slots: int, slot_bytes: int, mailbox_bytes: int = 0, fd: int | None = None
+) -> RingSpec:
+    """Size `fd`, or a new object: macOS allows that once. The caller closes the descriptor."""
+    spec = RingSpec(
+        shared_memory() if fd is None else fd, slots, slot_bytes, page_ceil(mailbox_bytes)
+    )
+    try:
+        os.ftruncate(spec.fd, spec.nbytes)
+    except OSError as error:
+        if fd is None:
+            os.close(spec.fd)
+        raise InputError(
+            f"cannot make a ring of {format_size(spec.nbytes)} in shared memory "
+            f"({error.strerror}): lower --cache or --memory"
+        ) from None
+    return spec
+
+
+def free_ring(fd: int) -> None:
+    """Give its memory back now, and close `fd`. Every process that maps it must have been killed.
+
+    Otherwise the last of them would free it as it exits, which for a large ring takes seconds, and
+    the next engine would plan with less. macOS refuses a second size, so there it is just closed.
+    """
+    with suppress(OSError):
+        os.ftruncate(fd, 0)
+    os.close(fd)
+
+
+def shared_memory() -> int:
+    """An empty, nameless object, which a child can inherit before its size is known."""
+    try:
+        if sys.platform == "linux":
+            # The same kind of object as shm_open's, but outside the quota of /dev/shm. That quota
+            # is 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
+            return os.memfd_create("deltafin-pipe-ring")
+        # macOS allows 31 bytes of name.
+        memory = posix_ipc.SharedMemory(f"/dfp-{secrets.token_hex(8)}", posix_ipc.O_CREX)
+        memory.unlink()
+        return int(memory.fd)
+    except (OSError, posix_ipc.Error) as error:
+        raise InputError(
+            f"cannot make shared memory ({error}): run outside the sandbox that forbids it"
+        ) from None

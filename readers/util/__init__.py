@@ -1,0 +1,1 @@
+"""Helpers that every process uses: errors, logs, units, text files and safe writes."""

@@ -1,0 +1,40 @@
+"""The one place where files that people write or edit become text."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+
+
+def decode_text(data: bytes, origin: str) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark. Line ends become newlines."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{origin} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's small JSON files."""
+    try:
+        value = json.loads(read_text(path))
+    except InputError as error:
+        raise ModelError(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}): download it again") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} does not hold a JSON object: download it again")
+    return value

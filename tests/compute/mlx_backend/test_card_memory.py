@@ -1,0 +1,99 @@
+"""A CUDA card as a second pool of memory, and as a second kind of place in the cache."""
+
+import random
+
+import pytest
+
+from deltafin_pipe import InputError
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.planning.memory import Workload, plan_memory
+from deltafin_pipe.router.cache import ExpertCache
+from deltafin_pipe.tools.synth.presets import k3_config
+
+GB = 10**9
+SHORT = Workload(context=1024)
+
+
+@pytest.fixture(scope="module")
+def k3():
+    return load_family(k3_config("k3"))
+
+
+def card(size):
+    return Hardware("mlx", "bfloat16", "cuda", size)
+
+
+def test_neither_pool_is_exceeded_and_every_matrix_has_one_home(k3):
+    rng, layout, planned = random.Random(0), k3.layout, 0
+    matrices = [weight for weight in layout.trunk.values() if weight.role == "matrix"]
+    for _ in range(60):
+        size, budget = rng.randrange(4 * GB, 190 * GB), rng.randrange(2 * GB, 250 * GB)
+        work = Workload(context=rng.choice([300, 9000]), cache=rng.choice([None, 0, 30 * GB]))
+        try:
+            plan = plan_memory(k3, card(size), budget, work)
+        except InputError:
+            continue
+        planned += 1
+        assert sum(plan.parts.values()) <= budget
+        assert sum(plan.card.values()) - plan.card["budget"] <= size
+        parked = sum(w.form.nbytes for w in matrices if layout.tiles(w.name)[0] in plan.parked)
+        homes = plan.card["trunk"] + parked + plan.streamed_bytes
+        assert homes == sum(weight.form.nbytes for weight in matrices)
+        assert not (plan.streamed and plan.frames)
+        assert not (plan.streamed_bytes and plan.cache_slots)
+        if work.cache is not None:
+            assert (plan.frames + plan.cache_slots) * layout.slot_bytes <= work.cache
+    assert planned > 40
+
+
+def test_a_large_card_holds_the_trunk_and_the_first_of_the_cache(k3):
+    plan = plan_memory(k3, card(142 * GB), 100 * GB, Workload(context=1024, cache=40 * GB))
+    assert not plan.streamed
+    assert 20 * GB < plan.card["cache"] < 30 * GB
+    assert plan.card["cache"] + plan.parts["cache"] == pytest.approx(40 * GB, rel=1e-3)
+
+
+def test_a_small_card_leaves_the_trunk_to_the_host_and_then_to_the_drives(k3):
+    roomy, tight = (plan_memory(k3, card(23 * GB), size * GB, SHORT) for size in (180, 60))
+    assert roomy.streamed == tight.streamed
+    assert roomy.streamed_bytes == 0 < roomy.cache_slots
+    assert 40 * GB < tight.streamed_bytes < 55 * GB
+
+
+def test_a_refusal_names_the_pool(k3):
+    with pytest.raises(InputError, match=r"the GPU has room for .* --backend native"):
+        plan_memory(k3, card(3 * GB), 100 * GB, SHORT)
+    with pytest.raises(InputError, match=r"beside the GPU's, .* raise --memory"):
+        plan_memory(k3, card(100 * GB), 2 * GB, SHORT)
+
+
+def hits(slots, frames):
+    """On one layer whose tokens favour some experts. Each frame's contents are checked."""
+    rng, cache, contents, count = random.Random(1), ExpertCache(slots, 1, 64, frames), {}, 0
+    for _ in range(600):
+        chosen = list({int(64 * rng.random() ** 3) for _ in range(6)})
+        cache.count_uses(chosen)
+        missed = []
+        for slab in chosen:
+            if framed := cache.frame(slab):
+                assert contents[framed[0]] == slab
+            elif cache.take(slab):
+                cache.offer(slab, "slot")
+            else:
+                missed.append(slab)
+        count += len(chosen) - len(missed)
+        for slab in missed:
+            if (frame := cache.give_frame(slab)) >= 0:
+                contents[frame] = slab
+            else:
+                cache.offer(slab, "slot")
+        assert sum(slab in cache for slab in range(64)) == len(cache) + len(contents)
+    assert sorted(contents) == list(range(frames))
+    return count
+
+
+def test_frames_and_slots_hit_as_one_cache_of_their_summed_size():
+    assert hits(12, 8) == pytest.approx(hits(20, 0), rel=0.01)
+    assert hits(0, 20) == pytest.approx(hits(20, 0), rel=0.01)
+    assert hits(12, 8) > 1.1 * hits(12, 0)

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.trace import Tracer, begin_trace, end_trace
+from deltafin_pipe.tools.bench import memory
+from deltafin_pipe.tools.bench.arms import Arm, run_arms, run_job
+from deltafin_pipe.tools.bench.jobs import EngineJob, LlamaJob
+from deltafin_pipe.tools.bench.log import Log, read_log
+from deltafin_pipe.tools.bench.profile import profile
+from deltafin_pipe.tools.bench.requests import expert_uses
+from deltafin_pipe.tools.bench.results import Results
+from support.checkpoints import make_granite
+from support.oracle import reference_greedy
+
+
+def test_a_run_with_other_logits_does_not_count_and_a_failure_stops_only_its_arm(granite, tmp_path):
+    model = shutil.copytree(granite, tmp_path / "model")
+    job = EngineJob(model=str(model), prompts=[[5, 6, 7]], new=2)
+    arms = [
+        Arm("sound", job),
+        Arm("absent", EngineJob(model=str(tmp_path / "absent"), prompts=[[5]], new=2)),
+        Arm("changed", job, before=lambda: make_granite(model, seed=1)),
+    ]
+    run_arms(arms, 1, Log(tmp_path / "log", {str(tmp_path): "HERE"}))
+    results = Results(read_log(tmp_path / "log"))
+    assert [len(arm.runs) for arm in results] == [1, 0, 0]
+    absent, changed = results.problems()
+    assert absent.startswith("absent: HERE/absent is not a folder")
+    assert changed.startswith("changed: the logits of 1 of its runs differ")
+
+
+def test_floors_come_from_the_other_arms_medians():
+    def arm(name, readers=None, in_memory=None):
+        floors = {"readers": readers, "in_memory": in_memory}
+        return {"type": "arm", "name": name, "job": {}, "facts": {}, **floors}
+
+    def run(name, **figures):
+        return {"type": "run", "arm": name, "logits": None, **figures}
+
+    results = Results(
+        [
+            *(arm("disk"), arm("warm"), arm("fits", "disk", "warm"), arm("large", "disk")),
+            *(run("disk", prefill_rate=rate) for rate in (10, 500, 20)),
+            run("warm", ttft_s=3),
+            *(run(name, prefill_useful_bytes=100, prefill_busy_s=7) for name in ("fits", "large")),
+        ]
+    )
+    assert results["disk"].spread("prefill_rate") == (20, 10, 500)
+    assert results.floors(results["fits"], "prefill") == (5, 3, True)
+    assert results.floors(results["large"], "prefill").larger == 7
+
+
+def test_routes_imply_each_expert_once_a_pass():
+    routes = np.array([[[0, 1], [1, 2], [0, 1]], [[3, 4], [3, 4], [3, 4]]])
+    assert [expert_uses(routes, rows) for rows in (1, 2, 3)] == [12, 9, 5]
+
+
+def test_an_operation_is_not_charged_for_the_waits_inside_it(tmp_path):
+    begin_trace(trace := tmp_path / "trace")
+    tracer = Tracer(trace, "compute")
+    tracer.span("wait", "wait", 2, 5)
+    tracer.span("kernel", "experts", 1, 7)
+    tracer.span("read", "read", 0, 9)
+    tracer.span("kernel", "linear", 7, 8)
+    tracer.span("kernel", "linear", 11, 13)
+    end_trace(trace)
+    assert profile(trace, {"first": (0, 10), "second": (10, 14)}) == {
+        "first": {"experts": 3, "wait": 3, "linear": 1, "other": 3},
+        "second": {"linear": 2, "other": 2},
+    }
+
+
+def test_held_memory_stops_at_what_must_be_left(monkeypatch):
+    readings = iter(range(4_250_000_000, 0, -70_000_000))
+    monkeypatch.setattr(memory, "available_memory", lambda: next(readings))
+    with memory.hold_memory(4_000_000_000):
+        pass
+    assert next(readings) == 3_900_000_000  # two blocks, and the third was refused
+    with pytest.raises(InputError, match=r"at least 4\.00 GB"), memory.hold_memory(3_999_999_999):
+        pass
+
+
+def test_a_log_that_was_cut_short_still_reads(tmp_path):
+    (tmp_path / "log").write_text(json.dumps({"type": "machine"}) + '\n{"type": "ru')
+    assert read_log(tmp_path / "log") == [{"type": "machine"}]
+
+
+def test_llama_cpp_gives_the_models_tokens_from_our_gguf(granite, tmp_path):
+    pytest.importorskip("gguf")
+    pytest.importorskip("llama_cpp")
+    from deltafin_pipe.tools.bench.peers.gguf_file import write_gguf
+
+    write_gguf(granite, tmp_path / "model.gguf")
+    prompt = list(range(40, 60))
+    job = LlamaJob(gguf=str(tmp_path / "model.gguf"), prompt=prompt, new=6, threads=1, warm=True)
+    assert run_job(job)["ids"] == reference_greedy(granite, prompt, 6)

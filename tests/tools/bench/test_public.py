@@ -1,0 +1,78 @@
+"""k3-public-bench, at the size of the tests' checkpoints."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.oracle import reference_logits
+
+ROOT = Path(__file__).parents[3]
+SUITE = ROOT / "k3-public-bench"
+PAGES = ("PREFILL.md", "DECODE.md", "SCALING.md")
+
+pytest.importorskip("matplotlib")
+
+
+def run_py(*args):
+    command = [sys.executable, SUITE / "run.py", *args]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+
+
+@pytest.fixture
+def toy(granite, tmp_path):
+    (tmp_path / "memory").mkdir()
+    return (
+        *("--config", Path(__file__).with_name("toy.toml"), "--set", f"models.granite={granite}"),
+        *("--work", tmp_path / "work", "--memory-folder", tmp_path / "memory"),
+        *("--logs", tmp_path / "logs", "--results", tmp_path),
+    )
+
+
+def test_a_named_experiment_is_logged_and_reported_though_another_fails(toy, tmp_path):
+    done = run_py("replay", "k3-rows", *toy)
+    assert done.returncode == 1
+    assert done.stderr.strip().endswith("give one with --routes FILE")
+    assert str(tmp_path) not in (tmp_path / "logs/k3-rows.jsonl").read_text()
+    page = (tmp_path / "PREFILL.md").read_text()
+    for said in ("Synthetic weights", "**reduced widths**", "not measured", "- `cold`"):
+        assert said in page
+    assert (tmp_path / "charts/prefill-k3-rows.svg").exists()
+    assert not list((tmp_path / "memory").iterdir())
+
+
+@pytest.mark.parametrize("change", ["ladder.limit=3", "decode.new=many"])
+def test_a_bad_setting_is_refused(change):
+    done = run_py("--list", "--set", change)
+    assert done.returncode == 1
+    assert done.stderr.startswith(change.partition("=")[0])
+
+
+def test_the_published_pages_are_what_the_logs_give(tmp_path):
+    assert run_py("--report", "--results", tmp_path).returncode == 0
+    for page in PAGES:
+        assert (tmp_path / page).read_text() == (ROOT / "results" / page).read_text()
+
+
+def test_widened_experts_give_the_same_logits(granite, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SUITE)
+    from suite.widen import write_widened
+
+    write_widened(granite, wide := tmp_path / "wide", 4)
+    sizes = [(folder / "model.safetensors").stat().st_size for folder in (granite, wide)]
+    assert sizes[1] > 3 * sizes[0]
+    logits = [reference_logits(folder, range(20)) for folder in (granite, wide)]
+    np.testing.assert_allclose(*logits, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="cold starts need Linux")
+def test_every_experiment_of_record_runs(toy, tmp_path):
+    pytest.importorskip("llama_cpp")
+    done = run_py(*toy)
+    assert done.returncode == 0, done.stderr
+    text = "".join((tmp_path / page).read_text() for page in PAGES)
+    assert "## Not run" not in text
+    assert "not measured" not in text
