@@ -5,8 +5,8 @@ from pathlib import Path
 
 from deltafin_pipe.cluster.control import Control
 from deltafin_pipe.cluster.hosts import Membership
+from deltafin_pipe.cluster.identity import require_one_model
 from deltafin_pipe.cluster.shares import is_settled, share_out
-from deltafin_pipe.engine.agreement import require_one_model
 from deltafin_pipe.readers.store.manifest import Plan
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.stores.planning import capacity

@@ -5,16 +5,16 @@ from itertools import cycle
 
 import msgspec
 
-from deltafin_pipe.checkpoint.identity import difference, identify
+from deltafin_pipe.checkpoint.identity import identify
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.cluster.control import Control
+from deltafin_pipe.cluster.identity import require_one_model
 from deltafin_pipe.cluster.shares import is_settled, share_out
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.engine.settings import Settings
 from deltafin_pipe.planning.memory import MemoryPlan, Workload
 from deltafin_pipe.planning.readers_alone import readers_alone
-from deltafin_pipe.readers.store.manifest import Identity
-from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.errors import InputError
 
 _MEASURE_S = 0.4
 
@@ -23,16 +23,6 @@ class _Offer(msgspec.Struct):
     backend: str
     settings: dict[str, str | int | None]  # by option; None leaves it to rank 0
     work: Workload
-
-
-def require_one_model(control: Control, ours: Identity) -> None:
-    first, *others = control.gather(ours, Identity)
-    for rank, theirs in enumerate(others, 1):
-        if cause := difference(theirs, first):
-            raise ModelError(
-                f"{control.members.name(rank)} has another model than rank 0 ({cause}): give "
-                "all the same model and revision"
-            )
 
 
 def agree_on_owners(control: Control, model: Model) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
 
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.planning.readers_alone import Reading, readers_alone
@@ -13,7 +14,6 @@ from deltafin_pipe.readers.direct import drop_cached
 from deltafin_pipe.readers.layout import Layout, Window
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.util.units import page_floor
-from deltafin_pipe.tools.tuning.sweep import Setting
 
 _MOST_EXPERTS = 8192  # to draw from: far more than any drive caches, and quick to evict
 
@@ -62,6 +62,11 @@ class _Subject:
                 with suppress(OSError):
                     os.fsync(file.fileno())  # dirty pages cannot be dropped
                 drop_cached(file.fileno())
+
+
+class Setting(NamedTuple):
+    readers: int
+    read_size: int | None  # None leaves reads whole
 
 
 class Meter:

@@ -5,10 +5,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from deltafin_pipe.planning.meter import Setting
 from deltafin_pipe.planning.tuning_file import Tuned, format_read_size
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.units import format_size
-from deltafin_pipe.tools.tuning.sweep import Rates, Setting, Swept
+from deltafin_pipe.tools.tuning.sweep import Rates, Swept
 
 
 def to_save(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[Path, Tuned]:

@@ -4,18 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from deltafin_pipe.planning.meter import Setting
 from deltafin_pipe.planning.readers_alone import Reading
 from deltafin_pipe.readers.drives import Drive
 
 TOLERANCE = 0.03  # within this of the best, the cheaper setting wins
 _CONTENDER = 0.8  # of the best; slower settings are not measured again
-
-
-class Setting(NamedTuple):
-    readers: int
-    read_size: int | None  # None leaves reads whole
 
 
 class Measurer(Protocol):
