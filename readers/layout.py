@@ -18,7 +18,11 @@ from deltafin_pipe.readers.util.units import PAGE, page_ceil
 
 
 class Weight(NamedTuple):
-    """One trunk parameter. Vectors stay in memory, matrices may stream, a table is read by row."""
+    """One trunk parameter. Vectors stay in memory, matrices may stream, a table is read by row.
+
+    Consecutive matrices that take the same input share a `group`, and are applied as one product
+    whose outputs lie side by side. Their encodings may differ.
+    """
 
     name: str
     role: Literal["vector", "matrix", "table"]
@@ -26,6 +30,7 @@ class Weight(NamedTuple):
     tensors: tuple[Tensor, ...]  # one for each plane
     layer: int | None  # None outside the layers
     sensitive: bool = False  # stays exact in the int8 trunk
+    group: str | None = None
 
 
 class Run(NamedTuple):
