@@ -1,0 +1,47 @@
+"""How long one of K3's layers takes on this machine. `doctor` measures it, and `plan` reads it."""
+
+import platform
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.readers.util.durable import write_atomically
+from deltafin_pipe.readers.util.home import home
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class LayerTime(msgspec.Struct, frozen=True):
+    """One layer at K3's true widths, with all its weights in memory, so no time is reading.
+
+    `bandwidth` and `flops` are the two times as rates, which carry over to other shapes.
+    """
+
+    decode_s: _Positive  # for one row
+    prefill_s: _Positive  # for `rows` rows
+    rows: int
+    bandwidth: _Positive  # the bytes of weights that a decode step uses, as published, a second
+    flops: _Positive  # of the prefill's matrix products
+    version: Literal[1] = 1
+
+
+def load(hardware: Hardware, packed: bool = False) -> LayerTime | None:
+    """With a `packed` trunk or a plain one. None if `doctor` has not measured that here."""
+    try:
+        return msgspec.json.decode(_path(hardware, packed).read_bytes(), type=LayerTime)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def save(hardware: Hardware, packed: bool, measured: LayerTime) -> None:
+    write_atomically(_path(hardware, packed), msgspec.json.encode(measured), shared=True)
+
+
+def _path(hardware: Hardware, packed: bool) -> Path:
+    # Machines may share a home folder. A Mac's host name changes with its network, so is left out.
+    machine = f"{platform.machine()} {'' if platform.system() == 'Darwin' else platform.node()}"
+    name = f"{hardware.backend}-{hardware.device}-{hardware.dtype}{'-packed' if packed else ''}"
+    return home() / "layer-time" / xxh3_64_hexdigest(machine.encode()) / f"{name}.json"
