@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Array, Backend, Ids
+from deltafin_pipe.compute.backends.base import Backend, Ids
 from deltafin_pipe.compute.experts import StreamingExperts
-from deltafin_pipe.compute.families.base import Family, Pass, Segment, State
+from deltafin_pipe.compute.families.base import Family, Pass, Segment
+from deltafin_pipe.compute.layers.state import Fork, State
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.ipc.messages import Account
@@ -34,22 +35,6 @@ class Feed(NamedTuple):
     fork: int = 0  # also wanted: the state after this many of `ids`
 
 
-class _Inherited(dict[str, Array]):
-    def __init__(self, source: dict[str, Array]) -> None:
-        self._source = source
-
-    def get(self, name: str, default: Array = None, /) -> Array:
-        return self._source[name] * 1.0  # a copy, because a backend may overwrite it
-
-
-class _Tail(State):
-    """Goes on, in each layer, from where `head` has just got to. A fork so costs no second pass."""
-
-    def __init__(self, head: State, rows: int) -> None:
-        self.length, self.growing = head.length + rows, head.growing
-        self.fixed = _Inherited(head.fixed)
-
-
 class Forward:
     """One pass. It can be left between layers, and taken up again by calling `layers` anew.
 
@@ -60,13 +45,13 @@ class Forward:
         self._runtime, self.feeds, self.account = runtime, feeds, account
         edges = accumulate((len(feed.ids) for feed in feeds), initial=0)
         self.rows = [slice(*pair) for pair in pairwise(edges)]
-        self.forks: dict[int, State] = {}  # by feed; whole after `finish`, until the next pass
+        self.forks: dict[int, Fork] = {}  # by feed; whole after `finish`, until the next pass
         segments = []
         for place, (feed, rows) in enumerate(zip(feeds, self.rows, strict=True)):
             middle = rows.start + feed.fork if feed.fork else rows.stop
             segments.append(Segment(feed.state, slice(rows.start, middle)))
             if feed.fork:
-                self.forks[place] = _Tail(feed.state, feed.fork)
+                self.forks[place] = Fork(feed.state, feed.fork)
                 segments.append(Segment(self.forks[place], slice(middle, rows.stop)))
         self._pass = Pass(runtime.ops, runtime.trunk, runtime.experts, segments)
         self.routes: list[Ids] = []  # [T, K] for each layer with experts
@@ -78,7 +63,7 @@ class Forward:
     @property
     def nbytes(self) -> int:
         """What it holds between layers, beside the feeds' states."""
-        forked = [array for fork in self.forks.values() for array in fork.fixed.values()]
+        forked = [array for fork in self.forks.values() for array in fork.recurrent_arrays.values()]
         return sum(array.nbytes for array in (*self._hidden, *self.routes, *forked))
 
     def layers(self) -> Iterator[int]:
@@ -94,12 +79,11 @@ class Forward:
     def finish(self) -> list[Floats]:
         """Each feed's logits."""
         family, ops = self._runtime.family, self._runtime.ops
-        for place, fork in self.forks.items():
-            state = self.feeds[place].state
-            state.fixed, fork.fixed = dict(fork.fixed), state.fixed
+        for fork in self.forks.values():
+            fork.swap()
         wanted: list[int] = []
         for feed, rows in zip(self.feeds, self.rows, strict=True):
-            feed.state.length += len(feed.ids)
+            feed.state.end_pass(len(feed.ids))
             wanted += range(rows.stop - feed.logits, rows.stop)
         logits = np.empty((0, family.vocab_size), np.float32)
         if wanted:

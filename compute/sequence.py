@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Ids
-from deltafin_pipe.compute.families.base import State
 from deltafin_pipe.compute.forward import Feed
+from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.compute.messages import Choice, Recording, Submit, Token
 from deltafin_pipe.compute.sampling import Sampler, log_probabilities
 from deltafin_pipe.readers.ipc.messages import Counters
@@ -47,7 +47,7 @@ class Sequence:
 
     @property
     def state_bytes(self) -> int:
-        return sum(a.nbytes for a in (*self.state.growing.values(), *self.state.fixed.values()))
+        return self.state.nbytes
 
     def replay(self, seed: int | None, choices: list[Choice]) -> list[Token]:
         """Take over what an earlier run of the same request had generated."""

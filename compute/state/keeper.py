@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass
 from xxhash import xxh3_128_hexdigest
 
 from deltafin_pipe.compute.backends.base import Backend
-from deltafin_pipe.compute.families.base import State
+from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.compute.messages import Keeping, Submit, Token
 from deltafin_pipe.compute.sequence import Sequence
 from deltafin_pipe.compute.state.files import Answer
@@ -101,7 +101,7 @@ class Keeper:
         if not (trail := self._trails.get(sequence)):
             return
         state = sequence.state
-        if state.length and not sequence.error and (whole or not state.fixed):
+        if state.length and not sequence.error and (whole or state.rewindable):
             self._keep(sequence, state, lasting=not sequence.prefilling)
         if self._folder and not sequence.unanswered and not sequence.prefilling:
             self._folder.remove_answer(trail.answer)
@@ -118,7 +118,7 @@ class Keeper:
         in_folder: bool = True,
     ) -> None:
         trail, tokens = self._trails[sequence], as_tokens(sequence.tokens[: state.length])
-        label = Label(tokens, not state.fixed, logits is not None)
+        label = Label(tokens, state.rewindable, logits is not None)
         folder = self._folder if in_folder else None
         cache, write = in_memory and self.prefix_cache.wants(label), folder and folder.wants(label)
         snapshot = capture(self._ops, state, tokens, logits) if cache or write else None

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltafin_pipe.compute.backends.base import Array, Backend
-from deltafin_pipe.compute.families.base import State
+from deltafin_pipe.compute.layers.state import Key, KVCache, State
 from deltafin_pipe.readers.tensors import Floats
 
 Tokens = NDArray[np.int32]
@@ -66,11 +66,22 @@ class Snapshot(NamedTuple):
 
     def restore(self, ops: Backend, length: int) -> State:
         """A state of its own, for as many tokens as `Label.reach` allows."""
-        state = State()
-        state.length = length
-        state.growing = {name: _unpack(ops, rows[:length]) for name, rows in self.growing.items()}
-        state.fixed = {name: _unpack(ops, values) for name, values in self.fixed.items()}
+        state = State(length, _Restored(ops, self.fixed) if self.fixed else None)
+        for name, rows in self.growing.items():
+            state.caches[name] = KVCache(_unpack(ops, rows[:length]), length)
         return state
+
+
+class _Restored(NamedTuple):
+    """A snapshot's recurrent arrays, each unpacked when its layer first needs it."""
+
+    ops: Backend
+    fixed: dict[str, Packed]
+
+    def __call__(self, key: Key) -> Array:
+        if isinstance(key, str):
+            return _unpack(self.ops, self.fixed[key])
+        return _unpack(self.ops, np.concatenate([self.fixed[name] for name in key], -1))
 
 
 class _NotFiniteError(Exception):
@@ -80,11 +91,22 @@ class _NotFiniteError(Exception):
 def capture(ops: Backend, state: State, tokens: Tokens, logits: Floats | None) -> Snapshot | None:
     """None if the state is not finite: a bad read must not spoil later requests too."""
     try:
-        growing = {name: _pack(ops, rows[: state.length]) for name, rows in state.growing.items()}
-        fixed = {name: _pack(ops, values) for name, values in state.fixed.items()}
+        growing = {name: _pack(ops, c.buffer[: state.length]) for name, c in state.caches.items()}
+        fixed = _pack_recurrent(ops, state)
     except _NotFiniteError:
         return None
     return Snapshot(tokens, growing, fixed, None if logits is None else logits.copy())
+
+
+def _pack_recurrent(ops: Backend, state: State) -> dict[str, Packed]:
+    if isinstance(state.restored, _Restored):
+        return state.restored.fixed
+    fixed = {}
+    for key, array in state.recurrent_arrays.items():
+        names = (key,) if isinstance(key, str) else key
+        slices = np.split(_pack(ops, array), len(names), -1)
+        fixed |= dict(zip(names, map(np.ascontiguousarray, slices), strict=True))
+    return fixed
 
 
 def _pack(ops: Backend, array: Array) -> Packed:

@@ -1,0 +1,179 @@
+"""What one sequence carries from pass to pass: a KV cache or a recurrent state for each layer.
+
+Layers see only `length`, `kv_cache` and `recurrent`. The rest is for whoever runs the passes.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import NamedTuple
+
+from deltafin_pipe.compute.backends.base import Array, Backend
+
+Key = str | tuple[str, ...]
+"""The name under which an array is saved, or the names of its equal column slices."""
+Arrays = dict[Key, Array]
+Inputs = tuple[Array, ...]
+"""Arrays with one row a token."""
+Step = Callable[[Inputs, Arrays], tuple[Array, Arrays]]
+"""A recurrence: gives its output and the new arrays, and may overwrite the old ones.
+
+It reads the old ones with `arrays.get(key)`, which is None before the first token. It may be
+called again after its pass, so it must use no trunk matrix: those can stream.
+"""
+Source = Callable[[Key], Array | None]
+"""Gives a private copy of the array that a recurrence starts from, or None for zeros."""
+
+
+class KVCache:
+    """A row for each position. The buffer has spare rows beyond the `used` ones."""
+
+    def __init__(self, buffer: Array = None, used: int = 0) -> None:
+        self.buffer, self.used = buffer, used
+
+    def extend(self, ops: Backend, rows: Array) -> Array:
+        """Add this pass's rows, and return all rows in use."""
+        self.buffer = ops.append(self.buffer, self.used, rows)
+        self.used += rows.shape[0]
+        return self.buffer[: self.used]
+
+
+class _Fetched(Arrays):
+    """Arrays that are fetched when the step asks for them, because only it knows their keys."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def get(self, key: Key, default: Array = None, /) -> Array:
+        if key in self:
+            return self[key]
+        return default if (array := self._source(key)) is None else array
+
+
+class _Block(NamedTuple):
+    """What it takes to run the first rows of a pass again."""
+
+    before: Source
+    step: Step
+    inputs: Inputs
+
+
+class Recurrent:
+    """Arrays that summarise all positions, so that rows cannot simply be dropped from them."""
+
+    def __init__(self, start: Source | None, tentative: bool) -> None:
+        self.arrays: Arrays = {}
+        self.tentative = tentative
+        self._start = start
+        self._block: _Block | None = None
+
+    def advance(self, step: Step, inputs: Inputs) -> Array:
+        source, self._start = self._start, None
+        if self.tentative:
+            source = source or partial(_copy_of, self.arrays)
+            self._block = _Block(source, step, inputs)
+        output, self.arrays = step(inputs, _Fetched(source) if source else self.arrays)
+        return output
+
+    def settle(self, rows: int | None) -> None:
+        """Keep only that many rows of a tentative pass, or with None all of them."""
+        block, self._block, self.tentative = self._block, None, False
+        if block and rows is not None:
+            self.arrays = {}  # freed before their replacements are made
+            inputs = tuple(array[:rows] for array in block.inputs)
+            _, self.arrays = block.step(inputs, _Fetched(block.before))
+
+
+class State:
+    """`length` counts the positions before the current pass. Between passes, the state is whole."""
+
+    def __init__(self, length: int = 0, restored: Source | None = None) -> None:
+        self.length = length
+        self.caches: dict[str, KVCache] = {}
+        self.recurrences: dict[str, Recurrent] = {}
+        self.restored = restored  # stands for the recurrent arrays until the first pass has ended
+        self._tentative_from: int | None = None
+
+    def kv_cache(self, name: str) -> KVCache:
+        if name not in self.caches:
+            self.caches[name] = KVCache()
+        return self.caches[name]
+
+    def recurrent(self, name: str) -> Recurrent:
+        if name not in self.recurrences:
+            self.recurrences[name] = Recurrent(self._start(name), self._tentative_from is not None)
+        return self.recurrences[name]
+
+    def _start(self, name: str) -> Source | None:
+        return self.restored
+
+    def extend(self, ops: Backend, name: str, rows: Array) -> Array:
+        return self.kv_cache(name).extend(ops, rows)
+
+    @property
+    def fixed(self) -> Arrays:
+        layer = self.recurrent("")
+        if layer._start:
+            layer.arrays, layer._start = _Fetched(layer._start), None
+        return layer.arrays
+
+    @property
+    def rewindable(self) -> bool:
+        """Whether its first positions are the state of a shorter sequence."""
+        return not self.recurrences and self.restored is None
+
+    @property
+    def recurrent_arrays(self) -> Arrays:
+        return {key: a for layer in self.recurrences.values() for key, a in layer.arrays.items()}
+
+    @property
+    def nbytes(self) -> int:
+        buffers = [cache.buffer for cache in self.caches.values()]
+        return sum(array.nbytes for array in (*buffers, *self.recurrent_arrays.values()))
+
+    def end_pass(self, rows: int) -> None:
+        self.length += rows
+        self.restored = None
+
+    def begin_tentative(self) -> None:
+        """Make the next pass one that `settle` can roll back.
+
+        That costs one copy of the recurrent arrays, however many rows the pass has.
+        """
+        self._tentative_from = self.length
+        for layer in self.recurrences.values():
+            layer.tentative = True
+
+    def settle(self, rows: int) -> None:
+        """After a tentative pass: keep its first `rows` rows, at least one, and drop the rest."""
+        if self._tentative_from is None:
+            return
+        length, self._tentative_from = self._tentative_from + rows, None
+        for layer in self.recurrences.values():
+            layer.settle(rows if length < self.length else None)
+        for cache in self.caches.values():
+            cache.used = length
+        self.length = length
+
+
+class Fork(State):
+    """The later rows of a sequence's pass, which go on in each layer from the earlier ones.
+
+    The recurrent state between the two can so be kept, at no cost of a second pass.
+    """
+
+    def __init__(self, head: State, rows: int) -> None:
+        super().__init__(head.length + rows)
+        self._head, self.caches = head, head.caches
+
+    def _start(self, name: str) -> Source:
+        head = self._head.recurrent(name)
+        return lambda key: _copy_of(head.arrays, key)
+
+    def swap(self) -> None:
+        """After the pass: the sequence takes the final state, and this keeps that at the fork."""
+        self._head.recurrences, self.recurrences = self.recurrences, self._head.recurrences
+
+
+def _copy_of(arrays: Arrays, key: Key) -> Array | None:
+    return copy(arrays.get(key))
