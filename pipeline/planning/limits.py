@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+_INHERITED_LIMIT = "hierarchical_memory_limit"
+
 
 def available_memory(root: Path = Path("/")) -> int:
     """What can be taken without paging, within every container limit above us."""
@@ -16,9 +18,12 @@ def available_memory(root: Path = Path("/")) -> int:
         room = [max(room[0], psutil.virtual_memory().total * 7 // 8 - _wired())]
     for group in _control_groups(root, "memory"):
         used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            if (limit := _number(group / name)) is not None:
-                room.append(limit - max(0, used - _reclaimable(group)))
+        stats = _memory_stats(group)
+        held = max(0, used - _file_cache(stats))
+        files = "memory.max", "memory.high", "memory.limit_in_bytes"
+        # The last is version 1's only sign of a limit on a group that a container cannot see.
+        ceilings = [*(_number(group / file) for file in files), stats.get(_INHERITED_LIMIT)]
+        room += [ceiling - held for ceiling in ceilings if ceiling is not None]
     return max(0, min(room))
 
 
@@ -28,8 +33,9 @@ def usable_cores(root: Path = Path("/")) -> int:
     if sys.platform == "linux":
         cores.append(len(os.sched_getaffinity(0)))
     for group in _control_groups(root, "cpu"):
-        quota, _, period = _text(group / "cpu.max").partition(" ")
-        if quota.isdecimal() and period.isdecimal():
+        version_1 = f"{_text(group / 'cpu.cfs_quota_us')} {_text(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_text(group / "cpu.max") or version_1).partition(" ")
+        if quota.isdecimal() and period.isdecimal():  # no quota is "max", or -1
             cores.append(-(-int(quota) // int(period)))
     return max(1, min(cores))
 
@@ -44,13 +50,20 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                yield root / "sys/fs/cgroup" / controllers / group
+            # Version 1 mounts "cpu,cpuacct" under either order of names, and links "cpu" to it.
+            for mount in {controllers, controllers and controller}:
+                yield from (root / "sys/fs/cgroup" / mount / group for group in (own, *own.parents))
 
 
-def _reclaimable(group: Path) -> int:
-    stats = dict(line.split()[:2] for line in _text(group / "memory.stat").splitlines())
-    return sum(int(stats.get(key, 0)) for key in ("inactive_file", "active_file"))
+def _memory_stats(group: Path) -> dict[str, int]:
+    lines = map(str.split, _text(group / "memory.stat").splitlines())
+    return {words[0]: int(words[1]) for words in lines}
+
+
+def _file_cache(stats: dict[str, int]) -> int:
+    """What the kernel can reclaim. In version 1, only the totals count the groups below."""
+    kinds = "inactive_file", "active_file"
+    return sum(stats.get(f"total_{kind}", stats.get(kind, 0)) for kind in kinds)
 
 
 def _number(path: Path) -> int | None:
