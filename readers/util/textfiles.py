@@ -1,23 +1,32 @@
 """The one place where files that people write or edit become text."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 
 
 def decode_text(data: bytes, origin: str) -> str:
     """UTF-8, or UTF-16 with its byte-order mark. Line ends become newlines."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{origin} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
+    text = _decode(data, origin, "strict")
     if "\0" in text:
         raise InputError(f"{origin} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def split_lines(data: bytes, origin: str) -> list[bytes]:
+    """Each line in UTF-8. Bytes that are not valid stay as they are, and spoil only their line."""
+    return _decode(data, origin, "surrogateescape").encode(errors="surrogateescape").splitlines()
+
+
+def _decode(data: bytes, origin: str, errors: str) -> str:
+    try:
+        return str(webencodings.decode(data, webencodings.UTF8, errors)[0])
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
