@@ -11,7 +11,7 @@ hand-over on any CPU; nothing in the ring is a flag. A read owns its slot until 
 when nobody wants it any more.
 
 The mailbox carries hidden states from compute to the predictor. It has no owner, since a torn
-state can only spoil a guess.
+state can only spoil a prediction.
 
 The object has no name: it is unlinked at once and passed on by descriptor, so a crash leaks
 nothing.
@@ -23,8 +23,6 @@ import secrets
 import sys
 from contextlib import suppress
 from typing import NamedTuple
-
-import posix_ipc
 
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.units import format_size, page_ceil
@@ -92,11 +90,20 @@ def shared_memory() -> int:
             # The same kind of object as shm_open's, but outside the quota of /dev/shm. That quota
             # is 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
             return os.memfd_create("deltafin-pipe-ring")
-        # macOS allows 31 bytes of name.
-        memory = posix_ipc.SharedMemory(f"/dfp-{secrets.token_hex(8)}", posix_ipc.O_CREX)
-        memory.unlink()
-        return int(memory.fd)
-    except (OSError, posix_ipc.Error) as error:
+        return posix_shared_memory()
+    except OSError as error:
         raise InputError(
             f"cannot make shared memory ({error}): run outside the sandbox that forbids it"
         ) from None
+
+
+def posix_shared_memory() -> int:
+    import posix_ipc  # a dependency only where there is no memfd
+
+    name = f"/dfp-{secrets.token_hex(8)}"  # macOS allows 31 bytes
+    try:
+        memory = posix_ipc.SharedMemory(name, posix_ipc.O_CREX)
+        memory.unlink()
+    except posix_ipc.Error as error:
+        raise OSError(str(error)) from None
+    return int(memory.fd)

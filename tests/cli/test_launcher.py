@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,24 @@ def test_extras_installed_together_are_not_installed_again_alone(launcher):
 def test_the_first_set_up_succeeds(launcher, extras):
     first = subprocess.run([launcher.parent / "scripts/setup", *extras], capture_output=True)
     assert (first.returncode, first.stderr.count(b"\n")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "minors", "chosen"),
+    [(True, (14, 13), 14), (False, (14, 13), 13), (False, (14,), 0)],
+)
+def test_a_mac_with_no_compiler_needs_a_python_that_has_wheels(launcher, compiler, minors, chosen):
+    checkout, tools = launcher.parent, launcher.parent / "tools"
+    (checkout / ".venv").rename(checkout / "made")
+    script(tools / "uname", "echo Darwin")
+    script(tools / "cc", "true" if compiler else "false")
+    for minor in minors:
+        pretend = f"import sys; sys.version_info = (3, {minor})"
+        check = f'[ "$1" != -c ] || exec "{sys.executable}" -c "{pretend}; $2"'
+        script(tools / f"python{minor}", f"{check}\nmv made .venv; echo {minor} >.venv/minor")
+    env = {"PATH": f"{tools}:{os.defpath}", "PYTHON": " ".join(f"python{n}" for n in minors)}
+    done = subprocess.run([launcher], env=env, capture_output=True, text=True)
+    if chosen:
+        assert int((checkout / ".venv/minor").read_text()) == chosen
+    else:
+        assert done.returncode == 1 and done.stderr.endswith("run xcode-select --install\n")
