@@ -20,8 +20,8 @@ from deltafin_pipe.readers.util.units import PAGE, page_ceil
 class Weight(NamedTuple):
     """One trunk parameter. Vectors stay in memory, matrices may stream, a table is read by row.
 
-    Consecutive matrices that take the same input share a `group`, and are applied as one product
-    whose outputs lie side by side. Their encodings may differ.
+    Matrices that take the same input share a `group`, and are applied as one product whose outputs
+    lie side by side. Their encodings may differ.
     """
 
     name: str
@@ -85,8 +85,16 @@ def _room(size: int) -> int:
 
 class Layout:
     def __init__(self, trunk: Sequence[Weight], experts: ExpertLayout) -> None:
-        """`trunk` lists the matrices in the order in which a forward pass uses them."""
+        """A pass uses the matrices in the order of `trunk`, a group in its first member's place.
+
+        Int8 files and the identity of saved state depend on that order, so a released family's
+        must not change.
+        """
         self.trunk = {weight.name: weight for weight in trunk}
+        self.products: dict[str, list[Weight]] = {}  # each group or lone matrix, in order of use
+        for weight in trunk:
+            if weight.role == "matrix":
+                self.products.setdefault(weight.group or weight.name, []).append(weight)
         self.experts = experts
         self.expert_slabs = len(experts.layers) * experts.per_layer
         self._run_sizes = [run.size for run in experts.runs]
