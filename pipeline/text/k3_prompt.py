@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.text.k3_reply import K3ReplyParser
-from deltafin_pipe.text.k3_vocabulary import CLOSE, END, OPEN, SEP
-from deltafin_pipe.text.messages import ChatOptions, Message, PastCall, compact_json
+from deltafin_pipe.text.k3_reply import CLOSE, END, OPEN, SEP, K3ReplyParser
+from deltafin_pipe.text.messages import Message, PastCall, compact_json
+from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.reply import ReplyParser
 from deltafin_pipe.text.vocabulary import Vocabulary
 

@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from deltafin_pipe.text.k3_vocabulary import CLOSE, OPEN, SEP
 from deltafin_pipe.text.messages import ToolCall, compact_json
 from deltafin_pipe.text.reply import Delta, ReplyParser
+
+OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 
 # A tag's name and attributes, or any beginning of them.
 _TAG_SO_FAR = re.compile(r'[\w-]*( [\w-]+="[^"]*")*( [\w-]*(=("[^"]*)?)?)?', re.ASCII)

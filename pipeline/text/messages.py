@@ -1,4 +1,4 @@
-"""OpenAI-shaped messages and options, checked once for every chat format."""
+"""OpenAI-shaped messages, checked once for every chat format."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,18 +10,6 @@ from deltafin_pipe.readers.util.errors import InputError
 Tools = Sequence[Mapping[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatOptions:
-    """What shapes a chat prompt besides its messages. Tools and formats are as in OpenAI's API."""
-
-    thinking: bool = True
-    thinking_effort: str | None = "max"
-    tools: Tools | None = None
-    tool_choice: str | Mapping[str, Any] | None = None
-    response_format: Mapping[str, Any] | None = None
-    add_generation_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +39,7 @@ class Message:
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""
     tools: Tools = ()
+    partial: bool = False  # An assistant's message that the model is to go on with.
 
 
 def checked_text(value: object, field: str) -> str:
@@ -73,55 +62,27 @@ def compact_json(value: object) -> str:
 
 
 def read_messages(messages: object) -> list[Message]:
-    items = _list(messages, "messages")
+    items = checked_list(messages, "messages")
     if not items:
         raise InputError("messages is empty: give at least one message")
     return [_message(item, f"messages[{n}]") for n, item in enumerate(items)]
 
 
-def check_options(options: ChatOptions) -> None:
-    """Checks the options' shape. Whether a model can honour them is up to its format."""
-    for flag in ("thinking", "add_generation_prompt"):
-        if not isinstance(getattr(options, flag), bool):
-            raise InputError(f"{flag} must be true or false")
-    if options.thinking_effort is not None:
-        checked_text(options.thinking_effort, "thinking_effort")
-    _check_tools(options.tools, "tools")
-    choice = options.tool_choice
-    if isinstance(choice, Mapping):
-        name = _function_name(choice, "tool_choice")
-        if all(tool["function"]["name"] != name for tool in options.tools or ()):
-            raise InputError(f"tool_choice names {name!r}, which is not in tools: add it there")
-    elif choice not in (None, "auto", "none", "required"):
-        raise InputError("tool_choice must be 'auto', 'none', 'required' or a function")
-    if options.response_format is not None:
-        _check_response_format(_object(options.response_format, "response_format"))
-
-
-def _check_response_format(wanted: Mapping[str, Any]) -> None:
-    if wanted.get("type") not in ("text", "json_object", "json_schema"):
-        raise InputError("response_format.type must be 'text', 'json_object' or 'json_schema'")
-    if wanted["type"] == "json_schema":
-        field = "response_format.json_schema"
-        schema = _object(wanted.get("json_schema"), field).get("schema")
-        _check_json(_object(schema, f"{field}.schema"), f"{field}.schema")
-
-
 def _message(item: object, field: str) -> Message:
-    message = _object(item, field)
+    message = checked_object(item, field)
     role = message.get("role")
     if role not in _ROLES:
         raise InputError(f"{field}.role must be one of {', '.join(_ROLES)}")
     role = "system" if role == "developer" else str(role)
     if message.get("function_call"):
         raise InputError(f"{field}.function_call is not supported: use tool_calls")
-    for key, owner in (("tool_calls", "assistant"), ("tools", "system")):
+    for key, owner in (("tool_calls", "assistant"), ("partial", "assistant"), ("tools", "system")):
         if message.get(key) and role != owner:
             raise InputError(f"{field}.{key} is allowed only with the role {owner}")
-    _check_tools(message.get("tools"), f"{field}.tools")
+    check_tools(message.get("tools"), f"{field}.tools")
     if "content" not in message and role != "assistant" and not message.get("tools"):
         raise InputError(f"{field}.content is missing: give a string or a list of text parts")
-    calls = _list(message.get("tool_calls") or (), f"{field}.tool_calls")
+    calls = checked_list(message.get("tool_calls") or (), f"{field}.tool_calls")
     is_result = role == "tool"
     return Message(
         field=field,
@@ -132,6 +93,7 @@ def _message(item: object, field: str) -> Message:
         calls=tuple(_call(call, f"{field}.tool_calls[{n}]") for n, call in enumerate(calls)),
         call_id=_first_text(message, field, "tool_call_id", "id") if is_result else "",
         tools=message.get("tools") or (),
+        partial=bool(message.get("partial")),
     )
 
 
@@ -144,7 +106,7 @@ def _parts(content: object, field: str) -> tuple[str, ...]:
         raise InputError(f"{field} must be a string, a list of text parts or null")
     texts = []
     for n, item in enumerate(content):
-        part = _object(item, f"{field}[{n}]")
+        part = checked_object(item, f"{field}[{n}]")
         kind = part.get("type", "text")
         if kind not in ("text", "refusal"):
             raise InputError(f"{field}[{n}].type must be 'text': only text is supported")
@@ -153,8 +115,8 @@ def _parts(content: object, field: str) -> tuple[str, ...]:
 
 
 def _call(item: object, field: str) -> PastCall:
-    call = _object(item, field)
-    name, call_id = _function_name(call, field), _first_text(call, field, "id")
+    call = checked_object(item, field)
+    name, call_id = function_name(call, field), _first_text(call, field, "id")
     field += ".function.arguments"
     arguments, spelling = call["function"].get("arguments"), ""
     if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
@@ -165,38 +127,38 @@ def _call(item: object, field: str) -> PastCall:
             arguments = json.loads(spelling)
         except (ValueError, RecursionError):
             return PastCall(call_id, name, None, spelling)
-    arguments = dict(_object(arguments, field))
-    _check_json(arguments, field)
+    arguments = dict(checked_object(arguments, field))
+    check_json(arguments, field)
     return PastCall(call_id, name, arguments, spelling)
 
 
-def _check_tools(tools: object, field: str) -> None:
+def check_tools(tools: object, field: str) -> None:
     if tools is not None:
-        for n, tool in enumerate(_list(tools, field)):
-            _function_name(_object(tool, f"{field}[{n}]"), f"{field}[{n}]")
-        _check_json(tools, field)
+        for n, tool in enumerate(checked_list(tools, field)):
+            function_name(checked_object(tool, f"{field}[{n}]"), f"{field}[{n}]")
+        check_json(tools, field)
 
 
-def _function_name(holder: Mapping[str, Any], field: str) -> str:
+def function_name(holder: Mapping[str, Any], field: str) -> str:
     if holder.get("type", "function") != "function":
         raise InputError(f"{field}.type must be 'function'")
-    function = _object(holder.get("function"), f"{field}.function")
+    function = checked_object(holder.get("function"), f"{field}.function")
     if not (name := checked_text(function.get("name"), f"{field}.function.name")):
         raise InputError(f"{field}.function.name is empty: name the function")
     return name
 
 
-def _check_json(value: object, field: str, depth: int = 0) -> None:
+def check_json(value: object, field: str, depth: int = 0) -> None:
     """Bounds the depth too, so that no later walk over the value can overflow the stack."""
     if depth > 100:
         raise InputError(f"{field} is nested more than 100 levels deep: flatten it")
     if isinstance(value, dict):
         for key, item in value.items():
             checked_text(key, f"each key in {field}")
-            _check_json(item, field, depth + 1)
+            check_json(item, field, depth + 1)
     elif isinstance(value, list | tuple):
         for item in value:
-            _check_json(item, field, depth + 1)
+            check_json(item, field, depth + 1)
     else:
         try:
             compact_json(value)
@@ -211,13 +173,13 @@ def _first_text(holder: Mapping[str, Any], field: str, *keys: str) -> str:
     return ""
 
 
-def _object(value: object, field: str) -> Mapping[str, Any]:
+def checked_object(value: object, field: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{field} must be an object")
     return value
 
 
-def _list(value: object, field: str) -> Sequence[object]:
+def checked_list(value: object, field: str) -> Sequence[object]:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         raise InputError(f"{field} must be a list")
     return value

@@ -9,12 +9,20 @@ from deltafin_pipe.text.messages import ToolCall, checked_text
 from deltafin_pipe.text.vocabulary import Vocabulary
 
 
+class CallFragment(NamedTuple):
+    """A part of a tool call, as it is written. A call's parts join to its `ToolCall.arguments`."""
+
+    index: int  # type: ignore[assignment]  # Counts the calls that the reply has begun.
+    name: str  # Only in a call's first fragment; empty in the others.
+    arguments: str
+
+
 class Delta(NamedTuple):
     """What one token added to a reply."""
 
     text: str = ""
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()  # The calls that it completed.
 
 
 class Scanner:
@@ -23,6 +31,7 @@ class Scanner:
     def __init__(self, needles: Sequence[str]) -> None:
         self._needles = needles
         self._held = ""
+        self.met: str | None = None
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """The text that is now safe and, once a string is met, the text after it."""
@@ -31,7 +40,7 @@ class Scanner:
         hits = [(at + len(n), at) for n in self._needles if (at := text.find(n)) >= 0]
         if hits:
             end, start = min(hits)
-            self._held = ""
+            self._held, self.met = "", text[start:end]
             return text[:start], text[end:]
         safe = min((_partial_start(text, needle) for needle in self._needles), default=len(text))
         self._held = text[safe:]
@@ -99,6 +108,11 @@ class ReplyStream:
     def broken_calls(self) -> int:
         """How many tool calls were malformed or cut off, and so came out as answer text."""
         return self._parser.broken_calls
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that the answer met."""
+        return self._scanner.met
 
     def push(self, token_id: int) -> Delta:
         if self.stopped or token_id in self._stop_ids:

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.textfiles import read_text
-from deltafin_pipe.text.messages import ChatOptions, Message, PastCall, compact_json
+from deltafin_pipe.text.messages import Message, PastCall, compact_json
+from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.reply import ReplyParser
 from deltafin_pipe.text.template_reply import CALL, CALL_LIST, END_THINK, THINK, TemplateReplyParser
 from deltafin_pipe.text.vocabulary import JsonVocabulary
@@ -75,7 +76,7 @@ class TemplateFormat:
             add_generation_prompt=options.add_generation_prompt,
             enable_thinking=options.thinking,
         )
-        ids = self._tokenize(text, mask)
+        ids = self._vocabulary.encode_markup(text, mask.show)
         self._check_thinking(ids, options)
         return ids
 
@@ -152,21 +153,6 @@ class TemplateFormat:
         )
         function = {"name": call.name, "arguments": call.spelling if verbatim else call.arguments}
         return {"id": call.id, "type": "function", "function": function}
-
-    def _tokenize(self, text: str, mask: _Mask) -> list[int]:
-        vocabulary = self._vocabulary
-        pieces = vocabulary.control_pattern.split(text)  # Text, control, text, ..., text.
-        controls = [vocabulary.controls[spelling] for spelling in pieces[1::2]]
-        ids: list[int] = []
-        for piece, before, after in zip(
-            pieces[::2], [None, *controls], [*controls, None], strict=True
-        ):
-            piece = piece.lstrip() if before in vocabulary.strips_right else piece
-            piece = piece.rstrip() if after in vocabulary.strips_left else piece
-            ids += vocabulary.encode(mask.show(piece))
-            if after is not None:
-                ids.append(after)
-        return ids
 
     def _render(self, **variables: Any) -> str:
         from jinja2.exceptions import SecurityError

@@ -3,7 +3,7 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,10 +14,14 @@ from deltafin_pipe.readers.util.textfiles import read_text
 class Vocabulary(ABC):
     """Ordinary tokens, which spell text, and control tokens, which text never turns into."""
 
-    def __init__(self, controls: dict[str, int], hidden: Iterable[int]) -> None:
+    def __init__(self, size: int, controls: dict[str, int], hidden: Iterable[int]) -> None:
+        self.size = size
         self.controls = controls
         self.spellings = {token: spelling for spelling, token in controls.items()}
+        self.control_ids = frozenset(self.spellings)
         self.hidden = frozenset(hidden)  # Control tokens that even plain output leaves out.
+        self._strips_left: set[int] = set()  # Control tokens that absorb the spaces beside them.
+        self._strips_right: set[int] = set()
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -27,9 +31,24 @@ class Vocabulary(ABC):
     def token_bytes(self, token: int) -> bytes:
         """Empty for an id that has no token."""
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """As `encode`, with whatever the tokenizer puts around a raw prompt."""
-        return self.encode(text)
+    def encode_markup(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
+        """Spellings become control tokens. `restore` is applied to the text between them."""
+        pieces = self.control_pattern.split(text)  # Text, control, text, ..., text.
+        controls = [self.controls[spelling] for spelling in pieces[1::2]]
+        ids: list[int] = []
+        for piece, before, after in zip(
+            pieces[::2], [None, *controls], [*controls, None], strict=True
+        ):
+            piece = piece.lstrip() if before in self._strips_right else piece
+            piece = piece.rstrip() if after in self._strips_left else piece
+            ids += self.encode(restore(piece))
+            if after is not None:
+                ids.append(after)
+        return ids
+
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        """With whatever the tokenizer puts around a raw prompt, such as a first token."""
+        return ids
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
@@ -42,7 +61,7 @@ class NoVocabulary(Vocabulary):
     """Stands in where a checkpoint has no tokenizer, so that it still runs on ids."""
 
     def __init__(self, missing: Path) -> None:
-        super().__init__({}, ())
+        super().__init__(0, {}, ())
         self.missing = missing
         self.problem = f"{missing} is missing, so text cannot be encoded: add it, or give token ids"
 
@@ -73,16 +92,17 @@ class JsonVocabulary(Vocabulary):
         if not isinstance(tokenizer.decoder, decoders.ByteLevel):
             raise ModelError(f"{path} is not byte-level BPE: use the model's published tokenizer")
         added = tokenizer.get_added_tokens_decoder()
-        # Qwen3 does not flag <think> or <tool_call> as special, yet they are structure.
+        # Qwen3's <think> and DeepSeek's ｜DSML｜ are not flagged as special, yet are structure.
         controls = {
             entry.content: token
             for token, entry in added.items()
-            if entry.special or re.fullmatch("<.+>", entry.content)
+            if entry.special or re.fullmatch("<.+>|｜.+｜", entry.content)
         }
-        super().__init__(controls, (token for token, entry in added.items() if entry.special))
+        size = max([tokenizer.get_vocab_size(), *(token + 1 for token in added)])
+        super().__init__(size, controls, (token for token, entry in added.items() if entry.special))
         self._added: dict[int, bytes] = {n: entry.content.encode() for n, entry in added.items()}
-        self.strips_left = {token for token, entry in added.items() if entry.lstrip}
-        self.strips_right = {token for token, entry in added.items() if entry.rstrip}
+        self._strips_left = {token for token, entry in added.items() if entry.lstrip}
+        self._strips_right = {token for token, entry in added.items() if entry.rstrip}
         tokenizer.add_special_tokens(list(controls))
         tokenizer.encode_special_tokens = True  # That is: encode their spellings as text.
         tokenizer.no_truncation()
@@ -93,8 +113,12 @@ class JsonVocabulary(Vocabulary):
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        sample = self._tokenizer.encode("a")
+        start = sample.special_tokens_mask.index(0)
+        before, after = sample.ids[:start], sample.ids[start + len(self.encode("a")) :]
+        # A client that applies the chat template has often put the first token there itself.
+        return [*(before if ids[:start] != before else ()), *ids, *after]
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:

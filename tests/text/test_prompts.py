@@ -169,7 +169,7 @@ def test_a_malformed_message_is_named(codecs, messages, field):
         ("k3 granite qwen", "response_format", {"type": "json_schema"}),
         ("k3 granite qwen", "response_format", {"type": "yaml"}),
         ("granite qwen", "response_format", {"type": "json_object"}),
-        ("k3 qwen", "thinking_effort", "medium"),
+        ("k3 qwen", "thinking_effort", "some"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(codecs, styles, name, value):

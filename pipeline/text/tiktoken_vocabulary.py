@@ -1,4 +1,4 @@
-"""Kimi K3's tokenizer, from tiktoken.model and the control tokens in tokenizer_config.json."""
+"""Kimi's tokenizer, from tiktoken.model and the control tokens in tokenizer_config.json."""
 
 import binascii
 import re
@@ -12,8 +12,6 @@ from deltafin_pipe.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import tiktoken
-
-OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -34,7 +32,7 @@ _LONGEST_PIECE = 400_000
 _LONGEST_RUN = 25_000
 
 
-class K3Vocabulary(Vocabulary):
+class TiktokenVocabulary(Vocabulary):
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self._tokens = _read_tokens(path)
         controls = _read_controls(path.with_name("tokenizer_config.json"), settings)
@@ -43,14 +41,14 @@ class K3Vocabulary(Vocabulary):
                 f"{path} has {len(self._tokens)} tokens where tokenizer_config.json expects "
                 f"{min(controls.values())}: download both again"
             )
-        super().__init__(controls, controls.values())
+        super().__init__(max(controls.values()) + 1, controls, controls.values())
 
     @cached_property
     def _encoding(self) -> "tiktoken.Encoding":
         import tiktoken
 
         return tiktoken.Encoding(
-            "kimi_k3",
+            "kimi",
             pat_str="|".join(_WORD_PATTERNS),
             mergeable_ranks={token: rank for rank, token in enumerate(self._tokens)},
             special_tokens={},
@@ -88,9 +86,8 @@ def _read_controls(path: Path, settings: Mapping[str, Any]) -> dict[str, int]:
         controls = {str(entry["content"]): int(token) for token, entry in table.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
         controls = {}
-    for marker in (OPEN, CLOSE, SEP, END):
-        if marker not in controls:
-            raise ModelError(f"{path} is missing or does not define {marker}: download it again")
+    if not controls:
+        raise ModelError(f"{path} is missing or defines no control tokens: download it again")
     return controls
 
 
