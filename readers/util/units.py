@@ -7,7 +7,9 @@ from deltafin_pipe.readers.util.errors import InputError
 PAGE = 16384
 """The alignment of slots, direct reads and stores: Apple silicon's page, on every host."""
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+_AMOUNT = r"(?P<number>\d{1,20}(?:\.\d*)?|\.\d+) ?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?"
+_SIZE = re.compile(_AMOUNT + r"(?P<unit>b)?", re.IGNORECASE | re.ASCII)
+_RATE = re.compile(_AMOUNT + r"(?P<unit>b|bits?)?(?P<per>/s|ps)?", re.IGNORECASE | re.ASCII)
 
 
 def page_floor(size: int) -> int:
@@ -22,20 +24,40 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match:
         raise InputError(f"{text!r} is not a size: write it like 8GB, 512MiB or 0")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)  # type: ignore[no-any-return]
+    return round(_amount(match, "{0}GB or {0}MB"))
 
 
 def parse_rate(text: str) -> int:
-    """Bytes a second, from `200MB/s` or `200MB`."""
-    try:
-        rate = parse_size(text.strip().lower().removesuffix("/s"))
-    except InputError:
-        rate = 0
+    """Bytes a second, from `200MB/s` or `200MB`, or from bits: `10Gb/s`, `10Gbps`, `10Gbit/s`."""
+    match = _RATE.fullmatch(" ".join(text.split()))
+    rate = (
+        round(_amount(match, "{0}GB/s or {0}MB/s") / (8 if _in_bits(match) else 1)) if match else 0
+    )
     if rate <= 0:
-        raise InputError(f"{text!r} is not a rate: write it like 200MB/s or 7.1GB/s")
+        raise InputError(f"{text!r} is not a rate: write it like 200MB/s, 7.1GB/s or 40Gb/s")
     return rate
+
+
+def _amount(match: re.Match[str], examples: str) -> float:
+    """A bare number counts bytes, but a small one is far likelier to have lost its unit."""
+    number, prefix = float(match["number"]), match["prefix"]
+    if not (prefix or match["unit"]) and 0 < number < PAGE:
+        example = examples.format(match["number"])
+        raise InputError(f"{match[0]!r} has no unit: write it like {example}")
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return number * float((1024 if match["binary"] else 1000) ** power)
+
+
+def _in_bits(rate: re.Match[str]) -> bool:
+    """In `200mb/s` the case tells nothing, so that is bytes, as `8gb` is."""
+    unit, per = rate["unit"] or "", rate["per"] or ""
+    if unit == "b":
+        return (rate["prefix"] or "").isupper() or per == "ps"
+    return unit.lower().startswith("bit")
+
+
+def format_rate(rate: float) -> str:
+    return f"{format_size(rate)}/s"
 
 
 def format_size(size: float) -> str:
