@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.grammar import Grammar
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.readers.ipc.ring import RingSpec
 from deltafin_pipe.readers.tensors import Floats
+from deltafin_pipe.readers.util.errors import DeltafinError
 
 
 class Choose(NamedTuple):
@@ -69,7 +71,7 @@ class Loaded(NamedTuple):
 
 
 class Submit(NamedTuple):
-    """Main -> compute. Answered by Progress, Tokens, and always one Finished."""
+    """Main -> compute. Answered by Progress, perhaps Scores, Tokens, and always one Finished."""
 
     request: int
     prompt: Sequence[int]
@@ -83,11 +85,14 @@ class Submit(NamedTuple):
     spare_seed: int | None = None  # for sampling that names none
     keep_at: int = 0  # also keep the state after this many tokens of the prompt
     resume: bool = False
+    prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens after the first
+    grammar: Grammar | None = None
+    drafts: bool = False
 
     @property
     def records(self) -> bool:
-        """A recording needs every position, so it starts from nothing."""
-        return self.record_routes or self.record_logits
+        """Recordings and scores need every position, so they start from no kept state."""
+        return self.record_routes or self.record_logits or self.prompt_logprobs is not None
 
 
 class Cancel(NamedTuple):
@@ -121,6 +126,11 @@ class Choice(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
+class Scores(NamedTuple):
+    request: int
+    choices: Sequence[Choice]  # the prompt's tokens after the first
+
+
 class Token(NamedTuple):
     request: int
     token: int
@@ -145,4 +155,4 @@ class Finished(NamedTuple):
     counts: Counts
     usage: Mapping[int, int]  # uses of each expert slab since the last Finished
     recording: Recording
-    error: str | None = None  # this request failed, and the engine goes on
+    error: DeltafinError | None = None  # this request failed, and the engine goes on

@@ -1,21 +1,37 @@
 """Choosing a token from float32 logits, on the host, so that a seed means one thing everywhere."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.readers.tensors import Floats
 from deltafin_pipe.readers.util.errors import InputError
+
+_Weights = NDArray[np.float64]
+_BANDS = 4096
+_NEGLIGIBLE = 40.0  # e to the minus this is below float64's precision
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Greedy at temperature 0. Otherwise top_k, top_p and min_p filter, in that order.
 
-    top_k  keep this many tokens; 0 keeps all
-    top_p  keep the fewest tokens whose probabilities reach this sum
-    min_p  keep tokens at least this share as likely as the best
+    The bias and then the penalties change the logits first, also when greedy.
+
+    top_k               keep this many tokens; 0 keeps all
+    top_p               keep the fewest tokens whose probabilities reach this sum
+    min_p               keep tokens at least this share as likely as the best
+    logit_bias          by token id, a number to add to its logit
+    repetition_penalty  above 1, makes the tokens of the prompt and the answer less likely
+    presence_penalty    is taken from the logit of each token in the answer so far
+    frequency_penalty   is taken once for each time that the token is there
     """
 
     temperature: float = 0.0
@@ -23,47 +39,171 @@ class Sampling:
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         is_count = isinstance(self.top_k, int) and 0 <= self.top_k < 2**64
         rules = (
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
+            ("temperature", _within(self.temperature, 0, math.inf), "0 or more"),
+            ("top_p", _within(self.top_p, 0, 1), "from 0 to 1"),
             ("top_k", is_count, "a count, or 0 for all"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("min_p", _within(self.min_p, 0, 1), "from 0 to 1"),
             ("seed", self.seed is None or isinstance(self.seed, int), "a whole number"),
+            ("logit_bias", isinstance(self.logit_bias, Mapping), "a dict of numbers by token id"),
+            ("repetition_penalty", _within(self.repetition_penalty, 0.01, 100), "from 0.01 to 100"),
+            ("presence_penalty", _within(self.presence_penalty, -2, 2), "from -2 to 2"),
+            ("frequency_penalty", _within(self.frequency_penalty, -2, 2), "from -2 to 2"),
         )
         for name, valid, expected in rules:
             if not valid:
                 raise InputError(f"{name} is {getattr(self, name)!r}: it must be {expected}")
+        for token, bias in self.logit_bias.items():
+            if not (isinstance(token, Integral) and _within(bias, -100, 100)):
+                raise InputError(
+                    f"logit_bias has {token!r}: {bias!r}: give token ids a number from -100 to 100"
+                )
+        own_copy = {int(token): float(bias) for token, bias in self.logit_bias.items()}
+        object.__setattr__(self, "logit_bias", own_copy)
+
+
+def _within(value: Any, least: float, most: float) -> bool:
+    return isinstance(value, Real) and least <= value <= most and value < math.inf
+
+
+class LogitProcessor(Protocol):
+    """A rule that changes the logits before a token is chosen.
+
+    It hears only of tokens that are final, so a rejected draft leaves nothing to roll back.
+    """
+
+    def apply(self, logits: Floats) -> Floats:
+        """Leaves its argument as it is. Minus infinity forbids a token."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class _Bias:
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        self._ids = np.array(list(bias), np.intp)
+        self._values = np.array(list(bias.values()), np.float32)
+
+    def apply(self, logits: Floats) -> Floats:
+        logits = logits.copy()
+        logits[self._ids] += self._values
+        return logits
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+class _Penalties:
+    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+        self._settings = settings
+        self._seen = set(prompt)
+        self._answer: Counter[int] = Counter()
+
+    def apply(self, logits: Floats) -> Floats:
+        s, logits = self._settings, logits.copy()
+        if (factor := s.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / factor, values * factor)
+        counts = np.fromiter(self._answer.values(), np.float32)
+        answer = np.fromiter(self._answer, np.intp)
+        logits[answer] -= s.presence_penalty + s.frequency_penalty * counts
+        return logits
+
+    def accept(self, token: int) -> None:
+        self._seen.add(token)
+        self._answer[token] += 1
+
+
+def penalties(settings: Sampling) -> list[float]:
+    """Empty if they change nothing."""
+    values = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
+    return [] if values == [1, 0, 0] else list(map(float, values))
 
 
 class Sampler:
-    """The draw for a position depends on the seed and that position alone, so a run can resume."""
+    """Lasts for a sequence. A draw depends on the seed and its position alone, so it can resume."""
 
-    def __init__(self, settings: Sampling) -> None:
-        self._settings = settings
-        self._seed = settings.seed
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int] = (), grammar: LogitProcessor | None = None
+    ) -> None:
+        self._settings, self.seed = settings, settings.seed
+        self._processors: list[LogitProcessor] = []
+        if settings.logit_bias:
+            self._processors.append(_Bias(settings.logit_bias))
+        if penalties(settings):
+            self._processors.append(_Penalties(settings, prompt))
+        if grammar:
+            self._processors.append(grammar)
 
     def choose(self, logits: Floats, position: int) -> int:
-        s = self._settings
-        if s.temperature == 0:
+        for processor in self._processors:
+            logits = processor.apply(logits)
+        if self._settings.temperature == 0:
             return int(logits.argmax())
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / s.temperature)
-        ids = np.arange(len(weights))
-        if s.top_k or s.top_p < 1:
-            ids = best(logits, s.top_k or len(logits))
-            total = np.cumsum(weights[ids])
-            ids = ids[: np.searchsorted(total, s.top_p * total[-1]) + 1]
-        ids = ids[weights[ids] >= s.min_p]
-        total = np.cumsum(weights[ids])
-        entropy = None if self._seed is None else (self._seed % 2**64, position)
-        draw = np.random.default_rng(entropy).random() * total[-1]
-        return int(ids[min(np.searchsorted(total, draw, side="right"), len(ids) - 1)])
+        entropy = None if self.seed is None else (self.seed % 2**64, position)
+        return _draw(logits, self._settings, np.random.default_rng(entropy).random())
+
+    def accept(self, token: int) -> None:
+        for processor in self._processors:
+            processor.accept(token)
 
 
-def best(logits: Floats, count: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
+def _draw(logits: Floats, s: Sampling, share: float) -> int:
+    """The token at `share` of the way through the probability that the filters leave.
+
+    With top_k or top_p the way leads from the best token down, and otherwise by id.
+    """
+    ids = best(logits, s.top_k) if s.top_k else None
+    with np.errstate(over="ignore"):
+        scaled = (logits if ids is None else logits[ids]).astype(np.float64)
+        scaled -= logits.max()
+        scaled /= s.temperature
+    weights = np.exp(scaled)
+    if ids is not None:
+        total = np.cumsum(weights)
+        weights = weights[: np.searchsorted(total, s.top_p * total[-1]) + 1]
+    elif s.top_p < 1:
+        ranking = _Ranking(logits, scaled, weights)
+        _, kept = ranking.reach(s.top_p * ranking.total)
+        if s.min_p:
+            kept = min(kept, weights[weights >= s.min_p].sum())
+        return ranking.reach(share * kept)[0]
+    total = np.cumsum(np.where(weights >= s.min_p, weights, 0) if s.min_p else weights)
+    place = int(np.searchsorted(total, share * total[-1], side="right"))
+    return place if ids is None else int(ids[place])
+
+
+class _Ranking:
+    """The tokens from the best down, found without sorting them all.
+
+    They are put in bands by logit, and only a band in which a running sum ends is sorted.
+    """
+
+    def __init__(self, logits: Floats, scaled: _Weights, weights: _Weights) -> None:
+        self._logits, self._weights = logits, weights
+        lowest = min(max(scaled.min(), -_NEGLIGIBLE), -1e-30)
+        self._bands = (np.maximum(scaled, lowest) * (_BANDS / lowest)).astype(np.intp)
+        self._sums = np.cumsum(np.bincount(self._bands, weights))
+        self.total = float(self._sums[-1])
+
+    def reach(self, goal: float) -> tuple[int, float]:
+        """The token at which the running sum of the weights reaches `goal`, and that sum."""
+        band = int(np.searchsorted(self._sums, min(goal, self.total)))
+        ids = np.flatnonzero(self._bands == band)
+        ids = ids[np.argsort(-self._logits[ids], kind="stable")]
+        sums = np.cumsum(self._weights[ids]) + (self._sums[band - 1] if band else 0)
+        place = np.searchsorted(sums, min(goal, sums[-1]))
+        return int(ids[place]), float(sums[place])
+
+
+def best(logits: Floats, count: int) -> Ids:
     """The ids of the highest logits, best first."""
     count = min(count, len(logits))
     ids = np.sort(np.argpartition(-logits, count - 1)[:count])

@@ -14,6 +14,7 @@ from deltafin_pipe.compute.messages import Choice, Recording, Submit, Token
 from deltafin_pipe.compute.sampling import Sampler, log_probabilities
 from deltafin_pipe.readers.ipc.messages import Counters
 from deltafin_pipe.readers.tensors import Floats
+from deltafin_pipe.readers.util.errors import DeltafinError, ModelError
 
 _NOT_FINITE = (
     "the model gave logits that are not finite, so its weights are probably damaged: "
@@ -31,7 +32,7 @@ class Sequence:
         self.seed = submit.spare_seed if submit.sampling.seed is None else submit.sampling.seed
         self.cached_tokens = 0
         self.finish_reason: str | None = None
-        self.error: str | None = None
+        self.error: DeltafinError | None = None
         self._given = len(self.tokens)  # the prompt, and what was replayed
         self._digest = hashlib.sha256()
         self._routes: list[Ids] = []
@@ -72,7 +73,7 @@ class Sequence:
     def advance(self, logits: Floats, routes: Ids) -> Token | None:
         """Take the outcome of a pass. There is a token unless more of the prompt is left."""
         if not self.are_finite(logits):
-            self.finish_reason, self.error = "error", _NOT_FINITE
+            self.finish_reason, self.error = "error", ModelError(_NOT_FINITE)
             return None
         if self.submit.record_routes:
             self._routes.append(routes)

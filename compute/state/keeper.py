@@ -7,13 +7,14 @@ are written, and the files decide what `begin` and `recall` find.
 import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from xxhash import xxh3_128_hexdigest
 
 from deltafin_pipe.compute.backends.base import Backend
 from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.compute.messages import Keeping, Submit, Token
+from deltafin_pipe.compute.sampling import penalties
 from deltafin_pipe.compute.sequence import Sequence
 from deltafin_pipe.compute.state.files import Answer
 from deltafin_pipe.compute.state.folder import StateFolder
@@ -143,6 +144,10 @@ class Keeper:
 
 def _request_key(submit: Submit) -> str:
     """Of all that decides the answer, apart from its length."""
-    *rules, seed = astuple(submit.sampling)
-    facts = list(submit.prompt), list(map(float, rules)), seed, sorted(submit.stop_ids)
-    return xxh3_128_hexdigest(repr((facts, submit.logprobs)).encode())
+    s = submit.sampling
+    filters = [float(value) for value in (s.temperature, s.top_p, s.top_k, s.min_p)]
+    facts = list(submit.prompt), filters, s.seed, sorted(submit.stop_ids)
+    # Saved answers have this in their names, so a rule that is not in use must not change it.
+    rules = penalties(s), sorted(s.logit_bias.items()), submit.grammar and submit.grammar.source
+    key = (facts, submit.logprobs, rules) if any(rules) else (facts, submit.logprobs)
+    return xxh3_128_hexdigest(repr(key).encode())

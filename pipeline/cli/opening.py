@@ -8,13 +8,20 @@ import click
 from deltafin_pipe.checkpoint import hub
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.engine.settings import SamplingFlags
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.text import ChatOptions
 
 
-def take_sampling(options: dict[str, Any]) -> Sampling:
+def take_sampling_flags(options: dict[str, Any]) -> SamplingFlags:
     """Remove the `sampling_options` from a command's arguments."""
-    return Sampling(**{field.name: options.pop(field.name) for field in fields(Sampling)})
+    values = {field.name: options.pop(field.name, None) for field in fields(Sampling)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return SamplingFlags(options.pop("sampling"), given)
+
+
+def take_sampling(options: dict[str, Any]) -> Sampling:
+    return take_sampling_flags(options).resolve({})
 
 
 def chat_options(thinking: str | None) -> ChatOptions:

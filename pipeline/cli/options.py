@@ -76,6 +76,13 @@ drive_option = click.option(
     help="A folder that holds all or part of the model. Repeat it for each drive.",
 )
 
+pack_option = click.option(
+    "--pack",
+    type=click.Choice(["auto", "on", "off"]),
+    default="auto",
+    help="Hold the exact trunk in 12 bits a weight, with no loss. auto packs as much as pays.",
+)
+
 # These are the keyword arguments of Engine, by the same names.
 engine_options = group(
     click.argument("model", required=False),
@@ -101,6 +108,13 @@ engine_options = group(
         default="exact",
         help="int8 halves the non-expert weights, and is lossy.",
     ),
+    pack_option,
+    click.option(
+        "--draft",
+        type=click.Choice(["auto", "lookup", "off"]),
+        default="auto",
+        help="Check tokens copied from the context, several a pass. auto does on native only.",
+    ),
     click.option("--predict/--no-predict", default=True, help="Read likely experts early."),
     click.option(
         "--prefill-rows",
@@ -115,7 +129,11 @@ engine_options = group(
         metavar="SECONDS",
         help="Give up on a silent drive that no other can replace, or rank.  [default: 30]",
     ),
-    click.option("--verify-reads", is_flag=True, help="Check a store's sums as reads arrive."),
+    click.option(
+        "--verify-reads/--no-verify-reads",
+        default=True,
+        help="Check stores and int8 files against their page sums as they are read.",
+    ),
     click.option(
         "--trace",
         type=click.Path(dir_okay=False, path_type=Path),
@@ -143,11 +161,19 @@ state_options = group(
     state_dir_option,
 )
 
-# These are the fields of Sampling.
+# After the first, these are fields of Sampling.
 sampling_options = group(
-    click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
-    click.option("--top-p", type=float, default=1.0, help="Keep this much of the probability."),
-    click.option("--top-k", type=int, default=0, help="Keep this many tokens."),
-    click.option("--min-p", type=float, default=0.0, help="Drop tokens this far below the best."),
+    click.option(
+        "--sampling",
+        type=click.Choice(["greedy", "model"]),
+        help="The defaults of the options below. model takes those that the model recommends.",
+    ),
+    click.option("--temperature", type=float, help="0, the default, is greedy."),
+    click.option("--top-p", type=float, help="Keep this much of the probability."),
+    click.option("--top-k", type=int, help="Keep this many tokens."),
+    click.option("--min-p", type=float, help="Drop tokens this far below the best."),
+    click.option("--repetition-penalty", type=float, help="Above 1, avoid tokens seen so far."),
+    click.option("--presence-penalty", type=float, help="Avoid tokens that are in the answer."),
+    click.option("--frequency-penalty", type=float, help="The same, by how often they are."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
 )

@@ -6,7 +6,7 @@ from deltafin_pipe.readers.util.units import format_size
 
 
 def describe_stats(stats: dict[str, Any]) -> str:
-    prefill, decode, guesses = stats["prefill"], stats["decode"], stats["prediction"]
+    prefill, decode, prediction = stats["prefill"], stats["decode"], stats["prediction"]
     memory = stats["memory"]
     lines = [
         f"backend     {stats['backend']} on {stats['device']}, {stats['dtype']} activations, "
@@ -22,10 +22,15 @@ def describe_stats(stats: dict[str, Any]) -> str:
         f"{prefill['expert_reads']:,} reads of {prefill['distinct_experts']:,} experts, "
         f"{_reads(prefill)}",
         f"decode      {decode['expert_uses']:,} uses, {_hits(decode)} cache hits, {_reads(decode)}",
-        f"prediction  recall {_share(guesses['recall'])}, "
-        f"precision {_share(guesses['precision'])}, "
-        f"{format_size(guesses['wasted_bytes'])} wasted",
+        f"prediction  recall {_share(prediction['recall'])}, "
+        f"precision {_share(prediction['precision'])}, "
+        f"{format_size(prediction['wasted_bytes'])} wasted",
     ]
+    if (draft := stats["draft"])["blocks"]:
+        lines.append(
+            f"drafts      {draft['accepted']:,} of {draft['proposed']:,} tokens accepted, "
+            f"in {draft['blocks']:,} blocks"
+        )
     if card := stats["gpu_memory"]:
         trunk, cache = format_size(card["trunk"]), format_size(card["cache"])
         lines.insert(2, f"GPU memory  {trunk} of trunk kept, {cache} of cache")

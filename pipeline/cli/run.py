@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling
+from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling_flags
 from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, state_dir_option
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
-from deltafin_pipe.engine.engine import DEFAULT_MAX_NEW, Prompt
+from deltafin_pipe.engine.engine import DEFAULT_MAX_NEW, Prompt, core_of
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.textfiles import decode_text, read_text
-from deltafin_pipe.text import ChatOptions
+from deltafin_pipe.text import ChatOptions, with_schema
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -32,6 +32,7 @@ def _parse_ids(text: str) -> list[int]:
 @click.option("--prompt", help="The text to continue, or with --chat to answer.")
 @click.option("--prompt-file", metavar="FILE", help="The same from a file; - is standard input.")
 @click.option("--prompt-ids", type=Parsed("ids", _parse_ids), help="Token ids, like 1,2,3.")
+@click.option("--controls", is_flag=True, help="Let control tokens in a raw prompt through.")
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message.")
 @click.option("--system", help="With --chat: a system message.")
 @click.option(
@@ -39,11 +40,20 @@ def _parse_ids(text: str) -> list[int]:
     type=click.Choice(["off", "low", "high", "max"]),
     help="With --chat: how hard a reasoning model thinks.  [default: max]",
 )
-@click.option("--max-new", type=click.IntRange(1), default=DEFAULT_MAX_NEW, show_default=True)
+@click.option("--max-new", type=click.IntRange(0), default=DEFAULT_MAX_NEW, show_default=True)
 @click.option("--stop", multiple=True, help="End the text before this string. Repeatable.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the model's own stop tokens.")
+@click.option(
+    "--schema",
+    "schema_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A JSON schema that the answer must match.",
+)
 @sampling_options
 @click.option("--logprobs", type=click.IntRange(0), metavar="K", help="The best K, for --json.")
+@click.option(
+    "--prompt-logprobs", type=click.IntRange(0), metavar="K", help="The same for the prompt."
+)
 @click.option("--stats", is_flag=True, help="Show reads, hits and waiting; live on a terminal.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 @state_dir_option
@@ -53,13 +63,16 @@ def command(
     prompt: str | None,
     prompt_file: str | None,
     prompt_ids: list[int] | None,
+    controls: bool,
     chat: bool,
     system: str | None,
     thinking: str | None,
     max_new: int,
     stop: tuple[str, ...],
     ignore_eos: bool,
+    schema_file: Path | None,
     logprobs: int | None,
+    prompt_logprobs: int | None,
     stats: bool,
     as_json: bool,
     resume: bool,
@@ -69,11 +82,13 @@ def command(
 
     MODEL is a folder or a Hugging Face id. Without it, a small demonstration model is downloaded.
     """
-    sampling = take_sampling(options)
+    flags = take_sampling_flags(options)
     request = _read_prompt(prompt, prompt_file, prompt_ids)
-    form = None
+    form, schema = None, _read_schema(schema_file) if schema_file else None
     if chat:
         request, form = _as_chat(request, system, thinking)
+        if schema is not None:
+            form, schema = with_schema(form, schema), None
     elif system is not None or thinking is not None:
         raise click.UsageError("--system and --thinking need --chat")
     if resume and options["state_dir"] is None:
@@ -82,17 +97,20 @@ def command(
         raise click.UsageError("--stop is empty: give it some text")
 
     with open_engine(**options) as engine:
-        ids = engine.encode(request, form)
+        codec, ids = core_of(engine).codec, engine.encode(request, form, controls=controls)
+        codec.grammar(ids, form, schema)  # a bad schema is refused before the model loads
         with progress_bar("loading", in_bytes=True) as report:
             engine.load(len(ids), max_new, progress=report)
         with Screen(show_text=not as_json, live=stats) as screen:
             generation = engine.stream(
                 ids,
                 max_new=max_new,
-                sampling=sampling,
+                sampling=flags.resolve(codec.recommended_sampling),
                 stop=stop,
                 ignore_eos=ignore_eos,
+                schema=schema,
                 logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
                 chat=form,
                 progress=screen.prefilled,
                 resume=resume,
@@ -122,6 +140,17 @@ def _read_prompt(text: str | None, file: str | None, ids: list[int] | None) -> P
     if not prompt:
         raise InputError("the prompt is empty: give at least one token")
     return prompt
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}): correct it") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"{path} does not hold a JSON object: give a JSON schema")
+    return schema
 
 
 def _as_chat(text: Prompt, system: str | None, thinking: str | None) -> tuple[Prompt, ChatOptions]:

@@ -3,46 +3,31 @@
 import operator
 import os
 import secrets
-import threading
-import time
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-from deltafin_pipe.checkpoint.model import Model, open_model
-from deltafin_pipe.checkpoint.usage import record_usage
 from deltafin_pipe.cluster import group
 from deltafin_pipe.compute.messages import Recording, Submit
 from deltafin_pipe.compute.sampling import Sampling
-from deltafin_pipe.engine.forks import unless_forked
+from deltafin_pipe.engine.core import EngineCore
+from deltafin_pipe.engine.core import Progress as Progress
 from deltafin_pipe.engine.generation import Generation, Result
-from deltafin_pipe.engine.kept_state import passing_tokens, prepare_root
+from deltafin_pipe.engine.kept_state import passing_tokens
 from deltafin_pipe.engine.settings import Settings, check_count
-from deltafin_pipe.engine.stats import Setup
-from deltafin_pipe.engine.supervisor import Supervisor
-from deltafin_pipe.planning.memory import Workload
-from deltafin_pipe.planning.tuning_file import with_tuning
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.util.errors import EngineError, InputError
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import user_path
 from deltafin_pipe.readers.util.trace import tagged_trace
 from deltafin_pipe.readers.util.units import parse_size
-from deltafin_pipe.text import ChatOptions, load_codec
-
-if TYPE_CHECKING:
-    from deltafin_pipe.engine.rank import Rank
+from deltafin_pipe.text import ChatOptions, with_schema
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages in OpenAI's shape."""
-Progress = Callable[[int, int], None]
-"""Takes how much is done, and the total."""
 
 DEFAULT_MAX_NEW = 256
 _STATE_DISK = 20_000_000_000
-_RECORD_USAGE_S = 600
 
 
 class Engine:
@@ -60,6 +45,9 @@ class Engine:
     backend        "auto", "mlx" or "native"
     dtype          of activations: "auto", "float32" or "bfloat16"
     trunk          "exact", or the lossy "int8"
+    pack           hold the exact trunk in 12 bits a weight, with no loss: "auto", "on" or "off"
+    draft          check tokens copied from the context, several a pass: "lookup", "off", or
+                   "auto", which does so on the native backend
     predict        read the next layer's likely experts early
     prefill_rows   rows a pass; by default the whole prompt, if it fits
     threads        of the native backend; by default one a core
@@ -70,7 +58,7 @@ class Engine:
     state_dir      also keep that state in this folder, and save long generations there as they go
     state_disk     the most that `state_dir` may hold; by default 20 GB
     read_deadline  seconds to wait for a silent drive that no other can replace, or a silent rank
-    verify_reads   check a store's sums as reads arrive
+    verify_reads   check stores and int8 files against their page sums as they are read
     trace          write a Perfetto trace to this file; rank N adds `.rankN` before its suffix
     """
 
@@ -85,6 +73,8 @@ class Engine:
         backend: str = "auto",
         dtype: str = "auto",
         trunk: str = "exact",
+        pack: str = "auto",
+        draft: str = "auto",
         predict: bool = True,
         prefill_rows: int | None = None,
         threads: int | None = None,
@@ -94,17 +84,19 @@ class Engine:
         state_dir: str | os.PathLike[str] | None = None,
         state_disk: int | str | None = None,
         read_deadline: float = 30.0,
-        verify_reads: bool = False,
+        verify_reads: bool = True,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        began, members = time.monotonic(), group()
-        self._settings = Settings(
+        members = group()
+        settings = Settings(
             memory=_size(memory),
             cache=_size(cache),
             ring=_size(ring),
             backend=backend,
             dtype=dtype,
             trunk=trunk,
+            pack=pack,
+            draft=draft,
             predict=predict,
             prefill_rows=prefill_rows,
             threads=threads,
@@ -119,29 +111,9 @@ class Engine:
         )
         if isinstance(drives, str | os.PathLike | Drive):
             drives = [drives]
-        drives = [_drive(drive) for drive in drives]
-        self._model = with_tuning(open_model(model, drives, share=bool(members)))
-        self._codec = load_codec(self._model.folder, self._model.config)
-        if context is not None and context > self._model.family.context:
-            raise InputError(
-                f"a context of {context:,} tokens is more than the model's "
-                f"{self._model.family.context:,}: lower it"
-            )
-        if self._settings.state_dir:
-            prepare_root(self._settings.state_dir)
-        self._usage_recorded = began
-        self._open_s = time.monotonic() - began
-        self._running: tuple[Supervisor, Setup] | None = None
-        self._shut_down: Callable[[], object] = lambda: None
-        self._closed = False
-        self._loading = threading.Lock()
-        self._requests = count()
-        self._rank: Rank | None = None
-        if members:
-            from deltafin_pipe.engine import rank
-
-            self._rank = rank.Rank(members, self._model, self._settings)
-            self._shut_down = weakref.finalize(self, unless_forked(self._rank.leave))
+        self._core = EngineCore(model, [_drive(drive) for drive in drives], settings, members)
+        self._model, self._codec = self._core.model, self._core.codec
+        self._settings, self._rank = settings, self._core.rank
 
     def __enter__(self) -> "Engine":
         return self
@@ -150,27 +122,38 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
-        self._shut_down()
+        self._core.close()
 
     @property
     def context(self) -> int | None:
         """The tokens that a prompt and its reply may have together; None before loading."""
-        return self._running[1].plan.context if self._running else None
+        return self._core.running[1].plan.context if self._core.running else None
 
-    def encode(self, prompt: Prompt, chat: ChatOptions | None = None) -> list[int]:
-        """The ids that the model would be given."""
+    def encode(
+        self, prompt: Prompt, chat: ChatOptions | None = None, *, controls: bool = False
+    ) -> list[int]:
+        """The ids that the model would be given.
+
+        With `controls`, the spelling of a control token in raw text becomes that token.
+        """
         _check_kind("chat", chat, ChatOptions)
         if isinstance(prompt, bytes | bytearray):  # they would pass for ids
             raise InputError("the prompt is bytes: decode it to text")
         if isinstance(prompt, str):
             if chat is None:
-                return self._checked(self._codec.encode(prompt))
+                return self._checked_prompt(self._codec.encode(prompt, controls))
             prompt = [{"role": "user", "content": prompt}]
         if _is_chat(prompt):
+            if controls:
+                raise InputError("controls is for raw text: a chat's messages always stay text")
             messages: Any = prompt
-            return self._checked(self._codec.encode_chat(messages, chat or ChatOptions()))
-        return self._checked(prompt)
+            return self._checked_prompt(self._codec.encode_chat(messages, chat or ChatOptions()))
+        return self._checked_prompt(prompt)
+
+    def decode(self, ids: Sequence[int], *, controls: bool = True) -> str:
+        """The text of those ids, with the spellings of control tokens or without them."""
+        checked = self._checked_ids(ids, "ids must be a list of whole numbers")
+        return self._codec.decode(checked, controls)
 
     def load(
         self,
@@ -184,18 +167,27 @@ class Engine:
         With `prompt_tokens`, reserve memory for just a prompt of that size and `max_new` more,
         and leave the rest to the trunk and the cache.
         """
-        context = self._settings.context
+        work = self._core.workload()
         if prompt_tokens is not None:
             check_count("prompt_tokens", prompt_tokens, 1)
-            check_count("max_new", max_new, 1)
-            context = context or min(prompt_tokens + max_new, self._model.family.context)
-        self._load(context, prompt_tokens, 0, progress)
+            check_count("max_new", max_new, 0)
+            context = work.context or min(prompt_tokens + max_new, self._model.family.context)
+            work = replace(work, context=context, prompt=prompt_tokens)
+        self._core.load(work, progress)
 
     def follow(self) -> None:
         """On a rank after the first: do its share of rank 0's requests, until rank 0 closes."""
-        if not self._rank or self._rank.leads:
+        core = self._core
+        if not core.rank or core.rank.leads:
             raise InputError("only the ranks after the first follow: use generate or stream")
-        self._rank.follow(lambda: self._load(None, None, 0, None)[0])
+        core.rank.follow(lambda: core.load(core.workload())[0])
+
+    def score(
+        self, prompt: Prompt, *, chat: ChatOptions | None = None, progress: Progress | None = None
+    ) -> list[float]:
+        """The log-probability of each token of the prompt after the first, from one prefill."""
+        result = self.generate(prompt, max_new=0, prompt_logprobs=0, chat=chat, progress=progress)
+        return [logprob for logprob, _ in result.prompt_logprobs or ()]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """The whole of `stream`, which lists the options."""
@@ -207,10 +199,12 @@ class Engine:
         prompt: Prompt,
         *,
         max_new: int = DEFAULT_MAX_NEW,
-        sampling: Sampling | None = None,
+        sampling: Sampling | Literal["model"] | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
+        schema: Mapping[str, Any] | None = None,
         logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         chat: ChatOptions | None = None,
         progress: Progress | None = None,
         resume: bool = False,
@@ -218,29 +212,49 @@ class Engine:
     ) -> Generation:
         """Start a request. It also ends, with "length", when the context is full.
 
-        stop        strings that end the text, and are left out of it
-        ignore_eos  go on past the model's own stop tokens
-        logprobs    report this many of the best tokens at each step
-        chat        send text as a user's message, and part the reply's thinking from its answer
-        progress    is told how far the prefill is
-        resume      replay what the same request left unfinished in `state_dir`, and go on
+        max_new          0 only prefills
+        sampling         greedy by default; "model" is what the model recommends
+        stop             strings that end the text, and are left out of it
+        ignore_eos       go on past the model's own stop tokens
+        schema           a JSON schema that the answer must match, after any thinking
+        logprobs         report this many of the best tokens at each step
+        prompt_logprobs  score the prompt too, with this many of the best tokens at each position
+        chat             send text as a user's message, and part the thinking from the answer
+        progress         is told how far the prefill is
+        resume           replay what the same request left unfinished in `state_dir`, and go on
         """
-        _check_kind("sampling", sampling, Sampling)
+        _check_kind("chat", chat, ChatOptions)
+        for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+            check_count(name, 0 if count is None else count, 0)
+        check_count("max_new", max_new, 0)
+        if resume and not self._core.settings.state_dir:
+            raise InputError("there is nothing to resume from without a state_dir: give one")
         if chat is None and _is_chat(prompt):
             chat = ChatOptions()
-        stop_ids = frozenset() if ignore_eos else self._codec.stop_ids
+        if chat is not None and schema is not None:
+            chat, schema = with_schema(chat, schema), None
         ids = self.encode(prompt, chat)
-        submit = Submit(0, ids, max_new, stop_ids, sampling or Sampling(), logprobs, _live)
-        if resume and not self._settings.state_dir:
-            raise InputError("there is nothing to resume from without a state_dir: give one")
-        submit = submit._replace(
-            spare_seed=secrets.randbits(63), keep_at=self._keep_at(ids, chat), resume=resume
+        submit = Submit(
+            request=0,
+            prompt=ids,
+            max_new=max_new,
+            stop_ids=frozenset() if ignore_eos else self._codec.stop_ids,
+            sampling=self._checked_sampling(sampling),
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            grammar=self._codec.grammar(ids, chat, schema),
+            drafts=True,
+            live=_live,
+            spare_seed=secrets.randbits(63),
+            keep_at=self._keep_at(ids, chat),
+            resume=resume,
         )
-        return self._submit(submit, chat, [stop] if isinstance(stop, str) else stop or (), progress)
+        reply = self._codec.reply(ids, chat, [stop] if isinstance(stop, str) else stop or ())
+        return self._core.submit(submit, reply, progress)
 
     def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> int:
         """Where the next turn will part from this prompt, if state cannot be rewound to there."""
-        keeps = self._settings.state_memory != 0 or self._settings.state_dir
+        keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
             return 0
         passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
@@ -251,103 +265,56 @@ class Engine:
         submit = Submit(0, self.encode(ids), max_new, record_routes=True, record_logits=True)
         return self._submit(submit)._recording()
 
-    def _submit(
-        self,
-        submit: Submit,
-        chat: ChatOptions | None = None,
-        stop: Sequence[str] = (),
-        progress: Progress | None = None,
-    ) -> Generation:
-        if self._rank and not self._rank.leads:
-            raise InputError("only rank 0 takes requests: on the others, call follow")
-        check_count("max_new", submit.max_new, 1)
-        if submit.logprobs is not None:
-            check_count("logprobs", submit.logprobs, 0)
-        reply, tokens = self._codec.reply(submit.prompt, chat, stop), len(submit.prompt)
-        supervisor, setup = self._load(self._settings.context, None, tokens + submit.max_new, None)
-        if tokens >= setup.plan.context:
-            raise InputError(
-                f"the prompt has {tokens:,} tokens, and this engine has room for "
-                f"{setup.plan.context:,} with the reply: shorten it, or raise the context"
-            )
-        max_new = min(submit.max_new, setup.plan.context - tokens)
-        submit = submit._replace(request=next(self._requests), max_new=max_new)
-        if time.monotonic() - self._usage_recorded > _RECORD_USAGE_S:
-            self._usage_recorded = time.monotonic()
-            record_usage(self._model, supervisor.take_usage())
-        generation = Generation(supervisor, setup, submit, reply, progress)
-        weakref.finalize(generation, id, self)  # a generation keeps its engine alive
-        return generation
+    def _submit(self, submit: Submit) -> Generation:
+        """A request with fields that `stream` does not offer, for tests and measurements."""
+        return self._core.submit(submit, self._codec.reply(submit.prompt), None)
 
-    def _checked(self, prompt: Any) -> list[int]:
-        family = self._model.family
-        try:
-            ids = list(map(operator.index, prompt))
-        except TypeError:
-            raise InputError("a prompt must be text, token ids or chat messages") from None
+    @property
+    def _running(self) -> Any:
+        return self._core.running
+
+    def _load(self, context: Any, prompt: Any, least: int, progress: Any, sequences: int) -> Any:
+        work = replace(self._core.workload(), context=context, sequences=sequences)
+        return self._core.load(work, progress)
+
+    def _checked_sampling(self, sampling: Sampling | Literal["model"] | None) -> Sampling:
+        if sampling == "model":
+            return Sampling(**self._codec.recommended_sampling)
+        _check_kind("sampling", sampling, Sampling)
+        sampling = sampling or Sampling()
+        self._check_known(sampling.logit_bias, "logit_bias: ")
+        return sampling
+
+    def _checked_prompt(self, prompt: Any) -> list[int]:
+        ids = self._checked_ids(prompt, "a prompt must be text, token ids or chat messages")
         if not ids:
             raise InputError("the prompt is empty: give at least one token")
-        if (bad := next((i for i in ids if not 0 <= i < family.vocab_size), None)) is not None:
-            raise InputError(
-                f"token id {bad} is outside the vocabulary: use 0 to {family.vocab_size - 1}"
-            )
-        if len(ids) >= family.context:
+        if len(ids) >= (context := self._model.family.context):
             raise InputError(
                 f"the prompt has {len(ids):,} tokens, and the model's context is "
-                f"{family.context:,} with the reply: shorten it"
+                f"{context:,} with the reply: shorten it"
             )
         return ids
 
-    def _load(
-        self,
-        context: int | None,
-        prompt: int | None,
-        at_least: int,
-        progress: Progress | None,
-        sequences: int | None = None,
-    ) -> tuple[Supervisor, Setup]:
-        with self._loading:
-            if self._running is None and not self._closed:
-                most = sequences or self._settings.sequences
-                work = Workload(context=context, at_least=at_least, prompt=prompt, sequences=most)
-                self._running = self._start(work, progress or (lambda done, total: None))
-            if self._running is None or self._closed:
-                self._shut_down()  # another thread may have closed it while it loaded
-                raise EngineError("the engine was closed: make a new one")
-            return self._running
+    def _checked_ids(self, given: Any, wrong_kind: str) -> list[int]:
+        try:
+            ids = list(map(operator.index, given))
+        except TypeError:
+            raise InputError(wrong_kind) from None
+        self._check_known(ids)
+        return ids
 
-    def _start(self, work: Workload, progress: Progress) -> tuple[Supervisor, Setup]:
-        began, settings, model = time.monotonic(), self._settings, self._model
-        if settings.trunk == "int8":
-            from deltafin_pipe.checkpoint.int8.trunk import with_int8_trunk
-
-            model = with_int8_trunk(model, progress)
-        work = replace(
-            work,
-            prefill_rows=settings.prefill_rows,
-            cache=settings.cache,
-            ring=settings.ring,
-            predict=settings.predict,
-            drives=len(model.drives),
-        )
-        supervise = self._rank.supervise if self._rank else Supervisor
-        supervisor = supervise(model, settings, work, progress)
-        self._shut_down = weakref.finalize(self, unless_forked(_shut_down), supervisor, self._model)
-        return supervisor, Setup(
-            hardware=supervisor.hardware,
-            device=supervisor.device,
-            trunk=settings.trunk,
-            synthetic=bool(model.config.get("synthetic")),
-            plan=supervisor.plan,
-            drives=model.drives,
-            load_s=self._open_s + time.monotonic() - began,
-            owners=self._rank.owners if self._rank else (),
-        )
+    def _check_known(self, ids: Iterable[int], field: str = "") -> None:
+        size = self._model.family.vocab_size
+        if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
+            raise InputError(
+                f"{field}token id {bad} is outside the vocabulary: use 0 to {size - 1}"
+            )
 
 
-def _shut_down(supervisor: Supervisor, model: Model) -> None:
-    supervisor.close()
-    record_usage(model, supervisor.take_usage())
+def core_of(engine: Engine) -> EngineCore:
+    """For this package's own commands, which need more than the public API."""
+    return engine._core
 
 
 def _check_kind(name: str, value: object, kind: type) -> None:

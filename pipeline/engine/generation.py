@@ -10,18 +10,33 @@ from queue import SimpleQueue
 from typing import Any
 
 import deltafin_pipe
-from deltafin_pipe.compute.messages import Counts, Finished, Progress, Recording, Submit, Token
+from deltafin_pipe.compute.messages import (
+    Counts,
+    Finished,
+    Progress,
+    Recording,
+    Scores,
+    Submit,
+    Token,
+)
 from deltafin_pipe.engine.forks import unless_forked
 from deltafin_pipe.engine.stats import Setup, Timing, build_stats
 from deltafin_pipe.engine.supervisor import Supervisor
 from deltafin_pipe.readers.ipc.messages import Failed
-from deltafin_pipe.readers.util.errors import EngineError, ModelError
-from deltafin_pipe.text import ReplyStream, ToolCall
+from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.text import CallFragment, Delta, ReplyStream, ToolCall
+
+Score = tuple[float, list[tuple[int, float]]]
+"""A token's log-probability, and the best tokens at its position as (id, logprob)."""
+_Message = Progress | Scores | Token | Finished | Failed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """What one token adds. Text may lag behind; the last piece, with no token, has the rest."""
+    """What one token adds. Text may lag behind; the last piece, with no token, has the rest.
+
+    The scores of the prompt, if they were asked for, come first in a piece with no token.
+    """
 
     token: int | None
     text: str
@@ -29,6 +44,8 @@ class Piece:
     tool_calls: tuple[ToolCall, ...]
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    call_fragments: tuple[CallFragment, ...] = ()  # a call as it is written; they join to its whole
+    prompt_logprobs: list[Score] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +59,8 @@ class Result:
     logprobs: list[list[tuple[int, float]]] | None  # for each token, the best as (id, logprob)
     logits_sha256: str  # of the float32 logits of every token but those replayed
     stats: dict[str, Any]
+    stop_string: str | None = None  # the one that ended the text
+    prompt_logprobs: list[Score] | None = None  # for each of the prompt's tokens after the first
 
 
 class Generation:
@@ -60,11 +79,12 @@ class Generation:
     ) -> None:
         self._setup, self._submit = setup, submit
         self._reply, self._progress = reply, progress
-        self._messages: SimpleQueue[Progress | Token | Finished | Failed] = SimpleQueue()
+        self._messages: SimpleQueue[_Message] = SimpleQueue()
         self._taking = threading.RLock()  # or a second reader would wait for an end that has come
         self._pieces: list[Piece] = []
         self._times: list[float] = []
         self._replayed = 0
+        self._scores: list[Score] | None = None
         self._digest = hashlib.sha256().hexdigest()
         self._counts = Counts({}, ())
         self._finished: Finished | None = None
@@ -111,6 +131,8 @@ class Generation:
             logprobs=[list(piece.top_logprobs) for piece in tokens] if wants_logprobs else None,
             logits_sha256=self._digest,
             stats=self._stats(),
+            stop_string=self._reply.stop_string,
+            prompt_logprobs=self._scores,
         )
 
     def _stats(self) -> dict[str, Any]:
@@ -121,13 +143,16 @@ class Generation:
         self.result()
         return self._finished.recording if self._finished else Recording(None, None)
 
-    def _take(self, message: Progress | Token | Finished | Failed) -> Piece | None:
+    def _take(self, message: _Message) -> Piece | None:
         if isinstance(message, Failed):
             self._messages.put(message)  # for whoever asks again
             raise EngineError(message.reason)
         if isinstance(message, Finished) and message.error and not self._reply.stopped:
             self._messages.put(message)
-            raise ModelError(message.error)
+            raise message.error
+        if isinstance(message, Scores):
+            self._scores = [(choice.logprob or 0.0, list(choice.top)) for choice in message.choices]
+            return Piece(token=None, **Delta()._asdict(), prompt_logprobs=self._scores)
         self._counts = message.counts or self._counts
         if isinstance(message, Finished):
             self._finished = message

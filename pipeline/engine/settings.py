@@ -1,14 +1,19 @@
 """An engine's settings, checked once."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.readers.util.errors import InputError
 
 _CHOICES = {
     "backend": ("auto", "mlx", "native"),
     "dtype": ("auto", "float32", "bfloat16"),
     "trunk": ("exact", "int8"),
+    "pack": ("auto", "on", "off"),
+    "draft": ("auto", "lookup", "off"),
 }
 _LEAST = {
     **dict.fromkeys(("memory", "prefill_rows", "threads", "context", "sequences"), 1),
@@ -31,6 +36,8 @@ class Settings:
     backend: str
     dtype: str
     trunk: str
+    pack: str
+    draft: str
     predict: bool
     prefill_rows: int | None
     threads: int | None
@@ -52,3 +59,23 @@ class Settings:
                 check_count(name, value, least)
         if not (isinstance(self.read_deadline, int | float) and self.read_deadline > 0):
             raise InputError(f"read_deadline is {self.read_deadline!r}: it must be above 0")
+
+    def drafts_on(self, backend: str) -> bool:
+        """MLX rounds a row by the size of its pass, so drafts could change the text there."""
+        return self.draft == "lookup" or (self.draft == "auto" and backend == "native")
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """What a command line says about sampling, before the model's recommendation is known."""
+
+    preset: str | None = None  # "greedy" or "model"
+    given: Mapping[str, Any] = field(default_factory=dict)  # fields of Sampling
+
+    def __post_init__(self) -> None:
+        Sampling(**self.given)  # a bad value is refused before a model is fetched
+
+    def resolve(self, recommended: Mapping[str, Any], usual: str = "greedy") -> Sampling:
+        """`usual` is the preset where none was given."""
+        base = recommended if (self.preset or usual) == "model" else {}
+        return Sampling(**{**base, **self.given})

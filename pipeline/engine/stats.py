@@ -58,6 +58,7 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0)
             **phase("prefill", "passes", "layer_passes", "distinct_experts", "cached_tokens"),
         },
         "decode": phase("decode", "passes", "expert_uses"),
+        "draft": {name: total(f"draft.{name}") for name in ("blocks", "proposed", "accepted")},
         "prediction": {
             "recall": _ratio(total("prediction.found"), total("prediction.sought")),
             "precision": _ratio(total("prediction.used"), total("prediction.fetched")),

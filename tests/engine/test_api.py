@@ -86,7 +86,7 @@ def test_progress_reaches_the_end(engine):
         (b"hi", {}, "bytes"),
         ([1], {"sampling": {"temperature": 1}}, "Sampling"),
         ("a", {"chat": True}, "ChatOptions"),
-        ([1], {"max_new": 0}, "max_new"),
+        ([1], {"max_new": -1}, "max_new"),
         ([1], {"logprobs": -1}, "logprobs"),
     ],
 )
@@ -105,7 +105,7 @@ def test_a_bad_request_leaves_the_engine_well(engine, prompt, options, cause):
         ("sequences", lambda model: Engine(model, sequences=None)),
         ("read_deadline", lambda model: Engine(model, read_deadline=None)),
         ("prompt_tokens", lambda model: Engine(model).load(-5)),
-        ("max_new", lambda model: Engine(model).load(5, 0)),
+        ("max_new", lambda model: Engine(model).load(5, -1)),
     ],
 )
 def test_a_bad_setting_is_named_before_anything_starts(small_k3, name, call):

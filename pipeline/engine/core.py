@@ -1,0 +1,150 @@
+"""An engine's model, settings and processes: what lies behind the Python API.
+
+The server and the tools work with this directly, through `core_of`.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING
+
+from deltafin_pipe.checkpoint.model import Model, open_model
+from deltafin_pipe.checkpoint.usage import record_usage
+from deltafin_pipe.cluster.hosts import Membership
+from deltafin_pipe.compute.messages import Submit
+from deltafin_pipe.engine.forks import unless_forked
+from deltafin_pipe.engine.generation import Generation
+from deltafin_pipe.engine.kept_state import prepare_root
+from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.engine.stats import Setup
+from deltafin_pipe.engine.supervisor import Supervisor
+from deltafin_pipe.planning.memory import Workload
+from deltafin_pipe.planning.tuning_file import with_tuning
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.util.errors import EngineError, InputError
+from deltafin_pipe.text import ReplyStream, load_codec
+
+if TYPE_CHECKING:
+    from deltafin_pipe.engine.rank import Rank
+
+Progress = Callable[[int, int], None]
+"""Takes how much is done, and the total."""
+
+_RECORD_USAGE_S = 600
+
+
+class EngineCore:
+    """The processes end with `close`, or when this and its generations have been dropped."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None,
+        drives: Sequence[Drive],
+        settings: Settings,
+        members: Membership | None,
+    ) -> None:
+        began, self.settings = time.monotonic(), settings
+        self.model = with_tuning(open_model(model, drives, share=bool(members)))
+        self.codec = load_codec(self.model.folder, self.model.config)
+        if (settings.context or 0) > self.model.family.context:
+            raise InputError(
+                f"a context of {settings.context:,} tokens is more than the model's "
+                f"{self.model.family.context:,}: lower it"
+            )
+        if settings.state_dir:
+            prepare_root(settings.state_dir)
+        self.running: tuple[Supervisor, Setup] | None = None
+        self._usage_recorded = began
+        self._open_s = time.monotonic() - began
+        self._shut_down: Callable[[], object] = lambda: None
+        self._closed = False
+        self._loading = threading.Lock()
+        self._requests = count()
+        self.rank: Rank | None = None
+        if members:
+            from deltafin_pipe.engine import rank
+
+            self.rank = rank.Rank(members, self.model, settings)
+            self._shut_down = weakref.finalize(self, unless_forked(self.rank.leave))
+
+    def close(self) -> None:
+        self._closed = True
+        self._shut_down()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the processes stopped, if they have."""
+        return self.running[0].failure if self.running else None
+
+    def workload(self) -> Workload:
+        """What the settings alone say of the requests to come."""
+        return Workload(context=self.settings.context, sequences=self.settings.sequences)
+
+    def load(self, work: Workload, progress: Progress | None = None) -> tuple[Supervisor, Setup]:
+        """Start the processes, unless that is done. `work` describes the requests to plan for."""
+        with self._loading:
+            if self.running is None and not self._closed:
+                self.running = self._start(work, progress or (lambda done, total: None))
+            if self.running is None or self._closed:
+                self._shut_down()  # another thread may have closed it while it loaded
+                raise EngineError("the engine was closed: make a new one")
+            return self.running
+
+    def submit(self, submit: Submit, reply: ReplyStream, progress: Progress | None) -> Generation:
+        if self.rank and not self.rank.leads:
+            raise InputError("only rank 0 takes requests: on the others, call follow")
+        tokens = len(submit.prompt)
+        supervisor, setup = self.load(replace(self.workload(), at_least=tokens + submit.max_new))
+        if tokens + min(submit.max_new, 1) > setup.plan.context:
+            raise InputError(
+                f"the prompt has {tokens:,} tokens, and this engine has room for "
+                f"{setup.plan.context:,} with the reply: shorten it, or raise the context"
+            )
+        submit = submit._replace(
+            request=next(self._requests),
+            max_new=min(submit.max_new, setup.plan.context - tokens),
+            drafts=submit.drafts and self.settings.drafts_on(setup.hardware.backend),
+        )
+        if time.monotonic() - self._usage_recorded > _RECORD_USAGE_S:
+            self._usage_recorded = time.monotonic()
+            record_usage(self.model, supervisor.take_usage())
+        generation = Generation(supervisor, setup, submit, reply, progress)
+        weakref.finalize(generation, id, self)  # a generation keeps the processes alive
+        return generation
+
+    def _start(self, work: Workload, progress: Progress) -> tuple[Supervisor, Setup]:
+        began, settings, model = time.monotonic(), self.settings, self.model
+        if settings.trunk == "int8":
+            from deltafin_pipe.checkpoint.int8.trunk import with_int8_trunk
+
+            model = with_int8_trunk(model, progress)
+        work = replace(
+            work,
+            prefill_rows=settings.prefill_rows,
+            cache=settings.cache,
+            ring=settings.ring,
+            predict=settings.predict,
+            drives=len(model.drives),
+        )
+        supervise = self.rank.supervise if self.rank else Supervisor
+        supervisor = supervise(model, settings, work, progress)
+        self._shut_down = weakref.finalize(self, unless_forked(_shut_down), supervisor, self.model)
+        return supervisor, Setup(
+            hardware=supervisor.hardware,
+            device=supervisor.device,
+            trunk=settings.trunk,
+            synthetic=bool(model.config.get("synthetic")),
+            plan=supervisor.plan,
+            drives=model.drives,
+            load_s=self._open_s + time.monotonic() - began,
+            owners=self.rank.owners if self.rank else (),
+        )
+
+
+def _shut_down(supervisor: Supervisor, model: Model) -> None:
+    supervisor.close()
+    record_usage(model, supervisor.take_usage())
