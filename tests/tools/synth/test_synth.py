@@ -13,8 +13,8 @@ from safetensors import safe_open
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers.tensors import Tensor, to_floats
 from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.text import ChatOptions
 from deltafin_pipe.text.codec import load_codec
-from deltafin_pipe.text.messages import ChatOptions
 from deltafin_pipe.tools.synth import values, writer
 from deltafin_pipe.tools.synth.presets import k3_config
 from deltafin_pipe.tools.synth.tokenizer import write_tokenizer
