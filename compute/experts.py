@@ -1,6 +1,8 @@
 """One layer's mixture of experts: route, borrow each chosen expert once, run them and add up."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +12,12 @@ from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.ipc.messages import Lent
+from deltafin_pipe.readers.ipc.messages import Account, Lent
 from deltafin_pipe.readers.tensors import Floats
+
+
+class PassExperts(NamedTuple):
+    route: Callable[[int, Array], Callable[[Array], Array]]
 
 
 class StreamingExperts:
@@ -30,10 +36,25 @@ class StreamingExperts:
         planes = self._layout.experts.planes
         self._planes = [planes[role] for role in ("gate", "up", "down")]
         self._offsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        self.routes: list[Ids] = []  # [T, K] for each layer so far; the pass takes them away
+        self.routes: list[Ids] = []
         self.owned: NDArray[np.bool_] = np.ones(self._layout.experts.per_layer, bool)
 
     def route(self, layer: int, x: Array) -> Callable[[Array], Array]:
+        return self._route(self.routes, (), layer, x)
+
+    def for_pass(
+        self, account: Account, routes: list[Ids], decoding: Sequence[int] = ()
+    ) -> PassExperts:
+        """Each layer's choices, [T, K], are added to `routes`.
+
+        `decoding` are the rows that decode in a pass that also prefills.
+        """
+        self._slabs.begin(account)
+        return PassExperts(partial(self._route, routes, decoding))
+
+    def _route(
+        self, routes: list[Ids], decoding: Sequence[int], layer: int, x: Array
+    ) -> Callable[[Array], Array]:
         ops, gate, rows = self._ops, self._family.gate(layer), x.shape[0]
         wanted = [self._trunk.linear(x, gate.matrix, precise=True)]
         if self._mailbox:
@@ -43,7 +64,7 @@ class StreamingExperts:
             self._mailbox.write(layer, sample[0])
         bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
         chosen, weights = self._select(logits, bias)
-        self.routes.append(chosen)
+        routes.append(chosen)
         picks = self._picks(chosen, self._layout.first_expert(layer))
 
         def borrow() -> Iterator[Sequence[Lent]]:
@@ -52,7 +73,7 @@ class StreamingExperts:
         # A family does other work before it runs the experts. If that work borrows trunk, lent
         # experts could fill the ring and starve it, so they are asked for last. The drives are
         # busy with the trunk meanwhile.
-        waves = None if layer in self._trunk.streaming_layers else borrow()
+        waves = None if layer in self._trunk.borrows_after_gate else borrow()
 
         def run(inputs: Array) -> Array:
             landed = ([self._expert(x, picks[x.slab]) for x in w] for w in waves or borrow())

@@ -30,6 +30,10 @@ class SlabClient:
         self.account: Account = "load"
         self.totals: Counter[str] = Counter()
 
+    def begin(self, account: Account) -> None:
+        """What follows is counted under this account."""
+        self.account = account
+
     def expect(self, slabs: Sequence[int]) -> None:
         self._router.send(Expect(slabs, self.account))
 

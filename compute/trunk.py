@@ -1,78 +1,154 @@
-"""The trunk: matrices that are kept, and matrices that stream through the ring on every pass."""
+"""The trunk: matrices that are kept, plain or packed, and those that stream on every pass."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Array, Backend, Ids, Matrix, Tile
+from deltafin_pipe.compute.backends.base import FEW_ROWS, Array, Backend, Ids, Matrix, Tile
 from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.fusing import FusedStep, Step
+from deltafin_pipe.compute.products import Part, side_by_side, trunk_products
+from deltafin_pipe.compute.residency import Residency, packed_bytes
 from deltafin_pipe.compute.slabs import SlabClient
+from deltafin_pipe.readers.ipc.messages import Account
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.tensors import Floats, decode
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.units import format_size
 
 
 class StreamingTrunk:
     def __init__(
-        self, family: Family, ops: Backend, slabs: SlabClient, streamed: Collection[str]
+        self, family: Family, ops: Backend, slabs: SlabClient, residency: Residency
     ) -> None:
-        self._family, self._layout, self._ops, self._slabs = family, family.layout, ops, slabs
-        weights = self._layout.trunk.values()
-        self._streamed = [weight for weight in weights if weight.name in streamed]
-        self.streaming_layers = {weight.layer for weight in self._streamed}
-        self._kept: dict[str, Matrix] = {}
+        self._family, self._layout, self.ops, self._slabs = family, family.layout, ops, slabs
+        self._residency = residency if isinstance(residency, Residency) else Residency(residency)
+        self._products = trunk_products(family)
+        self._parts = [part for parts in self._products.values() for part in parts]
+        self._ready: dict[Part, Matrix] = {}  # kept in a form that products take
+        self._packed: dict[Part, Matrix] = {}  # kept in a form that must be unpacked first
+        self._unpacked: dict[Part, Matrix] = {}  # for the one use that is coming
+        self._packed_layers: dict[int | None, list[Part]] = defaultdict(list)
+        self._streamed: list[Part] = []
+        self.borrows_after_gate: set[int | None] = set()  # layers
+        self._steps: dict[Step, FusedStep] = {}
         self._vectors: dict[str, Array] = {}
+        self.vector: Callable[[str], Array] = self._vectors.__getitem__
         self.host_vectors: dict[str, Floats] = {}
-        self._table = next(weight for weight in weights if weight.role == "table")
+        self._table = next(w for w in self._layout.trunk.values() if w.role == "table")
         self._tied_head: Matrix | None = None
 
-    def load(self, ring: Ring, report: Callable[[int, int], None]) -> None:
-        streamed = {weight.name for weight in self._streamed}
-        weights = [
-            weight
-            for weight in self._layout.trunk.values()
-            if weight.role != "table" and weight.name not in streamed
-        ]
-        self._expect(weights)
-        done, total = 0, sum(weight.form.nbytes for weight in weights)
-        for weight in weights:
-            if weight.role == "vector":
-                self.host_vectors[weight.name] = self._read_vector(weight, ring)
-            else:
-                self._kept[weight.name] = self.matrix(weight.name)
-                if weight.tensors == self._table.tensors:
-                    self._tied_head = self._kept[weight.name]
-            done += weight.form.nbytes
-            report(done, total)
-        self.host_vectors = self._family.prepare(self.host_vectors)
-        self._vectors = {name: self._ops.vector(v) for name, v in self.host_vectors.items()}
+    # Loading
 
-    def expect_pass(self, from_layer: int = 0) -> None:
+    def load(self, ring: Ring, report: Callable[[int, int], None]) -> None:
+        vectors = [weight for weight in self._layout.trunk.values() if weight.role == "vector"]
+        kept = [part for part in self._parts if part.names[0] not in self._residency.streamed]
+        self._expect([*vectors, *(weight for part in kept for weight in part.weights)])
+        self.host_vectors = self._family.prepare({w.name: self._read(w, ring) for w in vectors})
+        self._vectors.update({name: self.ops.vector(v) for name, v in self.host_vectors.items()})
+        done, total, slack = 0, sum(part.form.nbytes for part in kept), self._residency.slack
+        for part in kept:
+            slack = self._keep(part, slack)
+            done += part.form.nbytes
+            report(done, total)
+        self._streamed = [p for p in self._parts if p not in self._ready and p not in self._packed]
+        if dropped := sum(part.form.nbytes for part in set(kept) & set(self._streamed)):
+            log.warning(
+                f"{format_size(dropped)} of the trunk packs too poorly to fit, so it is read for "
+                "every token: lower --cache to make room for it"
+            )
+        for part in kept:
+            if part.weights[0].tensors == self._table.tensors:
+                self._tied_head = self._ready.get(part)
+        self.ops.keep_buffers(self._residency.buffers)
+
+    def _keep(self, part: Part, slack: int) -> int:
+        """Returns the slack that is left. A matrix that would overdraw it is left to stream."""
+        if part.names[0] not in self._residency.packed:
+            self._ready[part] = self.ops.gather(part.form, self._tiles(part.weights))
+            return slack
+        matrix = self.ops.gather_packed(part.form, self._tiles(part.weights))
+        slack += packed_bytes(part.form)
+        if matrix.nbytes > slack:
+            return slack
+        if self.ops.unpacks and matrix.nbytes < part.form.nbytes:
+            self._packed[part] = matrix
+            self._packed_layers[part.layer].append(part)
+        else:
+            self._ready[part] = matrix
+        return slack - int(matrix.nbytes)
+
+    def _read(self, vector: Weight, ring: Ring) -> Floats:
+        values = np.empty(vector.form.rows, np.float32)
+        for wave in self._tiles([vector]):
+            for slot, (offset,), first, rows in wave:
+                size = rows * vector.form.row_bytes[0]
+                plane = np.frombuffer(ring.slot(slot), np.uint8, size, offset)
+                values[first : first + rows] = decode(vector.form.encoding, 1, [plane]).ravel()
+        return values
+
+    # A pass
+
+    def for_pass(self, account: Account, from_layer: int = 0) -> "StreamingTrunk":
         """Have the streamed matrices read ahead, in the order of their use."""
+        self._slabs.begin(account)
+        self._unpacked.clear()
         if self._streamed:
             # Those that the router has parked in the ring need no more reading.
-            pinned, tiles = self._slabs.all_pinned, self._layout.tiles
-            self._streamed = [w for w in self._streamed if not pinned(tiles(w.name))]
-            self.streaming_layers = {weight.layer for weight in self._streamed}
-            self._expect([w for w in self._streamed if w.layer is None or w.layer >= from_layer])
+            self._streamed = [
+                part
+                for part in self._streamed
+                if not self._slabs.all_pinned(self._slabs_of(part.weights))
+            ]
+            self.borrows_after_gate = {part.layer for part in self._streamed if part.after_gate}
+            due = [p for p in self._streamed if p.layer is None or p.layer >= from_layer]
+            self._expect([weight for part in due for weight in part.weights])
+        return self
 
-    def vector(self, name: str) -> Array:
-        return self._vectors[name]
+    def expect_pass(self, from_layer: int) -> None:
+        self.for_pass(self._slabs.account, from_layer)
+
+    def unpack_after(self, layer: int) -> None:
+        """Begin unpacking what comes next, while this layer waits for its experts."""
+        if self._packed:
+            following = layer + 1 if layer + 1 < self._family.layers else None
+            for part in self._packed_layers[following]:
+                self._unpacked[part] = self.ops.unpack(self._packed[part])
 
     def matrix(self, name: str) -> Matrix:
-        if name in self._kept:
-            return self._kept[name]
-        return self._ops.gather(self._layout.trunk[name].form, self._tiles(name))
+        return self._whole(self._products[name][0])
 
     def linear(self, x: Array, name: str, precise: bool = False) -> Array:
-        if name in self._kept:
-            return self._ops.linear(x, self._kept[name], precise)
-        form = self._layout.trunk[name].form
-        return self._ops.linear_streamed(x, form, self._tiles(name), precise)
+        outputs = []
+        for part in self._products[name]:
+            if part in self._ready or part in self._packed:
+                outputs.append(self.ops.linear(x, self._whole(part), precise))
+            else:
+                tiles = self._tiles(part.weights)
+                outputs.append(self.ops.linear_streamed(x, part.form, tiles, precise))
+        return side_by_side(self.ops, outputs)
+
+    def fused(self, step: Step, *args: Any) -> Any:
+        """`step(trunk, *args)`, compiled where that pays: on a GPU, for a few rows."""
+        if not self.ops.compiles:
+            return step(self, *args)
+        first = args[0]
+        while type(first) in (list, tuple):
+            first = first[0]
+        if first.shape[0] > FEW_ROWS:
+            return step(self, *args)
+        if step not in self._steps:
+            self._steps[step] = FusedStep(self.ops, self._products, self._vectors, step, args)
+        fused, ready = self._steps[step], self._ready
+        matrices = [ready[part] if part in ready else self._whole(part) for part in fused.parts]
+        return fused.run(matrices, fused.vectors, *args)
 
     def embed(self, ids: Ids) -> Array:
         if self._tied_head is not None:
-            return self._ops.lookup(self._tied_head, ids)
+            return self.ops.lookup(self._tied_head, ids)
         distinct, positions = np.unique(ids, return_inverse=True)
         slabs = (self._layout.tiles(self._table.name).start + distinct).tolist()
         row_of = {slab: row for row, slab in enumerate(slabs)}
@@ -80,21 +156,34 @@ class StreamingTrunk:
             [Tile(lent.slot, lent.offsets, row_of[lent.slab], 1) for lent in wave]
             for wave in self._slabs.borrow(slabs)
         )
-        rows = self._ops.gather(self._table.form._replace(rows=len(slabs)), waves)
-        return self._ops.lookup(rows, positions)
+        rows = self.ops.gather(self._table.form._replace(rows=len(slabs)), waves)
+        return self.ops.lookup(rows, positions)
 
-    def _expect(self, weights: Sequence[Weight]) -> None:
-        self._slabs.expect([slab for w in weights for slab in self._layout.tiles(w.name)])
+    def _whole(self, part: Part) -> Matrix:
+        if part in self._ready:
+            return self._ready[part]
+        if part in self._unpacked:
+            return self._unpacked.pop(part)
+        if part in self._packed:
+            return self.ops.unpack(self._packed[part])
+        return self.ops.gather(part.form, self._tiles(part.weights))
 
-    def _tiles(self, name: str) -> Iterator[list[Tile]]:
-        for wave in self._slabs.borrow(self._layout.tiles(name)):
-            yield [Tile(x.slot, x.offsets, *self._layout.tile(x.slab)[1:]) for x in wave]
+    # The ring
 
-    def _read_vector(self, weight: Weight, ring: Ring) -> Floats:
-        values = np.empty(weight.form.rows, np.float32)
-        for wave in self._tiles(weight.name):
-            for slot, (offset,), first, rows in wave:
-                size = rows * weight.form.row_bytes[0]
-                plane = np.frombuffer(ring.slot(slot), np.uint8, size, offset)
-                values[first : first + rows] = decode(weight.form.encoding, 1, [plane]).ravel()
-        return values
+    def _slabs_of(self, weights: Iterable[Weight]) -> list[int]:
+        return [slab for weight in weights for slab in self._layout.tiles(weight.name)]
+
+    def _expect(self, weights: Iterable[Weight]) -> None:
+        self._slabs.expect(self._slabs_of(weights))
+
+    def _tiles(self, weights: Sequence[Weight]) -> Iterator[list[Tile]]:
+        """Of the matrix that these make when stacked."""
+        above, rows = {}, 0
+        for weight in weights:
+            above[weight.name], rows = rows, rows + weight.form.rows
+        for wave in self._slabs.borrow(self._slabs_of(weights)):
+            tiles = []
+            for lent in wave:
+                weight, first, count = self._layout.tile(lent.slab)
+                tiles.append(Tile(lent.slot, lent.offsets, above[weight.name] + first, count))
+            yield tiles

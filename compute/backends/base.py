@@ -10,11 +10,13 @@ addresses, or how tiles and experts were grouped as they arrived.
 
 Weights arrive in *waves*, lists of what has landed in the ring, in no fixed order. Asking for the
 next wave (or finding that there is none) hands the last one's slots back, so a backend must have
-finished reading them by then. Offsets in a slot need not be aligned, even to their element size.
+finished reading them by then. The exception is a `lazy` backend's experts: it may go on reading
+their slots until `settle` or `to_host` returns. Offsets in a slot need not be aligned, even to
+their element size.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +26,10 @@ from deltafin_pipe.readers.tensors import Floats, Form
 
 Array = Any
 Matrix = Any
-"""A whole matrix in the backend's memory, still in its encoding."""
+"""A whole matrix in the backend's memory, still in its encoding. It has `.nbytes`."""
 Ids = NDArray[np.intp]
+FEW_ROWS = 32
+"""Up to so many rows, a pass costs launches more than arithmetic, and so is compiled."""
 
 
 class Tile(NamedTuple):
@@ -71,6 +75,12 @@ class Backend(ABC):
     device: str  # for reports: "avx2", "metal" and so on
     wave: int  # how many slabs are worth waiting for before a wave starts
     longest_wave: int | None = None  # for a backend that gains nothing from holding more slots
+    lazy = False  # its work runs after its operations return
+    compiles = False  # `compile` makes a step faster
+    unpacks = False  # a packed matrix must go through `unpack` before each use
+
+    def close(self) -> None:  # noqa: B027
+        """Give back what the system would not reclaim from a killed process."""
 
     # Moving data
 
@@ -89,6 +99,9 @@ class Backend(ABC):
     def start(self, *arrays: Array) -> None:  # noqa: B027
         """Begin computing these, if the backend is lazy, without waiting for them."""
 
+    def settle(self, keep: int = 0) -> None:  # noqa: B027
+        """Wait until no slot is being read, except those of the last `keep` waves of experts."""
+
     @abstractmethod
     def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array: ...
 
@@ -105,6 +118,20 @@ class Backend(ABC):
     @abstractmethod
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> Matrix:
         """Copy a matrix out of the ring."""
+
+    def gather_packed(self, form: Form, waves: Iterable[Sequence[Tile]]) -> Matrix:
+        """Like `gather`, in 12 bits a weight and with no loss, or plain if that is no smaller.
+
+        The matrix is bfloat16, and its rows are a multiple of 32 long.
+        """
+        return self.gather(form, waves)
+
+    def unpack(self, matrix: Matrix) -> Matrix:
+        """Begin to make the plain form of what `gather_packed` gave."""
+        return matrix
+
+    def keep_buffers(self, nbytes: int) -> None:  # noqa: B027
+        """Keep so many bytes of freed matrices for reuse, as each pass makes the same ones."""
 
     @abstractmethod
     def lookup(self, matrix: Matrix, rows: Ids) -> Array:
@@ -130,6 +157,16 @@ class Backend(ABC):
         The matrix has a float encoding.
         """
 
+    # Compiling, where `compiles` is set
+
+    def placeholder(self, form: Form) -> Matrix:
+        """A matrix that costs nothing as long as no result that uses it is computed."""
+        raise NotImplementedError
+
+    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Of a pure function whose first argument is a list of matrices, always of one form."""
+        return step
+
     # Experts
 
     @abstractmethod
@@ -144,6 +181,12 @@ class Backend(ABC):
     @abstractmethod
     def combine(self, outputs: Array, weights: Floats) -> Array:
         """Σ_k weights[t, k] · outputs[t, k] in float32, in a fixed order: [T, K, Z] -> [T, Z]."""
+
+    def mixture(
+        self, x: Array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> Array:
+        """The same bits as `experts` and then `combine`."""
+        return self.combine(self.experts(x, weights.shape[1], form, waves), weights)
 
     # Element-wise steps, all computed in float32
 
@@ -165,6 +208,10 @@ class Backend(ABC):
     @abstractmethod
     def mix(self, values: Sequence[Array], weight: Array, eps: float) -> Array:
         """Σ_i softmax(s)_i · v_i over [T, D] values, with s_i = Σ rms_norm(v_i, weight, eps)."""
+
+    def mix_norm(self, values: Sequence[Array], mix: Array, weight: Array, eps: float) -> Array:
+        """rms_norm of `mix`."""
+        return self.rms_norm(self.mix(values, mix, eps) if values[1:] else values[0], weight, eps)
 
     # Attention, on the rows of one sequence
 

@@ -16,6 +16,7 @@ from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.backends.mlx import FREED_BUFFERS, STAGING_FRAMES
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import mailbox_bytes
+from deltafin_pipe.compute.residency import Residency
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.units import format_size
@@ -41,6 +42,8 @@ class Workload:
     at_least: int = 0  # tokens, if the plan chooses the context
     prompt: int | None = None  # tokens in the longest prefill
     sequences: int = 1
+    fit_sequences: bool = False  # `sequences` is only the most: the plan takes as many as suit
+    pack: str = "auto"
     kept_state: int = 0  # bytes of finished sequences' state, kept for reuse
     prefill_rows: int | None = None
     cache: int | None = None
@@ -54,6 +57,8 @@ class Workload:
 class MemoryPlan:
     budget: int
     context: int
+    sequences: int
+    pool_tokens: int  # of KV cache, which the running sequences share
     rows_per_pass: int
     predict: bool
     ring_slots: int  # for reads and read-ahead, beside the cache's
@@ -65,6 +70,10 @@ class MemoryPlan:
     card: dict[str, int] = field(default_factory=dict)  # where its memory goes
     frames: int = 0  # experts that it can keep
     parked: frozenset[int] = frozenset()  # slabs of streamed matrices that stay in the ring
+
+    @property
+    def residency(self) -> Residency:
+        return Residency(self.streamed)
 
     @property
     def slots(self) -> int:
@@ -170,6 +179,8 @@ def _plan_pool(
     return MemoryPlan(
         budget=budget,
         context=context,
+        sequences=work.sequences,
+        pool_tokens=context * work.sequences,
         rows_per_pass=rows,
         predict=work.predict,
         ring_slots=ring_slots,

@@ -10,3 +10,8 @@ STAGING_FRAMES = 16
 
 FREED_BUFFERS = {"cpu": 256 << 20, "metal": 256 << 20, "cuda": 1 << 30}
 """The limit of MLX's cache of freed buffers. Left alone, it grows to nearly all memory."""
+
+
+def query_block(positions: int) -> int:
+    """How many queries attend at a time: fewer in a long context, so that their scores fit."""
+    return max(4, min(128, 2**19 // positions))

@@ -12,17 +12,17 @@ import numpy as np
 
 from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
 from deltafin_pipe.compute.backends.mlx import delta, device, fused
+from deltafin_pipe.compute.backends.mlx.attention import MlxAttention
 from deltafin_pipe.compute.backends.mlx.fused import wide
 from deltafin_pipe.compute.backends.mlx.handover import Run, open_handover
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, product
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
 
-_QUERY_BLOCK = 128
 _GROWTH = 256  # rows that a growing buffer gains at a time
 
 
-class MlxBackend(Backend):
+class MlxBackend(MlxAttention, Backend):
     name = "mlx"
 
     def __init__(self, ring: Ring, dtype: str) -> None:
@@ -154,30 +154,7 @@ class MlxBackend(Backend):
         shares = mx.softmax(mx.fast.rms_norm(stack, weight, eps).sum(-1), -1)
         return (shares[:, None, :] @ stack)[:, 0].astype(values[0].dtype)
 
-    # Attention
-
-    def rope(self, x: mx.array, position: int, theta: float) -> mx.array:
-        heads_first = x.swapaxes(0, 1)[None]
-        rotated = mx.fast.rope(
-            heads_first, x.shape[-1], traditional=False, base=theta, scale=1.0, offset=position
-        )
-        return rotated[0].swapaxes(0, 1)
-
-    def attention(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
-        rows, past = q.shape[0], k.shape[0] - q.shape[0]
-        q, k, v = (x.swapaxes(0, 1)[None] for x in (q, k, v))
-        blocks = []
-        for start in range(0, rows, _QUERY_BLOCK):
-            stop = min(start + _QUERY_BLOCK, rows)
-            seen = k[:, :, : past + stop], v[:, :, : past + stop]
-            mask = "causal" if stop - start > 1 else None
-            block = q[:, :, start:stop]
-            blocks.append(
-                mx.fast.scaled_dot_product_attention(block, *seen, scale=scale, mask=mask)
-            )
-            if stop - start == _QUERY_BLOCK:  # or all blocks' scores could be alive at once
-                mx.eval(blocks[-1])
-        return mx.concatenate(blocks, 2)[0].swapaxes(0, 1)
+    # Recurrent layers
 
     def short_conv(
         self, y: mx.array, history: mx.array | None, taps: mx.array

@@ -1,0 +1,69 @@
+"""Compiling a layer's fixed-shape steps, with their weights as arguments.
+
+A compiled function freezes any array that it captures, and a streamed or packed matrix is a new
+array on every pass. So a step is first run on placeholders, to learn which weights it uses.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from deltafin_pipe.compute.backends.base import Array, Backend, Matrix
+from deltafin_pipe.compute.products import Part, side_by_side
+
+Step = Callable[..., Any]
+"""Takes the trunk and then arrays, and has no effects."""
+
+
+class _GivenWeights:
+    """The trunk as a step sees it while it is traced."""
+
+    def __init__(
+        self,
+        ops: Backend,
+        products: Mapping[str, Sequence[Part]],
+        matrix: Callable[[Part], Matrix],
+        vector: Callable[[str], Array],
+    ) -> None:
+        self.ops, self._products, self._matrix, self.vector = ops, products, matrix, vector
+
+    def matrix(self, name: str) -> Matrix:
+        return self._matrix(self._products[name][0])
+
+    def linear(self, x: Array, name: str, precise: bool = False) -> Array:
+        parts = self._products[name]
+        return side_by_side(self.ops, [self.ops.linear(x, self._matrix(p), precise) for p in parts])
+
+    def fused(self, step: Step, *args: Any) -> Any:
+        return step(self, *args)
+
+
+class FusedStep:
+    """Call `run(matrices, vectors, *args)` with the matrix of each of `parts`."""
+
+    def __init__(
+        self,
+        ops: Backend,
+        products: Mapping[str, Sequence[Part]],
+        vectors: Mapping[str, Array],
+        step: Step,
+        args: Sequence[Any],
+    ) -> None:
+        parts: dict[Part, Matrix] = {}
+        used: dict[str, Array] = {}
+        step(
+            _GivenWeights(
+                ops,
+                products,
+                lambda part: parts.setdefault(part, ops.placeholder(part.form)),
+                lambda name: used.setdefault(name, vectors[name]),
+            ),
+            *args,
+        )
+        self.parts, self.vectors, names = list(parts), list(used.values()), list(used)
+
+        def traced(matrices: Sequence[Matrix], vectors: Sequence[Array], *args: Any) -> Any:
+            matrix = dict(zip(self.parts, matrices, strict=True)).__getitem__
+            vector = dict(zip(names, vectors, strict=True)).__getitem__
+            return step(_GivenWeights(ops, products, matrix, vector), *args)
+
+        self.run = ops.compile(traced)
