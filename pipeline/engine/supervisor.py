@@ -1,6 +1,7 @@
 """Starting the processes, passing on their messages, and stopping all when one fails."""
 
 import selectors
+import signal
 import socket
 import threading
 from collections import Counter
@@ -46,6 +47,8 @@ from deltafin_pipe.router.launch import RouterSetup, start_router
 Sink = Callable[[Any], None]
 """Takes one request's messages, on the supervisor's thread. The last is Finished or Failed."""
 
+_UNWIRE_S = 30  # on Metal, the longest wait for compute to unwire and exit before it is killed
+
 
 class Supervisor:
     """Returns from its constructor with the model loaded."""
@@ -65,6 +68,7 @@ class Supervisor:
         self._loading: SimpleQueue[Any] = SimpleQueue()
         self._sinks: dict[int | None, Sink] = {None: self._loading.put}
         self._watcher: threading.Thread | None = None
+        self._is_wired = False
         self.failure: str | None = None
         self.usage: Counter[int] = Counter()
         self._awake = Awake()
@@ -135,10 +139,13 @@ class Supervisor:
             ours.callback(to_router.close)
             ours.callback(to_compute.close)
             fds = [ring_fd, to_router.fileno()]
-            self._compute = Child("compute", "deltafin_pipe.compute.process", fds)
+            self._compute = Child(
+                "compute", "deltafin_pipe.compute.process", fds, deadline=settings.read_deadline
+            )
             self._children.append(self._compute)
             available = limits.available_memory()
             self.hardware = self._choose_hardware()
+            self._is_wired = self.hardware.device == "metal"
             budget = _budget(settings.memory, usable_memory(available, self.hardware))
             plan, kept = self._plan(model, budget, work)
             self.plan = plan
@@ -236,13 +243,18 @@ class Supervisor:
         children, self._children = self._children, []
         with self._after_children:
             if children:
-                self._compute.kill()
+                self._compute.ask_to_exit()
+                if self._is_wired:
+                    self._compute.wait(_UNWIRE_S)
             for child in children:
                 child.stop()
 
 
 def _death(child: Child) -> str:
-    return f"{child.obituary()}: if the system ran out of memory, lower --memory; else run again"
+    obituary = child.obituary()
+    if child.stopped_s or child.process.returncode in (-signal.SIGINT, -signal.SIGTERM):
+        return f"{obituary}: run again"
+    return f"{obituary}: if the system ran out of memory, lower --memory; else run again"
 
 
 def _budget(asked: int | None, available: int) -> int:

@@ -1,8 +1,11 @@
-"""Child processes that cannot outlive their parent.
+"""Child processes that cannot outlive their parent, nor hang it by being stopped.
 
 A child is a fresh interpreter, never a fork, which Metal does not survive. Its standard input is
 a pipe that only the parent holds, and it exits when that closes: macOS has no other portable way.
-Children are outside the terminal's process group, so Ctrl-C reaches the main process alone.
+
+Children are outside the terminal's process group, so Ctrl-C and Ctrl-Z reach the main process
+alone. They stay in its session: if it dies while a child is stopped, the kernel then sends that
+child SIGHUP and SIGCONT.
 """
 
 import os
@@ -10,10 +13,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from deltafin_pipe.readers.ipc import exiting
 from deltafin_pipe.readers.ipc.channel import Channel, channel_from, channel_pair
 from deltafin_pipe.readers.ipc.messages import Failed
 from deltafin_pipe.readers.util.errors import DeltafinError
@@ -21,6 +26,11 @@ from deltafin_pipe.readers.util.logs import LogSettings, log
 
 # The kernels have their own threads; NumPy's would only compete with them.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+# A child inherits these blocked. SIGINT would print a traceback until its imports are done, and
+# under `stty tostop`, SIGTTOU would stop it at its first log line.
+_BLOCKED = {signal.SIGINT, signal.SIGTTOU}
+_CHECK_S = 0.5
+_WARNING_S = 2
 
 
 class Child:
@@ -31,11 +41,17 @@ class Child:
         fds: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
         own_group: bool = True,
+        deadline: float = 30.0,
     ) -> None:
-        """Runs `module`, which calls `child_main`. `fds` keep their numbers there."""
+        """Runs `module`, which calls `child_main`. `fds` keep their numbers there.
+
+        A child with its `own_group` is ended if a signal keeps it stopped for `deadline` seconds.
+        """
         self.name, self._own_group = name, own_group
+        self.stopped_s: float | None = None  # set if that is why it ended
         self.channel, theirs = channel_pair()
         settings = [log.settings.level, "json" if log.settings.json else "text"]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, str(theirs.fileno()), *settings],
@@ -43,27 +59,34 @@ class Child:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *fds],
                 env={**os.environ, **_ENVIRONMENT, **(environment or {})},
-                start_new_session=own_group,
+                process_group=0 if own_group else None,
             )
         except BaseException:
             self.channel.close()
             raise
         finally:
             theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._who = f"the {name} process (pid {self.process.pid})"
+        if own_group:
+            deadline = max(deadline, _WARNING_S)
+            threading.Thread(target=self._watch_for_stops, args=[deadline], daemon=True).start()
+
+    def ask_to_exit(self) -> None:
+        """It first runs what it gave to `exiting.before_exit`, even if it is stopped now."""
+        self._close_input()
+        self._signal(signal.SIGHUP)  # a fork of this program may hold the pipe open
+        self._signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        """Children hold nothing that needs saving. Its group, if it has one, goes with it."""
-        with suppress(ProcessLookupError, PermissionError):
-            if self._own_group and self.process.returncode is None:
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.kill()
-        if self.process.stdin:
-            self.process.stdin.close()
+        self._signal(signal.SIGKILL)
+        self._close_input()
 
-    def stop(self) -> None:
-        """Close its channel, give it a moment to reap its own children, and end it."""
+    def stop(self, patience: float = 0.5) -> None:
+        """Close its channel, give it `patience` seconds to exit by itself, and kill it."""
         self.channel.close()
-        self.wait(0.5)
+        self._signal(signal.SIGCONT)
+        self.wait(patience)
         self.kill()
         self.wait(2)
 
@@ -77,16 +100,53 @@ class Child:
         """Why its channel closed."""
         self.wait(0.5)
         status = self.process.returncode
-        who = f"the {self.name} process (pid {self.process.pid})"
+        if self.stopped_s:
+            return f"{self._who} was stopped by a signal for {self.stopped_s:g} s"
         if status is None or status >= 0:
-            return f"{who} exited with status {status}"
-        return f"{who} was killed by {signal.Signals(-status).name}"
+            return f"{self._who} exited with status {status}"
+        return f"{self._who} was killed by {signal.Signals(-status).name}"
+
+    def _signal(self, number: int) -> None:
+        """To its whole group, if it has one."""
+        with suppress(ProcessLookupError, PermissionError):
+            if self.process.returncode is None:
+                (os.killpg if self._own_group else os.kill)(self.process.pid, number)
+
+    def _close_input(self) -> None:
+        if self.process.stdin:
+            self.process.stdin.close()
+
+    def _watch_for_stops(self, deadline: float) -> None:
+        """Ending it closes its channels, which wakes whoever waits for it.
+
+        The kernel says whether it is stopped, so a slow child is never taken for one. Time is
+        counted in checks, so a sleep of the whole machine, or a stop of this process, adds none.
+        """
+        import psutil
+
+        stopped_s, used = 0.0, None
+        with suppress(psutil.Error):
+            process = psutil.Process(self.process.pid)
+            while self.process.returncode is None:
+                time.sleep(_CHECK_S)
+                # A CPU limiter stops a process most of the time, but lets it work in between.
+                before, used = used, process.cpu_times()
+                stuck = process.status() == psutil.STATUS_STOPPED and used == before
+                stopped_s = stopped_s + _CHECK_S if stuck else 0.0
+                if stopped_s >= deadline:
+                    self.stopped_s = deadline
+                    self.ask_to_exit()
+                elif stopped_s == _WARNING_S:
+                    log.warning(
+                        f"{self._who} is stopped: run `kill -CONT {process.pid}` within "
+                        f"{deadline - stopped_s:g} s, or it is ended"
+                    )
 
 
 def child_main(serve: Callable[[Channel], None]) -> NoReturn:
     name, fd, level, style = sys.argv[1:]
     log.process, log.settings = name, LogSettings(level, style == "json")  # type: ignore[arg-type]
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exiting.install()
     parent = channel_from(int(fd))
 
     def report(error: BaseException) -> None:
@@ -104,7 +164,7 @@ def child_main(serve: Callable[[Channel], None]) -> NoReturn:
         with suppress(OSError):
             while parent.socket.recv(1 << 16):
                 pass
-    os._exit(0)
+    exiting.exit_now()
 
 
 def _explain(name: str, error: BaseException) -> str:
@@ -117,9 +177,3 @@ def _explain(name: str, error: BaseException) -> str:
     log.debug("".join(traceback.format_exception(error)))
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     return f"the {name} process failed ({cause}): please report it, with --log-level debug"
-
-
-def _exit_with_parent() -> NoReturn:
-    while os.read(0, 1):
-        pass
-    os._exit(0)
