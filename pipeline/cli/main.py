@@ -1,4 +1,4 @@
-"""The entry point: finds the command, and turns errors into one line and an exit status."""
+"""Finds the command, and turns errors into one line and an exit status."""
 
 import importlib
 import io

@@ -1,0 +1,51 @@
+"""Ctrl-C in the main process of a command."""
+
+import _thread
+import os
+import signal
+import time
+from types import FrameType
+
+STATUS = 128 + signal.SIGINT
+_RETRY_S, _MOST_RETRIES = 0.05, 100
+
+
+def defer_during_imports() -> None:
+    """Raise KeyboardInterrupt only once an import is over, or has taken five more seconds.
+
+    Inside one, extension modules turn it into an ImportError, and the import system's callbacks
+    print it and go on.
+    """
+    retries = 0
+
+    def on_interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal retries
+        if _is_importing(frame) and retries < _MOST_RETRIES:
+            retries += 1
+            _thread.start_new_thread(_interrupt_again, ())  # `threading` may be half imported
+        else:
+            retries = 0
+            raise KeyboardInterrupt
+
+    _handle_with(on_interrupt)
+
+
+def exit_at_once() -> None:
+    """For the interpreter's shutdown, where KeyboardInterrupt is printed with a traceback."""
+    _handle_with(lambda number, frame: os._exit(STATUS))
+
+
+def _handle_with(handler: "signal._HANDLER") -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
+        signal.signal(signal.SIGINT, handler)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib."):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _interrupt_again() -> None:
+    time.sleep(_RETRY_S)
+    os.kill(os.getpid(), signal.SIGINT)
