@@ -42,7 +42,8 @@ class _Message(msgspec.Struct):
 class _Link:
     def __init__(self, sock: socket.socket, peer: int) -> None:
         self.socket, self.peer = sock, peer
-        self._lines = sock.makefile("rb")
+        self._incoming, self._received = sock.dup(), bytearray()
+        self._incoming.settimeout(_BEAT_S)
         self._sending = threading.RLock()  # the finalizer of a dropped request may send
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -51,14 +52,26 @@ class _Link:
             self.socket.sendall(msgspec.json.encode(message) + b"\n")
 
     def receive(self) -> _Message:
+        while (end := self._received.find(b"\n")) < 0:
+            if len(self._received) > _LONGEST_LINE or not (data := self._next_bytes()):
+                raise ConnectionError
+            self._received += data
+        line, self._received = self._received[:end], self._received[end + 1 :]
         try:
-            return msgspec.json.decode(self._lines.readline(_LONGEST_LINE), type=_Message)
+            return msgspec.json.decode(line, type=_Message)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise ConnectionError from None
 
+    def _next_bytes(self) -> bytes:
+        """The timeout is counted in short waits, so that a pause of all ranks counts as one."""
+        for _ in range(round((self.socket.gettimeout() or 0) / _BEAT_S)):
+            with suppress(TimeoutError):
+                return self._incoming.recv(1 << 16)
+        raise TimeoutError
+
     def close(self) -> None:
         with self._sending:
-            self._lines.close()
+            self._incoming.close()
             self.socket.close()
 
 
