@@ -6,22 +6,25 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from support.cli import COMMAND, refusal
 from support.faults import family, inject, is_gone, wait_until
+from support.startup import with_startup
 
 
 @pytest.fixture
 def start(small_k3):
     started = []
 
-    def launch(*flags):
+    def launch(*flags, env=None):
         ask = ["--prompt", "hello", "--max-new", "100000", "--ignore-eos", "--cache", "0", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen([*COMMAND, "run", small_k3, *ask], **pipes))
+        words = [*COMMAND, "run", small_k3, *map(str, ask)]
+        started.append(subprocess.Popen(words, start_new_session=True, env=env, **pipes))
         return started[-1]
 
     yield launch
@@ -52,6 +55,148 @@ def test_sigkill_to_each_process(start, victim):
     assert run.returncode != 0
     if victim != "main":
         assert error.count("\n") == 1 and f"the {victim}" in error and "SIGKILL" in error
+
+
+@pytest.mark.parametrize("victim", ["compute", "router", "reader"])
+def test_sigint_to_a_child(start, victim):
+    run = start()
+    run.stdout.read(1)
+    children = processes(run)
+    children[victim].send_signal(signal.SIGINT)
+    (line,) = ending(run, children).splitlines()
+    assert run.returncode == 1 and f"the {victim}" in line and "SIGINT" in line
+
+
+SIGNAL_IN_AN_IMPORT = """
+    import os, signal, sys, time
+
+    class Finder:
+        def find_spec(name, *_):
+            if name == {module!r} and {process!r} in sys.orig_argv[3:5]:
+                try:
+                    os.kill(os.getpid(), signal.{signal})
+                    time.sleep(0.1)
+                except KeyboardInterrupt:
+                    raise ImportError("as an extension module would") from None
+
+    sys.meta_path.insert(0, Finder)
+"""
+
+
+@pytest.mark.parametrize("module", ["click", "numpy"])
+def test_ctrl_c_during_imports(start, tmp_path, module):
+    code = SIGNAL_IN_AN_IMPORT.format(module=module, process="run", signal="SIGINT")
+    run = start(env=with_startup(tmp_path, code))
+    assert (ending(run, {}).strip(), run.returncode) == ("", 130)
+
+
+@pytest.mark.parametrize(
+    ("victim", "name", "said"),
+    [
+        ("compute", "SIGINT", "killed by SIGINT"),
+        ("router", "SIGINT", "killed by SIGINT"),
+        ("compute", "SIGSTOP", "stopped by a signal"),
+    ],
+)
+def test_a_signal_during_a_childs_imports(start, tmp_path, victim, name, said):
+    code = SIGNAL_IN_AN_IMPORT.format(module="numpy", process=victim, signal=name)
+    run = start("--read-deadline", 2, env=with_startup(tmp_path, code))
+    (line,) = ending(run, {}).splitlines()
+    assert run.returncode == 1 and f"the {victim} process" in line and said in line
+
+
+@pytest.mark.parametrize("victim", ["compute", "router"])
+def test_a_stopped_child_is_named_and_ended(start, victim):
+    run = start("--read-deadline", 2.5)
+    run.stdout.read(1)
+    children = processes(run)
+    children[victim].suspend()
+    warning, error = ending(run, children).splitlines()
+    pid = children[victim].pid
+    assert f"kill -CONT {pid}" in warning
+    assert f"the {victim} process (pid {pid}) was stopped by a signal for 2.5 s" in error
+    assert run.returncode == 1
+
+
+def test_stopped_children_do_not_outlive_a_killed_parent(start):
+    run = start()
+    run.stdout.read(1)
+    children = processes(run)
+    for child in children.values():
+        child.suspend()
+    wait_until(lambda: all(c.status() == psutil.STATUS_STOPPED for c in children.values()))
+    run.kill()
+    assert ending(run, children) == ""
+
+
+LONG_LAYER = """
+    import ctypes, sys
+    if sys.orig_argv[4:5] == ["compute"]:
+        from deltafin_pipe.compute.families.kimi_k3 import KimiK3
+        layer = KimiK3.layer
+
+        def once(*args, **kwargs):
+            KimiK3.layer = layer
+            ctypes.PyDLL(None).sleep(3)  # with the GIL, so no thread could answer either
+            return layer(*args, **kwargs)
+
+        KimiK3.layer = once
+"""
+
+
+def test_no_alarm_for_a_long_layer_ctrl_z_or_a_paused_machine(start, tmp_path):
+    """Three runs side by side, each held up for longer than its deadline."""
+    flags = "--read-deadline", 2, "--max-new", 300
+    runs = [start(*flags), start(*flags), start(*flags, env=with_startup(tmp_path, LONG_LAYER))]
+    paused = []
+    for run, whole in zip(runs, (False, True), strict=False):
+        children = processes(run)
+        paused += [psutil.Process(run.pid), *(children.values() if whole else ())]
+        for process in paused:
+            process.suspend()
+    time.sleep(3)
+    for process in paused:
+        process.resume()
+    first, *others = (run.communicate(timeout=120) for run in runs)
+    assert first[1] == b"" and others == [first, first]
+    assert [run.returncode for run in runs] == [0, 0, 0]
+
+
+WIRED = """
+    import sys, threading, time
+    if sys.orig_argv[4:5] == ["compute"]:
+        from deltafin_pipe.compute.backends import choose, native
+        choose.choose_hardware = lambda *_: choose.Hardware("native", "float32", "metal", 2**40)
+
+        def unwire(self):
+            time.sleep(0.7)  # longer than any other child is given
+            with open({file!r}, "a") as file:
+                file.write(threading.current_thread().name)
+
+        native.NativeBackend.close = unwire
+"""
+
+
+@pytest.mark.parametrize(
+    ("victim", "name"),
+    [
+        (None, None),
+        ("main", "SIGINT"),
+        ("main", "SIGKILL"),
+        ("compute", "SIGTERM"),
+        ("compute", "SIGSTOP"),
+        ("router", "SIGKILL"),
+    ],
+)
+def test_on_metal_compute_unwires_once_before_it_goes(start, tmp_path, victim, name):
+    env = with_startup(tmp_path, WIRED.format(file=str(file := tmp_path / "unwired")))
+    run, children = start("--read-deadline", 2, *([] if victim else ["--max-new", 1]), env=env), {}
+    if victim:
+        run.stdout.read(1)
+        children = processes(run)
+        os.kill(run.pid if victim == "main" else children[victim].pid, getattr(signal, name))
+    ending(run, children)
+    assert file.read_text() == "MainThread"
 
 
 @pytest.mark.parametrize("phase", ["load", "prefill", "decode"])

@@ -1,6 +1,7 @@
 """A lost rank ends the job everywhere, by name, and leaves no process."""
 
 import signal
+import time
 from contextlib import suppress
 
 import psutil
@@ -44,6 +45,28 @@ def test_a_silent_rank_meets_the_deadline(small_k3, tmp_path):
                     process.send_signal(signal.SIGCONT)
         assert group.error(1)
         wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+@pytest.mark.parametrize(("rank", "victim"), [(0, "router"), (1, "compute")])
+def test_a_ranks_stopped_child_is_named_on_every_rank(small_k3, tmp_path, rank, victim):
+    with Group(tmp_path, 2) as group:
+        processes = start_long_run(group, small_k3, "--read-deadline", 2)
+        (stopped := family(group.ranks[rank].pid)[victim]).suspend()
+        said = f"the {victim} process (pid {stopped.pid}) was stopped by a signal"
+        assert f"{group.name(rank)} stopped: {said}" in group.error(1 - rank)
+        assert said in group.error(rank)
+        wait_until(lambda: all(map(is_gone, processes)), 10)
+
+
+def test_a_pause_of_every_rank_is_no_silence(small_k3, tmp_path):
+    with Group(tmp_path, 2) as group:
+        processes = start_long_run(group, small_k3, "--read-deadline", 2, "--max-new", 30)
+        for process in processes:
+            process.suspend()
+        time.sleep(3)
+        for process in processes:
+            process.resume()
+        assert [group.end(0), group.end(1)] == [(0, ""), (0, "")]
 
 
 def test_a_server_sleeps_when_idle_and_exits_when_a_rank_fails(small_k3, tmp_path):
