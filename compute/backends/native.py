@@ -15,7 +15,7 @@ _SILU = (0.0, 0.0)
 
 class EncodedMatrix(NamedTuple):
     form: Form
-    packed: kernels.PackedForm
+    description: kernels.Description
     planes: tuple[Bytes, ...]  # each [rows, its bytes in a row]
 
 
@@ -73,7 +73,7 @@ class NativeBackend(Backend):
     # Matrices
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
-        packed = kernels.pack_form(form)
+        description = kernels.describe(form)
         planes = tuple(np.empty((form.rows, size), np.uint8) for size in form.row_bytes)
         for wave in waves:
             for tile in wave:
@@ -81,7 +81,7 @@ class NativeBackend(Backend):
                 for plane, offset in zip(planes, tile.offsets, strict=True):
                     rows = plane[tile.first_row : tile.first_row + tile.rows].reshape(-1)
                     rows[:] = np.frombuffer(slot, np.uint8, tile.rows * plane.shape[1], offset)
-        return EncodedMatrix(form, packed, planes)
+        return EncodedMatrix(form, description, planes)
 
     def lookup(self, matrix: EncodedMatrix, rows: Ids) -> Floats:
         planes = [plane[rows].reshape(-1) for plane in matrix.planes]
@@ -89,17 +89,17 @@ class NativeBackend(Backend):
 
     def linear(self, x: Floats, matrix: EncodedMatrix, precise: bool = False) -> Floats:
         out = _empty(len(x), matrix.form.rows)
-        self._kernels.linear(_dense(x), matrix.packed, matrix.planes, out)
+        self._kernels.linear(_dense(x), matrix.description, matrix.planes, out)
         return out
 
     def linear_streamed(
         self, x: Floats, form: Form, waves: Iterable[Sequence[Tile]], precise: bool = False
     ) -> Floats:
-        x, packed, slot = _dense(x), kernels.pack_form(form), self._ring.slot
+        x, description, slot = _dense(x), kernels.describe(form), self._ring.slot
         out = _empty(len(x), form.rows)
         for wave in waves:
             tiles = [(slot(t.slot), t.offsets, t.first_row, t.rows) for t in wave]
-            self._kernels.linear_tiles(x, packed, tiles, out)
+            self._kernels.linear_tiles(x, description, tiles, out)
         return out
 
     def head_linear(
@@ -107,7 +107,7 @@ class NativeBackend(Backend):
     ) -> Floats:
         out = _empty(*x.shape[:2], matrix.form.cols if transpose else count)
         self._kernels.head_linear(
-            _dense(x), matrix.packed, matrix.planes, first, count, transpose, out
+            _dense(x), matrix.description, matrix.planes, first, count, transpose, out
         )
         return out
 
@@ -117,7 +117,7 @@ class NativeBackend(Backend):
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
         x, slot = _dense(x), self._ring.slot
-        gate, up, down = map(kernels.pack_form, (form.gate, form.up, form.down))
+        gate, up, down = map(kernels.describe, (form.gate, form.up, form.down))
         out = np.zeros((len(x), top_k, form.down.rows), np.float32)
         for wave in waves:
             experts = [

@@ -13,7 +13,7 @@ from deltafin_pipe.readers.util.errors import InputError, ModelError
 if TYPE_CHECKING:
     from deltafin_pipe.compute.kernels._native import Kernels
 
-PackedForm = tuple[int, int, int, int, int]
+Description = tuple[int, int, int, int, int]
 
 # The values of `Kind` in src/kernels.h.
 _FLOAT_KINDS = {"BF16": 0, "F16": 1, "F32": 2}
@@ -60,7 +60,7 @@ def start(threads: int, isa: str | None = None) -> "Kernels":
 
 
 @functools.cache
-def pack_form(form: Form) -> PackedForm:
+def describe(form: Form) -> Description:
     """A form as the extension takes it: rows, columns, kind, the scales' kind, and group size."""
     kind, dtype, bits, group = form.encoding
     if kind == "float" and dtype in _FLOAT_KINDS:
@@ -83,7 +83,7 @@ def _single_thread() -> "Kernels":
 def matmul(x: Floats, form: Form, planes: Sequence[Bytes]) -> Floats:
     """[T, cols] -> [T, rows], on the calling thread and without the GIL."""
     out = np.empty((len(x), form.rows), np.float32)
-    _single_thread().linear(np.ascontiguousarray(x, np.float32), pack_form(form), planes, out)
+    _single_thread().linear(np.ascontiguousarray(x, np.float32), describe(form), planes, out)
     return out
 
 

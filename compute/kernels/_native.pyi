@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from deltafin_pipe.readers.tensors import Bytes, Floats
 
-_Form: TypeAlias = tuple[int, int, int, int, int]  # see `pack_form`
+_Form: TypeAlias = tuple[int, int, int, int, int]  # see `describe`
 _Situ: TypeAlias = tuple[float, float]  # zeros for SiLU
 _Offsets: TypeAlias = tuple[int, ...]
 _Tile: TypeAlias = tuple[memoryview, _Offsets, int, int]  # slot, planes, first row, rows

@@ -31,17 +31,20 @@ def measure_kernels(job: KernelsJob) -> Figures:
 
 def _measure_form(job: KernelsJob, form: Form, inputs: dict[int, Floats]) -> Figures:
     pool, matrices = _fill_pool(form, job.weight_bytes)
-    native, packed = kernels.start(job.threads), kernels.pack_form(form)
+    native, description = kernels.start(job.threads), kernels.describe(form)
     reference = decode(form.encoding, form.cols, matrices[0]).astype(np.float64)
 
     def seconds(rows: int, at_least: int) -> float:
         x, out = inputs[rows], np.empty((rows, form.rows), np.float32)
-        native.linear(x, packed, matrices[0], out)
+        native.linear(x, description, matrices[0], out)
         expected = x[-1] @ reference.T
         if not np.abs(out[-1] - expected).max() <= 1e-4 * np.abs(expected).max():
             raise EngineError(f"the {form.encoding.kind} kernel is wrong: please report it")
         return _seconds_each(
-            lambda planes: native.linear(x, packed, planes, out), matrices, job.seconds, at_least
+            lambda planes: native.linear(x, description, planes, out),
+            matrices,
+            job.seconds,
+            at_least,
         )
 
     figures: Figures = {
