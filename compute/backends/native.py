@@ -1,22 +1,23 @@
 """The CPU backend: float32 NumPy arrays, and compiled kernels that read the ring in place."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
+from deltafin_pipe.compute.kernels.matrix import (
+    EncodedMatrix,
+    LandedTile,
+    copy_tiles,
+    decode_rows,
+    describe,
+    pack_tiles,
+)
 from deltafin_pipe.readers.ipc.ring import Ring
-from deltafin_pipe.readers.tensors import Bytes, Floats, Form, decode
+from deltafin_pipe.readers.tensors import Floats, Form
 
 _SILU = (0.0, 0.0)
-
-
-class EncodedMatrix(NamedTuple):
-    form: Form
-    description: kernels.Description
-    planes: tuple[Bytes, ...]  # each [rows, its bytes in a row]
 
 
 def _dense(x: Floats) -> Floats:
@@ -72,20 +73,18 @@ class NativeBackend(Backend):
 
     # Matrices
 
-    def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
-        description = kernels.describe(form)
-        planes = tuple(np.empty((form.rows, size), np.uint8) for size in form.row_bytes)
+    def _landed(self, waves: Iterable[Sequence[Tile]]) -> Iterator[list[LandedTile]]:
         for wave in waves:
-            for tile in wave:
-                slot = self._ring.slot(tile.slot)
-                for plane, offset in zip(planes, tile.offsets, strict=True):
-                    rows = plane[tile.first_row : tile.first_row + tile.rows].reshape(-1)
-                    rows[:] = np.frombuffer(slot, np.uint8, tile.rows * plane.shape[1], offset)
-        return EncodedMatrix(form, description, planes)
+            yield [(self._ring.slot(t.slot), t.offsets, t.first_row, t.rows) for t in wave]
+
+    def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
+        return copy_tiles(form, self._landed(waves))
+
+    def gather_packed(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
+        return pack_tiles(self._kernels, form, self._landed(waves))
 
     def lookup(self, matrix: EncodedMatrix, rows: Ids) -> Floats:
-        planes = [plane[rows].reshape(-1) for plane in matrix.planes]
-        return decode(matrix.form.encoding, matrix.form.cols, planes)
+        return decode_rows(self._kernels, matrix, rows)
 
     def linear(self, x: Floats, matrix: EncodedMatrix, precise: bool = False) -> Floats:
         out = _empty(len(x), matrix.form.rows)
@@ -95,10 +94,8 @@ class NativeBackend(Backend):
     def linear_streamed(
         self, x: Floats, form: Form, waves: Iterable[Sequence[Tile]], precise: bool = False
     ) -> Floats:
-        x, description, slot = _dense(x), kernels.describe(form), self._ring.slot
-        out = _empty(len(x), form.rows)
-        for wave in waves:
-            tiles = [(slot(t.slot), t.offsets, t.first_row, t.rows) for t in wave]
+        x, description, out = _dense(x), describe(form), _empty(len(x), form.rows)
+        for tiles in self._landed(waves):
             self._kernels.linear_tiles(x, description, tiles, out)
         return out
 
@@ -117,7 +114,7 @@ class NativeBackend(Backend):
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
         x, slot = _dense(x), self._ring.slot
-        gate, up, down = map(kernels.describe, (form.gate, form.up, form.down))
+        gate, up, down = map(describe, (form.gate, form.up, form.down))
         out = np.zeros((len(x), top_k, form.down.rows), np.float32)
         for wave in waves:
             experts = [

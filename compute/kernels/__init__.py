@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from deltafin_pipe.compute.kernels.matrix import describe
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form
-from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.errors import InputError
 
 if TYPE_CHECKING:
     from deltafin_pipe.compute.kernels._native import Kernels
 
-Description = tuple[int, int, int, int, int]
-
-# The values of `Kind` in src/kernels.h.
-_FLOAT_KINDS = {"BF16": 0, "F16": 1, "F32": 2}
-_QUANTIZED_KINDS = {("mxfp4", 4): 3, ("affine", 4): 4, ("affine", 8): 5}
+_FASTER_PACKED = {"avx512", "avx2"}
 
 
 def instruction_sets() -> list[str]:
@@ -59,20 +56,12 @@ def start(threads: int, isa: str | None = None) -> "Kernels":
         raise InputError(f"{error} for the native kernels: ask for fewer") from None
 
 
-@functools.cache
-def describe(form: Form) -> Description:
-    """A form as the extension takes it: rows, columns, kind, the scales' kind, and group size."""
-    kind, dtype, bits, group = form.encoding
-    if kind == "float" and dtype in _FLOAT_KINDS:
-        return (form.rows, form.cols, _FLOAT_KINDS[dtype], 0, 0)
-    scales = _FLOAT_KINDS.get(dtype) if kind == "affine" else 0
-    groups = (32, 64, 128) if kind == "affine" else (32,)
-    if (kind, bits) in _QUANTIZED_KINDS and scales is not None and group in groups:
-        return (form.rows, form.cols, _QUANTIZED_KINDS[kind, bits], scales, group)
-    raise ModelError(
-        f"the native kernels cannot read {kind} weights of {dtype} with {bits} bits in groups of "
-        f"{group}: use --backend mlx"
-    )
+def packing_is_faster(isa: str | None = None) -> bool:
+    """Whether a product with one row is faster on packed weights than on plain bfloat16.
+
+    Memory limits that product, so fewer bytes win wherever a core unpacks faster than it reads.
+    """
+    return choose_isa(isa) in _FASTER_PACKED
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from deltafin_pipe.readers.tensors import Bytes, Floats
 
-_Form: TypeAlias = tuple[int, int, int, int, int]  # see `describe`
+_Form: TypeAlias = tuple[int, int, int, int, int]  # see `matrix.describe`
 _Situ: TypeAlias = tuple[float, float]  # zeros for SiLU
 _Offsets: TypeAlias = tuple[int, ...]
 _Tile: TypeAlias = tuple[memoryview, _Offsets, int, int]  # slot, planes, first row, rows
@@ -25,6 +25,16 @@ class Kernels:
     def linear_tiles(
         self, x: Floats, form: _Form, tiles: Sequence[_Tile], out: Floats, /
     ) -> None: ...
+    def lookup(
+        self, form: _Form, planes: Sequence[Bytes], rows: NDArray[np.intp], out: Floats, /
+    ) -> None: ...
+    def pack(
+        self, form: _Form, tiles: Sequence[_Tile], escapes: int, planes: Sequence[Bytes], /
+    ) -> int:
+        """Pack tiles of bfloat16 into `planes`, whose list has `escapes` entries so far.
+
+        Returns the new number. If the list has no room for them, the tiles' rows are not valid.
+        """
     def head_linear(
         self,
         x: Floats,

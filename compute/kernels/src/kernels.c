@@ -10,7 +10,8 @@ static void detect(void) {
 #if defined(__x86_64__)
     /* Every CPU with AVX2 and FMA has F16C too, and some compilers cannot ask for it. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl"))
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+            __builtin_cpu_supports("avx512bw"))
             *next++ = &isa_avx512;
         *next++ = &isa_avx2;
     }
@@ -29,21 +30,35 @@ const Isa *const *supported_isas(void) {
 
 bool make_form(Form *form, size_t rows, size_t cols, int kind, int scale_kind, size_t group) {
     /* The limits keep every product of sizes far from overflow. */
-    if (rows > 1u << 30 || cols < 1 || cols > MAX_COLS || kind < BF16 || kind > AFFINE8)
+    if (rows > 1u << 30 || cols < 1 || cols > MAX_COLS || kind < BF16 || kind > PACKED)
         return false;
-    *form = (Form){.rows = rows, .cols = cols, .kind = kind};
+    *form = (Form){.rows = rows, .cols = cols, .kind = kind, .planes = 1};
     if (kind <= F32) {
         form->row_bytes[0] = cols * (kind == F32 ? 4 : 2);
         return true;
     }
-    if ((group != 32 && group != 64 && group != 128) || cols % group) return false;
+    if (kind == PACKED) {
+        form->planes = 3;
+        form->row_bytes[0] = cols * 3 / 2;
+        form->row_bytes[1] = 8;
+        return cols % 32 == 0;
+    }
+    if ((group != 32 && group != 64 && group != 128) || (cols % group && kind != FP8)) return false;
     form->group_shift = __builtin_ctzl(group);
-    form->row_bytes[0] = kind == AFFINE8 ? cols : cols / 2;
+    form->planes = kind == MXFP4 || kind == FP8 ? 2 : 3;
+    form->row_bytes[0] = kind >= AFFINE8 ? cols : cols / 2;
     if (kind == MXFP4) {
         form->row_bytes[1] = cols / group;
         return group == 32;
     }
     form->scale_kind = scale_kind;
-    form->row_bytes[1] = form->row_bytes[2] = cols / group * (scale_kind == F32 ? 4 : 2);
+    for (int i = 1; i < form->planes; i++)
+        form->row_bytes[i] = (cols + group - 1) / group * (scale_kind == F32 ? 4 : 2);
     return scale_kind >= BF16 && scale_kind <= F32;
+}
+
+size_t plane_bytes(const Form *form, int plane, size_t first_row, size_t rows) {
+    if (form->kind == FP8 && plane == 1 && rows)
+        rows = ((first_row + rows - 1) >> form->group_shift) - (first_row >> form->group_shift) + 1;
+    return rows * form->row_bytes[plane];
 }

@@ -9,8 +9,9 @@
 
 #include "pool.h"
 
-/* The float kinds also name the type of an affine matrix's scales and biases. */
-typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8 } Kind;
+/* The float kinds also name the type of the scales of an affine or FP8 matrix. PACKED is bfloat16
+ * in 12 bits: ops/packed.h has its layout. */
+typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8, FP8, PACKED } Kind;
 
 /* These let each thread's scratch have a fixed size. */
 #define MAX_COLS (1 << 20)
@@ -20,12 +21,15 @@ typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8 } Kind;
 typedef struct {
     size_t rows, cols;
     Kind kind, scale_kind;
-    int group_shift; /* log2 of the columns that share a scale */
+    int group_shift; /* log2 of the columns that share a scale; for FP8, of the rows as well */
+    int planes;
     size_t row_bytes[3];
 } Form;
 
 typedef struct {
     const uint8_t *at[3];
+    size_t first_row; /* FP8: the matrix's row at at[0]; at[1] has the scales of that row's block */
+    size_t escapes;   /* PACKED: the length of the list at at[2] */
 } Planes;
 
 typedef struct {
@@ -42,6 +46,24 @@ typedef struct {
     size_t count;
     float *out;
 } Linear;
+
+/* Decodes `count` chosen rows into out [count, form.cols]. */
+typedef struct {
+    Form form;
+    Planes planes;
+    const intptr_t *rows;
+    size_t count;
+    float *out;
+} Lookup;
+
+/* Packs tiles of bfloat16 into the planes of a PACKED matrix, whose list of escapes has `used`
+ * entries so far and room for `capacity`. */
+typedef struct {
+    Form form;
+    const Tile *tiles;
+    size_t count, used, capacity;
+    uint8_t *codes, *headers, *escapes;
+} Pack;
 
 /* Each head has form.rows / heads rows, and uses `count` of them from `first`. */
 typedef struct {
@@ -143,6 +165,9 @@ typedef struct {
     const char *name;
     void (*init)(void); /* once, before any other */
     bool (*linear)(Pool *, const Linear *);
+    void (*lookup)(Pool *, const Lookup *);
+    /* The new number of escapes. If that is above the capacity, the tiles' rows are not valid. */
+    size_t (*pack)(Pool *, const Pack *);
     bool (*head_linear)(Pool *, const HeadLinear *);
     bool (*experts)(Pool *, const Experts *);
     void (*combine)(Pool *, const Combine *);
@@ -162,5 +187,8 @@ extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
 /* The instruction sets that this CPU runs, best first, ready to use and ended by NULL. */
 const Isa *const *supported_isas(void);
 
-/* False if the kernels cannot read such a matrix. Float kinds ignore `group` and `scale_kind`. */
+/* False if the kernels cannot read such a matrix. Kinds without scales ignore the last two. */
 bool make_form(Form *form, size_t rows, size_t cols, int kind, int scale_kind, size_t group);
+
+/* The bytes of one plane that `rows` rows from `first_row` use. */
+size_t plane_bytes(const Form *form, int plane, size_t first_row, size_t rows);

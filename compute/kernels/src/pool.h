@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#define SCRATCH_FLOATS (192 * 1024)
+#define SCRATCH_FLOATS (256 * 1024)
 
 typedef struct Pool Pool;
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from deltafin_pipe.checkpoint.tensorfiles import from_floats
 from deltafin_pipe.compute import kernels
+from deltafin_pipe.compute.kernels.matrix import describe
 from deltafin_pipe.readers.tensors import MXFP4, Bytes, Encoding, Floats, Form, decode
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.tools.bench.jobs import Figures, KernelsJob
@@ -31,7 +32,7 @@ def measure_kernels(job: KernelsJob) -> Figures:
 
 def _measure_form(job: KernelsJob, form: Form, inputs: dict[int, Floats]) -> Figures:
     pool, matrices = _fill_pool(form, job.weight_bytes)
-    native, description = kernels.start(job.threads), kernels.describe(form)
+    native, description = kernels.start(job.threads), describe(form)
     reference = decode(form.encoding, form.cols, matrices[0]).astype(np.float64)
 
     def seconds(rows: int, at_least: int) -> float:

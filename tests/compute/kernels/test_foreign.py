@@ -11,7 +11,9 @@ import pytest
 
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.native import NativeBackend
-from support.backend_checks import CHECKS, Rig, make_ring
+from support.backend_checks import Rig, make_ring
+
+from .checks import CHECKS
 
 HERE = Path(__file__).parent / "foreign"
 SOURCE = Path(__file__).parents[3] / "compute" / "kernels" / "src"
@@ -19,13 +21,18 @@ SOURCE = Path(__file__).parents[3] / "compute" / "kernels" / "src"
 pytestmark = pytest.mark.skipif(not kernels.available(), reason="the kernels are not built")
 
 
-def planes_in(slot, offsets, form, rows):
+def planes_in(slot, offsets, form, first, rows):
     """Three arrays that hold exactly the planes of those rows."""
     _, cols, kind, scale_kind, group = form
-    scales = group and cols // group * (1 if kind == 3 else 4 if scale_kind == 2 else 2)
-    sizes = (cols * (16, 16, 32, 4, 4, 8)[kind] // 8, scales, scales)
-    found = [np.array(slot[at : at + rows * n]) for at, n in zip(offsets, sizes, strict=False)]
-    return three(found)
+    scales = group and -(-cols // group) * (1 if kind == 3 else 4 if scale_kind == 2 else 2)
+    scales *= (first + rows - 1) // group - first // group + 1 if kind == 6 else rows
+    sizes = (rows * cols * (16, 16, 32, 4, 4, 8, 8)[kind] // 8, scales, scales)
+    return three([np.array(slot[at : at + n]) for at, n in zip(offsets, sizes, strict=False)])
+
+
+def tile_arguments(tiles, form):
+    planes = [p for slot, at, *span in tiles for p in planes_in(slot, at, form, *span)]
+    return [number for tile in tiles for number in tile[2:]], planes
 
 
 def three(planes):
@@ -55,18 +62,27 @@ class Remote:
         self.call("linear", [len(x), *form, 0, form[0]], x, *three(planes), out)
 
     def linear_tiles(self, x, form, tiles, out):
-        planes = [p for slot, at, _, rows in tiles for p in planes_in(slot, at, form, rows)]
-        spans = [number for tile in tiles for number in tile[2:]]
+        spans, planes = tile_arguments(tiles, form)
         self.call("linear", [len(x), *form, *spans], x, *planes, out)
 
+    def lookup(self, form, planes, rows, out):
+        self.call("lookup", [*form, len(rows)], *three(planes), rows, out)
+
+    def pack(self, form, tiles, escapes, planes):
+        spans, plain = tile_arguments(tiles, (*form[:2], 0, 0, 0))
+        count = np.array([escapes], np.uint64)
+        self.call("pack", [*form, *spans], *planes, *plain, count)
+        return int(count[0])
+
     def head_linear(self, x, form, planes, first, count, transpose, out):
-        self.call("head_linear", [*x.shape[:2], first, count, transpose, *form], x, *planes, out)
+        numbers = [*x.shape[:2], first, count, transpose, *form]
+        self.call("head_linear", numbers, x, *three(planes), out)
 
     def experts(self, x, top_k, gate, up, down, situ, experts, out):
         arrays = []
         for slot, *offsets, picks in experts:
             for at, form in zip(offsets, (gate, up, down), strict=True):
-                arrays += planes_in(slot, at, form, form[0])
+                arrays += planes_in(slot, at, form, 0, form[0])
             arrays.append(picks)
         counts = [len(expert[-1]) for expert in experts]
         self.call("experts", [top_k, *gate, *up, *down, *situ, *counts], x, *arrays, out)

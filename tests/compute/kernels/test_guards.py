@@ -12,7 +12,9 @@ from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.native import NativeBackend
 from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form
 from deltafin_pipe.readers.util.errors import InputError, ModelError
-from support.backend_checks import CHECKS, ENCODINGS, Rig, make_ring, random_matrix
+from support.backend_checks import ENCODINGS, Rig, make_ring, random_matrix
+
+from .checks import CHECKS
 
 pytestmark = pytest.mark.skipif(not kernels.available(), reason="the kernels are not built")
 
@@ -45,9 +47,12 @@ class Fenced:
 
         def call(*arguments):
             copies = fence(arguments)
-            getattr(self.inner, name)(*copies)
-            for i in (-2, -1) if name == "delta" else (-1,):
-                arguments[i][...] = copies[i]
+            result = getattr(self.inner, name)(*copies)
+            written = slice(-2 if name == "delta" else -1, None)
+            arrays, copies = (x[-1] if name == "pack" else x[written] for x in (arguments, copies))
+            for array, copy in zip(arrays, copies, strict=True):
+                array[...] = copy
+            return result
 
         return call
 
@@ -99,6 +104,9 @@ def delta(backend, state):
         (lambda b: expert(b, up=Form(9, 8, BF16)), "do not fit"),
         (lambda b: b.head_linear(ones(1, 2, 8), square(b), 1, 4, False), "heads do not fit"),
         (lambda b: b.head_linear(ones(1, 2, 8), square(b), 0, 4, True), "wrong width"),
+        (lambda b: b.lookup(square(b), np.array([8])), "out of range"),
+        (lambda b: b.gather_packed(Form(8, 64, BF16), [[Tile(0, (16000,), 0, 8)]]), "its slot"),
+        (lambda b: b.gather_packed(Form(8, 64, BF16), [[Tile(0, (0,), 1, 8)]]), "its matrix"),
         (lambda b: b.combine(ones(2, 3, 4), ones(2, 2)), "do not agree"),
         (lambda b: b.rms_norm(ones(2, 4), ones(3), 1e-5), "do not agree"),
         (lambda b: b.glu(ones(2, 4), ones(1, 4), None), "do not agree"),
@@ -115,6 +123,18 @@ def delta(backend, state):
 def test_operands_that_do_not_fit_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(NativeBackend(make_ring(2, 16384), 2))
+
+
+@pytest.mark.parametrize("isa", kernels.instruction_sets())
+def test_damaged_headers_do_not_lead_outside_the_list_of_escapes(isa):
+    ring = make_ring()
+    rig, form = Rig(NativeBackend(ring, 1, isa), ring), Form(50, 2048, BF16)
+    planes, _ = random_matrix(rig.rng, form)
+    matrix = rig.backend.gather_packed(form, rig.tiles(form, planes))
+    matrix.planes[1][:] = rig.rng.choice([0, 3, 255], matrix.planes[1].shape)
+    rig.backend._kernels = Fenced(rig.backend._kernels)
+    for rows in (1, 9):
+        assert rig.backend.linear(ones(rows, 2048), matrix).shape == (rows, 50)
 
 
 def test_unusable_settings_name_the_remedy():

@@ -7,7 +7,7 @@
 #define LANES 8
 #define TILE 3
 #define PANEL_ROWS 48
-#define PANEL_COLS 1024
+#define SPAN 1024
 #include "vector.h"
 
 static _Alignas(64) uint8_t mxfp4_bytes[256][2][16];
@@ -20,7 +20,14 @@ INLINE __m256i load_twice(const uint8_t *p) { return _mm256_broadcastsi128_si256
 INLINE vf madd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE f4 fold(vf x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
 INLINE vu widen16(const uint8_t *p) { return (vu)_mm256_cvtepu16_epi32(load128(p)); }
+INLINE vs widen_bytes(const uint8_t *p) { return (vs)_mm256_cvtepu8_epi16(load128(p)); }
+INLINE vu repeat16(const uint8_t *p) { return (vu)load_twice(p); }
 INLINE vf load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load128(p)); }
+
+INLINE void split_f16(vs halves, vf out[2]) {
+    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
+    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
+}
 
 /* Looks up both bytes of each bfloat16. Nothing crosses the 128-bit halves, which is slow on early
  * Zen: the lower half takes the low nibbles, and the upper half the high ones. */

@@ -3,25 +3,30 @@
 
 #define ISA isa_avx512
 #define ISA_NAME "avx512"
-#define TARGET __attribute__((target("avx512f,avx512vl,avx2,fma,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512vl,avx512bw,avx2,fma,f16c")))
 #define LANES 16
 #define TILE 6
 #define PANEL_ROWS 96
-#define PANEL_COLS 768
+#define SPAN 768
 #include "vector.h"
 
 static _Alignas(64) float mxfp4_floats[256][16];
 
 static void init(void) { fill_mxfp4_floats(mxfp4_floats); }
 
+INLINE __m128i load128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m256i load256(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
 
 INLINE vf madd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vu widen16(const uint8_t *p) { return (vu)_mm512_cvtepu16_epi32(load256(p)); }
+INLINE vu widen8(const uint8_t *p) { return (vu)_mm512_cvtepu8_epi32(load128(p)); }
+INLINE vs widen_bytes(const uint8_t *p) { return (vs)_mm512_cvtepu8_epi16(load256(p)); }
+INLINE vu repeat16(const uint8_t *p) { return (vu)_mm512_broadcast_i32x4(load128(p)); }
 INLINE vf load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load256(p)); }
 
-INLINE vu widen8(const uint8_t *p) {
-    return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p));
+INLINE void split_f16(vs halves, vf out[2]) {
+    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
 }
 
 INLINE f4 fold(vf x) {

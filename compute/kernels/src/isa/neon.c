@@ -7,7 +7,7 @@
 #define LANES 4
 #define TILE 5
 #define PANEL_ROWS 64
-#define PANEL_COLS 1024
+#define SPAN 1024
 #include "vector.h"
 
 static _Alignas(64) uint8_t mxfp4_bytes[256][2][16];
@@ -20,7 +20,14 @@ INLINE vf madd(vf a, vf b, vf c) {
 
 INLINE f4 fold(vf x) { return x; }
 INLINE vu widen16(const uint8_t *p) { return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
+INLINE vs widen_bytes(const uint8_t *p) { return (vs)vmovl_u8(vld1_u8(p)); }
+INLINE vu repeat16(const uint8_t *p) { return (vu)vld1q_u8(p); }
 INLINE vf load_f16(const uint8_t *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
+
+INLINE void split_f16(vs halves, vf out[2]) {
+    out[0] = (vf)vcvt_f32_f16(vget_low_f16((float16x8_t)halves));
+    out[1] = (vf)vcvt_high_f32_f16((float16x8_t)halves);
+}
 
 /* Looks up both bytes of each bfloat16: first for the low nibbles, then for the high ones. */
 INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]) {

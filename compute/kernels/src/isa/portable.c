@@ -5,7 +5,7 @@
 #define LANES 4
 #define TILE 2
 #define PANEL_ROWS 32
-#define PANEL_COLS 1024
+#define SPAN 1024
 #include "vector.h"
 
 static _Alignas(64) float mxfp4_floats[256][16];
@@ -21,11 +21,23 @@ INLINE vu widen16(const uint8_t *p) {
     return (vu){words[0], words[1], words[2], words[3]};
 }
 
+INLINE vs widen_bytes(const uint8_t *p) {
+    uint8_t __attribute__((vector_size(8))) bytes;
+    memcpy(&bytes, p, sizeof bytes);
+    return __builtin_convertvector(bytes, vs);
+}
+
+INLINE vu repeat16(const uint8_t *p) { return (vu)load(p); }
+
 INLINE vf load_f16(const uint8_t *p) {
     vu half = widen16(p), size = half & 0x7fff;
     vf subnormal = __builtin_convertvector((vi)size, vf) * 0x1p-24f;
     vu normal = ((size << 13) + ((127 - 15) << 23)) | ((vu)(size >= 0x7c00) & 0x7f800000);
     return (vf)((vu)choose(size < 0x400, subnormal, (vf)normal) | (half ^ size) << 16);
+}
+
+INLINE void split_f16(vs halves, vf out[2]) {
+    UNROLL for (int i = 0; i < 2; i++) out[i] = load_f16((const uint8_t *)&halves + 2 * LANES * i);
 }
 
 INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]) {

@@ -8,7 +8,7 @@
  *   LANES           floats in a vector
  *   TILE            rows of activations that fit in registers beside four rows of weights
  *   PANEL_ROWS      a panel of decoded weights should stay in the L2 cache,
- *   PANEL_COLS      and TILE rows of this many activations in the L1
+ *   SPAN            and TILE rows of this many activations in the L1; see ops/products.h
  */
 #pragma once
 
@@ -38,6 +38,8 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef int16_t vs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vus __attribute__((vector_size(4 * LANES)));
 typedef float f4 __attribute__((vector_size(16)));
 typedef int32_t i4 __attribute__((vector_size(16)));
 typedef float vf_unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
@@ -97,10 +99,13 @@ static inline void fill_mxfp4_floats(float table[256][16]) {
 /* What each instruction set supplies. */
 
 static void init(void);
-INLINE vf madd(vf a, vf b, vf c);     /* a·b + c */
-INLINE f4 fold(vf x);                 /* four partial sums of the lanes */
-INLINE vu widen16(const uint8_t *p);  /* LANES 16-bit integers */
-INLINE vf load_f16(const uint8_t *p); /* LANES half-precision floats */
+INLINE vf madd(vf a, vf b, vf c);            /* a·b + c */
+INLINE f4 fold(vf x);                        /* four partial sums of the lanes */
+INLINE vu widen16(const uint8_t *p);         /* LANES 16-bit integers */
+INLINE vs widen_bytes(const uint8_t *p);     /* 2·LANES unsigned bytes */
+INLINE vu repeat16(const uint8_t *p);        /* 16 bytes, as many times as fit */
+INLINE vf load_f16(const uint8_t *p);        /* LANES half-precision floats */
+INLINE void split_f16(vs halves, vf out[2]); /* 2·LANES of them, in order */
 #if LANES == 16
 INLINE vu widen8(const uint8_t *p);
 #endif

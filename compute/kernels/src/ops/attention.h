@@ -14,8 +14,8 @@ typedef struct {
 } Attending;
 
 /* Turns one query's scores into weights, and brings its earlier sums to the same scale. */
-INLINE void soften(float *scores, size_t visible, float *best, float *total, float *sums,
-                   size_t width) {
+INLINE void softmax_step(float *scores, size_t visible, float *best, float *total, float *sums,
+                         size_t width) {
     for (size_t s = visible; s < KEYS; s++) scores[s] = -INFINITY;
     vf highest = splat(*best), added = splat(0);
     for (size_t s = 0; s < KEYS; s += LANES)
@@ -79,8 +79,8 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
                  (Rows){k + s * op.k.position_stride, op.k.position_stride, keys}, op.k.width,
                  scores, KEYS);
         for (size_t n = 0; n < count; n++)
-            soften(scores + n * KEYS, seen[n] > s ? seen[n] - s : 0, best + n, total + n,
-                   sums + n * sums_stride, op.v.width);
+            softmax_step(scores + n * KEYS, seen[n] > s ? seen[n] - s : 0, best + n, total + n,
+                         sums + n * sums_stride, op.v.width);
         add_blends((Rows){scores, KEYS, count},
                    (Rows){v + s * op.v.position_stride, op.v.position_stride, keys}, op.v.width,
                    sums, sums_stride);

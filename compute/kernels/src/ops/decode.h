@@ -4,24 +4,29 @@
  * the order that falls out, and `arrange` puts the activations in that order, once a product. */
 #pragma once
 
+#include "packed.h"
+
 /* Runs `call` with a constant KIND, so that each encoding gets a loop of its own. */
 #define KIND_CASE(kind, call) case kind: { const Kind KIND = kind; call; } break;
 #define FOR_KIND(kind, call)                                                                       \
     switch (kind) {                                                                                \
         KIND_CASE(BF16, call) KIND_CASE(F16, call) KIND_CASE(F32, call)                            \
         KIND_CASE(MXFP4, call) KIND_CASE(AFFINE4, call) KIND_CASE(AFFINE8, call)                   \
+        KIND_CASE(FP8, call) KIND_CASE(PACKED, call)                                               \
     }
 
 INLINE int weight_bits(Kind kind) {
-    return kind == F32 ? 32 : kind <= F16 ? 16 : kind == AFFINE8 ? 8 : 4;
+    return kind == F32 ? 32 : kind <= F16 ? 16 : kind == PACKED ? 12 : kind >= AFFINE8 ? 8 : 4;
 }
 
 INLINE size_t block_bytes(Kind kind) { return BLOCK * weight_bits(kind) / 8; }
 
+INLINE bool may_end_inside_block(Kind kind) { return kind <= F32 || kind == FP8; }
+
 /* Consecutive columns that are loaded into one lane, and then shifted out into a vector each. */
 INLINE int lane_fields(Kind kind) {
     int fit = 32 / weight_bits(kind);
-    return kind == F16 ? 1 : fit < BLOCK_VECTORS ? fit : BLOCK_VECTORS;
+    return kind == F16 || kind == FP8 ? 1 : fit < BLOCK_VECTORS ? fit : BLOCK_VECTORS;
 }
 
 INLINE int block_column(Kind kind, int place) {
@@ -31,8 +36,12 @@ INLINE int block_column(Kind kind, int place) {
 }
 
 INLINE Planes skip_rows(const Form *form, Planes planes, size_t rows) {
+    size_t first = planes.first_row, scale_rows = rows;
+    if (form->kind == FP8)
+        scale_rows = ((first + rows) >> form->group_shift) - (first >> form->group_shift);
     UNROLL for (int i = 0; i < 3; i++)
-        if (form->row_bytes[i]) planes.at[i] += rows * form->row_bytes[i];
+        if (form->row_bytes[i]) planes.at[i] += (i ? scale_rows : rows) * form->row_bytes[i];
+    planes.first_row += rows;
     return planes;
 }
 
@@ -52,19 +61,33 @@ FUNCTION void widen_row(Kind kind, const uint8_t *p, size_t size, float *out) {
     }
 }
 
+/* A row that is being decoded, from left to right. */
+typedef struct {
+    const uint8_t *codes;
+    const uint8_t *exponents;     /* MXFP4 */
+    const float *scales, *biases; /* affine and FP8 */
+    Unpacker unpacker;            /* PACKED */
+} Row;
+
 #define SCALE_FLOATS (2 * MAX_COLS / BLOCK)
 
-/* A row to decode some blocks of. An affine row's scales and biases become float32, in `room`. */
-INLINE Planes open_row(Kind kind, const Form *form, Planes planes, size_t index, size_t first_block,
-                       size_t blocks, float *room) {
-    Planes row = skip_rows(form, planes, index);
-    if (kind < AFFINE4) return row;
+/* A row to decode some blocks of. Their scales and biases become float32, in `room`. */
+INLINE Row open_row(Kind kind, const Form *form, Planes planes, size_t index, size_t first_block,
+                    size_t blocks, float *room) {
+    planes = skip_rows(form, planes, index);
+    Row row = {.codes = planes.at[0], .exponents = planes.at[1]};
+    if (kind == PACKED) row.unpacker = open_packed(planes, first_block);
+    if (kind < AFFINE4 || kind == PACKED) return row;
     size_t first = first_block * BLOCK >> form->group_shift;
     size_t end = (((first_block + blocks) * BLOCK - 1) >> form->group_shift) + 1;
-    for (int i = 1; i < 3; i++, room += form->cols >> form->group_shift) {
-        const uint8_t *from = row.at[i] + first * weight_bits(form->scale_kind) / 8;
-        widen_row(form->scale_kind, from, end - first, room + first);
-        row.at[i] = (const uint8_t *)room;
+    size_t offset = first * weight_bits(form->scale_kind) / 8;
+    widen_row(form->scale_kind, planes.at[1] + offset, end - first, room + first);
+    row.scales = room;
+    if (kind == FP8) { /* makes up for fp8_to_f16 */
+        for (size_t i = first; i < end; i += LANES) store(room + i, load(room + i) * 256.0f);
+    } else {
+        row.biases = room += form->cols >> form->group_shift;
+        widen_row(form->scale_kind, planes.at[2] + offset, end - first, room + first);
     }
     return row;
 }
@@ -76,25 +99,38 @@ INLINE vu load_lanes(const uint8_t *p, int lane_bits) {
     return lane_bits == 16 ? widen16(p) : (vu)load(p);
 }
 
-INLINE void decode_block(Kind kind, const Form *form, Planes row, size_t block,
+/* E4M3 codes as half-precision floats of 1/256 their value. The shifts leave a copy of the sign in
+ * the exponent's top bit. Adding 0x80 carries into that bit for NaN alone, so the XOR clears it for
+ * every other code. */
+INLINE vs fp8_to_f16(vs codes) {
+    vs bits = (vs)((vu)codes << 8) >> 1;
+    return bits ^ ((vs)((vus)bits + 0x80) & 0x4000);
+}
+
+/* Decodes the codes at `p`, which are those of this block of the row. */
+INLINE void decode_codes(Kind kind, const Form *form, Row *row, size_t block, const uint8_t *p,
                          vf out[BLOCK_VECTORS]) {
     const int bits = weight_bits(kind), fields = lane_fields(kind);
-    const uint8_t *p = row.at[0] + block * block_bytes(kind);
+    size_t group = block * BLOCK >> form->group_shift;
     if (kind == MXFP4) {
-        decode_mxfp4(p, row.at[1][block], out);
-    } else if (kind == BF16) {
-        UNROLL for (int i = 0; i < BLOCK_VECTORS; i += 2) {
-            vu pairs = (vu)load(p + 2 * LANES * i);
-            out[i] = (vf)(pairs << 16);
-            out[i + 1] = (vf)(pairs & 0xffff0000);
+        decode_mxfp4(p, row->exponents[block], out);
+    } else if (kind == BF16 || kind == PACKED) {
+        vu pairs[PAIR_VECTORS];
+        if (kind == PACKED) unpack_block(&row->unpacker, block, p, pairs);
+        UNROLL for (int i = 0; i < PAIR_VECTORS; i++) {
+            if (kind == BF16) pairs[i] = (vu)load(p + 4 * LANES * i);
+            out[2 * i] = (vf)(pairs[i] << 16);
+            out[2 * i + 1] = (vf)(pairs[i] & 0xffff0000);
         }
     } else if (kind <= F32) {
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++)
             out[i] = load_floats(kind, p + i * LANES * bits / 8);
+    } else if (kind == FP8) {
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i += 2)
+            split_f16(fp8_to_f16(widen_bytes(p + i * LANES)), out + i);
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) out[i] *= row->scales[group];
     } else {
-        size_t group = block * BLOCK >> form->group_shift;
-        vf scale = splat(((const float *)row.at[1])[group]);
-        vf bias = splat(((const float *)row.at[2])[group]);
+        vf scale = splat(row->scales[group]), bias = splat(row->biases[group]);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
             vu lanes = load_lanes(p + (i - i % fields) * LANES * bits / 8, fields * bits);
             vu codes = lanes >> (i % fields * bits) & (bits == 4 ? 15u : 255u);
@@ -103,12 +139,17 @@ INLINE void decode_block(Kind kind, const Form *form, Planes row, size_t block,
     }
 }
 
-/* Only a float row can end in part of a block. This pads it with zeros. */
-INLINE void decode_last_block(Kind kind, const Form *form, Planes row, vf out[BLOCK_VECTORS]) {
+INLINE void decode_block(Kind kind, const Form *form, Row *row, size_t block,
+                         vf out[BLOCK_VECTORS]) {
+    decode_codes(kind, form, row, block, row->codes + block * block_bytes(kind), out);
+}
+
+/* The part of a block that ends a row, padded with zeros. */
+INLINE void decode_last_block(Kind kind, const Form *form, Row *row, vf out[BLOCK_VECTORS]) {
     uint8_t padded[4 * BLOCK] = {0};
-    size_t whole = form->cols / BLOCK * block_bytes(kind);
-    memcpy(padded, row.at[0] + whole, form->row_bytes[0] - whole);
-    decode_block(kind, form, (Planes){{padded}}, 0, out);
+    size_t block = form->cols / BLOCK, whole = block * block_bytes(kind);
+    memcpy(padded, row->codes + whole, form->row_bytes[0] - whole);
+    decode_codes(kind, form, row, block, padded, out);
 }
 
 INLINE void prefetch(uintptr_t address, size_t bytes) {
@@ -118,17 +159,17 @@ INLINE void prefetch(uintptr_t address, size_t bytes) {
 INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t index, size_t first,
                           size_t blocks, float *room, float *out) {
     const Form form = *shared; /* a copy that the stores cannot alias */
-    Planes row = open_row(kind, &form, planes, index, first, blocks, room);
-    uintptr_t ahead = (uintptr_t)row.at[0] + 4 * form.row_bytes[0];
+    Row row = open_row(kind, &form, planes, index, first, blocks, room);
+    uintptr_t ahead = (uintptr_t)row.codes + 4 * form.row_bytes[0];
     size_t end = first + blocks, whole = least(end, form.cols / BLOCK);
     vf w[BLOCK_VECTORS];
     for (size_t block = first; block < whole; block++, out += BLOCK) {
         prefetch(ahead + block * block_bytes(kind), block_bytes(kind));
-        decode_block(kind, &form, row, block, w);
+        decode_block(kind, &form, &row, block, w);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
     }
-    if (kind <= F32 && whole < end) {
-        decode_last_block(kind, &form, row, w);
+    if (may_end_inside_block(kind) && whole < end) {
+        decode_last_block(kind, &form, &row, w);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
     }
 }
@@ -136,6 +177,25 @@ INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t i
 FUNCTION void decode_row(const Form *form, Planes planes, size_t index, size_t first, size_t blocks,
                          float *room, float *out) {
     FOR_KIND(form->kind, decode_row_as(KIND, form, planes, index, first, blocks, room, out))
+}
+
+INLINE void restore_order_as(Kind kind, float *w, size_t blocks) {
+    for (float block[BLOCK]; blocks && kind > F32 && kind != FP8; blocks--, w += BLOCK) {
+        UNROLL for (int i = 0; i < BLOCK; i++) block[block_column(kind, i)] = w[i];
+        memcpy(w, block, sizeof block);
+    }
+}
+
+/* `size` columns of a row from `first`, which starts a block. `out` needs room for whole blocks. */
+FUNCTION void decode_in_order(const Form *form, Planes planes, size_t index, size_t first,
+                              size_t size, float *room, float *out) {
+    if (form->kind <= F32) {
+        const uint8_t *row = planes.at[0] + index * form->row_bytes[0];
+        widen_row(form->kind, row + first * weight_bits(form->kind) / 8, size, out);
+    } else {
+        decode_row(form, planes, index, first / BLOCK, ceil_div(size, BLOCK), room, out);
+        FOR_KIND(form->kind, restore_order_as(KIND, out, ceil_div(size, BLOCK)))
+    }
 }
 
 /* The extra cache line keeps rows of a round length out of each other's cache sets. */

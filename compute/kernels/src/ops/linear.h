@@ -1,4 +1,4 @@
-/* A matrix applied whole, or head by head. */
+/* A matrix applied whole or head by head, and its rows looked up. */
 #pragma once
 
 #include "products.h"
@@ -44,6 +44,20 @@ static bool linear(Pool *pool, const Linear *op) {
     return true;
 }
 
+FUNCTION void lookup_row(const void *job, size_t row, float *scratch) {
+    const Lookup *op = job;
+    size_t cols = op->form.cols;
+    for (size_t col = 0; col < cols; col += SPAN) {
+        size_t size = least(SPAN, cols - col);
+        decode_in_order(&op->form, op->planes, op->rows[row], col, size, scratch + SPAN, scratch);
+        memcpy(op->out + row * cols + col, scratch, size * sizeof(float));
+    }
+}
+
+static void lookup(Pool *pool, const Lookup *op) {
+    for_rows(pool, lookup_row, op, op->count, op->form.cols);
+}
+
 INLINE Planes head_planes(const HeadLinear *op, size_t head) {
     return skip_rows(&op->form, op->planes, head * (op->form.rows / op->heads) + op->first);
 }
@@ -55,9 +69,9 @@ INLINE Planes head_planes(const HeadLinear *op, size_t head) {
 FUNCTION void transposed_head(const void *job, size_t head, float *scratch) {
     const HeadLinear *op = job;
     const Form *form = &op->form;
-    const uint8_t *weights = head_planes(op, head).at[0];
-    size_t item_bytes = form->row_bytes[0] / form->cols, out_stride = op->heads * form->cols;
-    float *out = op->out + head * form->cols;
+    Planes planes = head_planes(op, head);
+    size_t out_stride = op->heads * form->cols;
+    float *out = op->out + head * form->cols, *room = scratch + WIDENED_ROWS * WIDENED_STRIDE;
     for (size_t t = 0; t < op->tokens; t++)
         memset(out + t * out_stride, 0, form->cols * sizeof(float));
     for (size_t col = 0; col < form->cols; col += WIDENED_COLS)
@@ -65,8 +79,7 @@ FUNCTION void transposed_head(const void *job, size_t head, float *scratch) {
             size_t cols = least(WIDENED_COLS, form->cols - col);
             Rows w = {scratch, WIDENED_STRIDE, least(WIDENED_ROWS, op->count - row)};
             for (size_t r = 0; r < w.count; r++)
-                widen_row(form->kind, weights + (row + r) * form->row_bytes[0] + col * item_bytes,
-                          cols, scratch + r * w.stride);
+                decode_in_order(form, planes, row + r, col, cols, room, scratch + r * w.stride);
             for (size_t t = 0; t < op->tokens; t += TILE) {
                 Rows x = {op->x + (t * op->heads + head) * op->count + row, op->heads * op->count,
                           least(TILE, op->tokens - t)};

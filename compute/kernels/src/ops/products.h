@@ -1,19 +1,23 @@
 /* Encoded weights times arranged activations.
  *
  * With few rows of activations, memory is the limit: weights are decoded in registers as they
- * stream past. With more, a panel of them is decoded into the cache once and used for all rows. */
+ * stream past. With more, a panel of them is decoded into the cache once and used for all rows.
+ *
+ * Both methods add in one order, which only the number of columns decides. The columns are cut into
+ * spans of at most SPAN. Within a span each lane adds its products from left to right, and then the
+ * lanes are summed. The spans' sums are added from left to right. */
 #pragma once
 
 #include "decode.h"
 #include "tiles.h"
 
 #define STREAM_TOKENS 4
-#define STREAM_ROWS 2
+#define STREAM_ROWS 4
 #define STREAM_AHEAD 768 /* bytes */
 #define STREAM_ITEM_BYTES (256 * 1024)
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
-#define PANEL_STRIDE (PANEL_COLS + 16)
+#define PANEL_STRIDE (SPAN + 16)
 
 _Static_assert(PANEL_ROWS * (PANEL_STRIDE + MAX_TOKENS) + SCALE_FLOATS <= SCRATCH_FLOATS, "panel");
 _Static_assert(STREAM_ROWS * SCALE_FLOATS <= SCRATCH_FLOATS, "stream");
@@ -46,50 +50,62 @@ static inline size_t piece_tokens(size_t tokens) {
     return tokens ? ceil_div(tokens, ceil_div(tokens, MAX_TOKENS)) : 1;
 }
 
-INLINE void stream_step(int n, int chains, const vf w[BLOCK_VECTORS], const float *x,
-                        size_t x_stride, vf total[STREAM_TOKENS][4]) {
+/* The blocks in each span but the last. Spans are as few as fit, and of nearly one size. */
+static inline size_t span_blocks(const Form *form) {
+    size_t blocks = ceil_div(form->cols, BLOCK);
+    return ceil_div(blocks, ceil_div(blocks, SPAN / BLOCK));
+}
+
+INLINE void stream_step(int n, const vf w[BLOCK_VECTORS], const float *x, size_t x_stride,
+                        vf total[STREAM_TOKENS]) {
     UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
         UNROLL for (int t = 0; t < n; t++)
-            total[t][i % chains] =
-                madd(w[i], load(x + t * x_stride + i * LANES), total[t][i % chains]);
+            total[t] = madd(w[i], load(x + t * x_stride + i * LANES), total[t]);
     }
+}
+
+/* Adds the blocks from `first` to `end` of m rows of weights to sums[token][row]. */
+INLINE void stream_span(Kind kind, int n, int m, const Form *form, Row rows[STREAM_ROWS],
+                        const float *x, size_t first, size_t end, f4 sums[STREAM_TOKENS]) {
+    const size_t whole = least(end, form->cols / BLOCK), x_stride = arranged_stride(form);
+    vf total[STREAM_ROWS][STREAM_TOKENS], w[BLOCK_VECTORS];
+    UNROLL for (int i = 0; i < m * n; i++) total[i / n][i % n] = splat(0);
+    for (size_t block = first; block < whole; block++) {
+        UNROLL for (int r = 0; r < m; r++) {
+            prefetch((uintptr_t)rows[r].codes + block * block_bytes(kind) + STREAM_AHEAD,
+                     block_bytes(kind));
+            decode_block(kind, form, &rows[r], block, w);
+            stream_step(n, w, x + block * BLOCK, x_stride, total[r]);
+        }
+    }
+    if (may_end_inside_block(kind) && whole < end) {
+        UNROLL for (int r = 0; r < m; r++) {
+            decode_last_block(kind, form, &rows[r], w);
+            stream_step(n, w, x + whole * BLOCK, x_stride, total[r]);
+        }
+    }
+    UNROLL for (int t = 0; t < n; t++)
+        sums[t] += sum4(total[0][t], total[1][t], total[2 % m][t], total[3 % m][t]);
 }
 
 INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end,
                       float *scratch) {
     const Form *form = p->form;
-    /* Independent sums for each output, to hide the latency of adding. */
-    const int chains = least(4 / n, BLOCK_VECTORS);
-    const size_t blocks = form->cols / BLOCK, x_stride = arranged_stride(form);
-    /* Each row of a pair comes from its own half, so that memory is read in two straight runs. */
-    const size_t apart = ceil_div(end - first, STREAM_ROWS);
+    /* Rows of weights at a time: enough independent sums to hide the latency of adding. */
+    const int m = n == 1 ? STREAM_ROWS : 2;
+    const size_t blocks = ceil_div(form->cols, BLOCK), step = span_blocks(form);
+    /* Each comes from its own part of the item, so that memory is read in m straight runs. */
+    const size_t apart = ceil_div(end - first, m);
     for (size_t row = first; row < first + apart; row++) {
-        Planes rows[STREAM_ROWS];
-        vf total[STREAM_ROWS][STREAM_TOKENS][4], w[BLOCK_VECTORS];
-        UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
+        Row rows[STREAM_ROWS];
+        f4 sums[STREAM_TOKENS] = {{0}};
+        UNROLL for (int r = 0; r < m; r++)
             rows[r] = open_row(kind, form, p->planes, least(row + r * apart, end - 1), 0, blocks,
-                               scratch + r * 2 * blocks);
-            UNROLL for (int i = 0; i < n * chains; i++) total[r][i / chains][i % chains] = splat(0);
-        }
-        const float *x = p->x;
-        for (size_t block = 0; block < blocks; block++, x += BLOCK) {
-            UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
-                prefetch((uintptr_t)rows[r].at[0] + block * block_bytes(kind) + STREAM_AHEAD,
-                         block_bytes(kind));
-                decode_block(kind, form, rows[r], block, w);
-                stream_step(n, chains, w, x, x_stride, total[r]);
-            }
-        }
-        UNROLL for (int r = 0; r < STREAM_ROWS; r++) {
-            if (kind <= F32 && form->cols % BLOCK) {
-                decode_last_block(kind, form, rows[r], w);
-                stream_step(n, chains, w, x, x_stride, total[r]);
-            }
-            UNROLL for (int t = 0; t < n; t++) {
-                UNROLL for (int i = 1; i < chains; i++) total[r][t][0] += total[r][t][i];
-                out_row(p, t)[least(row + r * apart, end - 1)] = sum(total[r][t][0]);
-            }
-        }
+                               scratch + r * least(2 * blocks + LANES, SCALE_FLOATS));
+        for (size_t block = 0; block < blocks; block += step)
+            stream_span(kind, n, m, form, rows, p->x, block, least(block + step, blocks), sums);
+        UNROLL for (int i = 0; i < m * n; i++)
+            out_row(p, i / m)[least(row + i % m * apart, end - 1)] = sums[i / m][i % m];
     }
 }
 
@@ -106,7 +122,7 @@ FUNCTION void panel(const Product *p, size_t first, size_t end, float *scratch) 
     const Form *form = p->form;
     float *totals = scratch + PANEL_ROWS * PANEL_STRIDE, *room = totals + PANEL_ROWS * MAX_TOKENS;
     size_t rows = end - first, blocks = ceil_div(form->cols, BLOCK);
-    size_t step = ceil_div(blocks, ceil_div(blocks, PANEL_COLS / BLOCK));
+    size_t step = span_blocks(form);
     memset(totals, 0, p->tokens * PANEL_ROWS * sizeof(float));
     for (size_t block = 0; block < blocks; block += step) {
         size_t count = least(step, blocks - block), stride = count * BLOCK + 16;

@@ -17,29 +17,30 @@ typedef struct {
         COUNT_CASE(4, call) COUNT_CASE(5, call) COUNT_CASE(6, call)                                \
     }
 
-INLINE void dots_step(int n, const float *x, size_t x_stride, const float *const w[4], size_t i,
-                      size_t left, vf total[TILE][4]) {
-    vf xs[TILE];
-    UNROLL for (int t = 0; t < n; t++) xs[t] = load_part(x + t * x_stride + i, left);
-    UNROLL for (int r = 0; r < 4; r++) {
-        vf weights = load_part(w[r] + i, left);
-        UNROLL for (int t = 0; t < n; t++) total[t][r] = madd(weights, xs[t], total[t][r]);
+/* out[t, r] += x[t] · w[r] for n rows of x and four of w, over whole vectors. */
+INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const w[4], size_t size,
+                      float *out, size_t out_stride) {
+    vf total[TILE][4], xs[TILE];
+    UNROLL for (int i = 0; i < n * 4; i++) total[i / 4][i % 4] = splat(0);
+    for (size_t i = 0; i < size; i += LANES) {
+        UNROLL for (int t = 0; t < n; t++) xs[t] = load(x + t * x_stride + i);
+        UNROLL for (int r = 0; r < 4; r++) {
+            vf weights = load(w[r] + i);
+            UNROLL for (int t = 0; t < n; t++) total[t][r] = madd(weights, xs[t], total[t][r]);
+        }
     }
+    UNROLL for (int t = 0; t < n; t++)
+        *(f4_unaligned *)(out + t * out_stride) +=
+            sum4(total[t][0], total[t][1], total[t][2], total[t][3]);
 }
 
-INLINE void dots_tile(int n, const float *x, size_t x_stride, Rows w, size_t size, float *out,
-                      size_t out_stride) {
+INLINE void dots_tiles(int n, const float *x, size_t x_stride, Rows w, size_t size, float *out,
+                       size_t out_stride) {
     for (size_t first = 0; first < w.count; first += 4) {
         const float *rows[4];
-        vf total[TILE][4];
-        UNROLL for (int r = 0; r < 4; r++) {
+        UNROLL for (int r = 0; r < 4; r++)
             rows[r] = w.at + least(first + r, w.count - 1) * w.stride;
-            UNROLL for (int t = 0; t < n; t++) total[t][r] = splat(0);
-        }
-        for (size_t i = 0; i < size; i += LANES) dots_step(n, x, x_stride, rows, i, LANES, total);
-        UNROLL for (int t = 0; t < n; t++)
-            *(f4_unaligned *)(out + t * out_stride + first) +=
-                sum4(total[t][0], total[t][1], total[t][2], total[t][3]);
+        dots_tile(n, x, x_stride, rows, size, out + first, out_stride);
     }
 }
 
@@ -49,7 +50,7 @@ FUNCTION void add_dots(Rows x, Rows w, size_t size, float *out, size_t out_strid
     for (size_t t = 0; t < x.count; t += TILE) {
         const float *tile = x.at + t * x.stride;
         FOR_COUNT(least(TILE, x.count - t),
-                  dots_tile(N, tile, x.stride, w, whole, out + t * out_stride, out_stride))
+                  dots_tiles(N, tile, x.stride, w, whole, out + t * out_stride, out_stride))
     }
     for (size_t i = whole; i < size; i++)
         for (size_t t = 0; t < x.count; t++)

@@ -108,6 +108,11 @@ Bytes bytes_in(Call *call, PyObject *object) {
     return view ? (Bytes){view->buf, view->len} : (Bytes){0};
 }
 
+uint8_t *bytes_out(Call *call, PyObject *object) {
+    Py_buffer *view = view_of(call, object, PyBUF_WRITABLE);
+    return view ? view->buf : NULL;
+}
+
 const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count) {
     *count = 0;
     Py_buffer *view = view_of(call, object, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
@@ -142,8 +147,7 @@ Form form_in(Call *call, PyObject *object) {
 static PyObject **one_for_each_plane(Call *call, PyObject *object, const Form *form,
                                      size_t *count) {
     PyObject **items = items_of(call, object, count);
-    size_t planes = 1 + !!form->row_bytes[1] + !!form->row_bytes[2];
-    if (!require(call, *count == planes, "wrong number of planes")) *count = 0;
+    if (!require(call, *count == (size_t)form->planes, "wrong number of planes")) *count = 0;
     return items;
 }
 
@@ -153,21 +157,40 @@ Planes planes_in(Call *call, PyObject *buffers, const Form *form) {
     PyObject **items = one_for_each_plane(call, buffers, form, &count);
     for (size_t i = 0; i < count; i++) {
         Bytes bytes = bytes_in(call, items[i]);
-        require(call, bytes.size == form->rows * form->row_bytes[i], "a plane has the wrong size");
+        if (form->kind == PACKED && i == 2)
+            planes.escapes = bytes.size / 4;
+        else
+            require(call, bytes.size == plane_bytes(form, i, 0, form->rows),
+                    "a plane has the wrong size");
         planes.at[i] = bytes.at;
     }
     return planes;
 }
 
-Planes planes_at(Call *call, Bytes slot, PyObject *offsets, const Form *form, size_t rows) {
-    Planes planes = {{0}};
+Planes planes_at(Call *call, Bytes slot, PyObject *offsets, const Form *form, size_t first_row,
+                 size_t rows) {
+    Planes planes = {.first_row = first_row};
     size_t count;
     PyObject **items = one_for_each_plane(call, offsets, form, &count);
     for (size_t i = 0; i < count; i++) {
         size_t offset = size_in(call, items[i]);
-        if (require(call, offset + rows * form->row_bytes[i] <= slot.size,
+        if (require(call, offset + plane_bytes(form, i, first_row, rows) <= slot.size,
                     "a plane runs past the end of its slot"))
             planes.at[i] = slot.at + offset;
     }
     return planes;
+}
+
+const Tile *tiles_in(Call *call, PyObject *object, const Form *form, size_t *count) {
+    PyObject **items = items_of(call, object, count);
+    Tile *tiles = call_allocate(call, *count, sizeof(Tile));
+    for (size_t i = 0, length; i < *count; i++) {
+        PyObject **fields = items_of(call, items[i], &length);
+        if (!require(call, length == 4, "a tile has four fields")) break;
+        size_t first = size_in(call, fields[2]), rows = size_in(call, fields[3]);
+        require(call, first + rows <= form->rows, "a tile runs past the end of its matrix");
+        Bytes slot = bytes_in(call, fields[0]);
+        tiles[i] = (Tile){planes_at(call, slot, fields[1], form, first, rows), first, rows};
+    }
+    return tiles;
 }

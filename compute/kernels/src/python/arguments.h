@@ -46,6 +46,7 @@ float *sized_out(Call *call, PyObject *object, size_t size);
 /* Float32 [positions, groups, width], dense in its last axis only. */
 Cache cache_in(Call *call, PyObject *object, size_t *positions, size_t *groups);
 Bytes bytes_in(Call *call, PyObject *object);
+uint8_t *bytes_out(Call *call, PyObject *object);
 /* Indices below `limit`. */
 const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count);
 size_t size_in(Call *call, PyObject *object);
@@ -55,4 +56,7 @@ Form form_in(Call *call, PyObject *object);
 /* A whole matrix, from a buffer for each plane. */
 Planes planes_in(Call *call, PyObject *buffers, const Form *form);
 /* `rows` rows of a matrix, from an offset into `slot` for each plane. */
-Planes planes_at(Call *call, Bytes slot, PyObject *offsets, const Form *form, size_t rows);
+Planes planes_at(Call *call, Bytes slot, PyObject *offsets, const Form *form, size_t first_row,
+                 size_t rows);
+/* A list of (slot, offsets, first row, rows). */
+const Tile *tiles_in(Call *call, PyObject *object, const Form *form, size_t *count);

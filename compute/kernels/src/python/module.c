@@ -26,6 +26,11 @@ static PyObject *finish(Call *call, bool had_memory) {
     return call_end(call);
 }
 
+static PyObject *finish_with(Call *call, size_t result) {
+    Py_XDECREF(call_end(call));
+    return call->failed ? NULL : PyLong_FromSize_t(result);
+}
+
 static PyObject *run_linear(Kernels *self, Call call, Linear op, PyObject *x, PyObject *out) {
     Floats rows = floats_in(&call, x, 2);
     require(&call, rows.shape[1] == op.form.cols, "x is not as wide as the matrix");
@@ -52,18 +57,42 @@ static PyObject *linear_tiles(Kernels *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOO", &x, &form, &wave, &out)) return NULL;
     Call call = {0};
     Linear op = {.form = form_in(&call, form)};
-    PyObject **items = items_of(&call, wave, &op.count);
-    Tile *tiles = call_allocate(&call, op.count, sizeof(Tile));
-    for (size_t i = 0, count; i < op.count; i++) {
-        PyObject **fields = items_of(&call, items[i], &count);
-        if (!require(&call, count == 4, "a tile has four fields")) break;
-        size_t first = size_in(&call, fields[2]), rows = size_in(&call, fields[3]);
-        require(&call, first + rows <= op.form.rows, "a tile runs past the end of its matrix");
-        Bytes slot = bytes_in(&call, fields[0]);
-        tiles[i] = (Tile){planes_at(&call, slot, fields[1], &op.form, rows), first, rows};
-    }
-    op.tiles = tiles;
+    op.tiles = tiles_in(&call, wave, &op.form, &op.count);
     return run_linear(self, call, op, x, out);
+}
+
+static PyObject *lookup(Kernels *self, PyObject *args) {
+    PyObject *form, *planes, *rows, *out;
+    if (!PyArg_ParseTuple(args, "OOOO", &form, &planes, &rows, &out)) return NULL;
+    Call call = {0};
+    Lookup op = {.form = form_in(&call, form)};
+    op.planes = planes_in(&call, planes, &op.form);
+    op.rows = indices_in(&call, rows, op.form.rows, &op.count);
+    op.out = sized_out(&call, out, op.count * op.form.cols);
+    RUN(self->isa->lookup(self->pool, &op))
+    return call_end(&call);
+}
+
+static PyObject *pack(Kernels *self, PyObject *args) {
+    PyObject *form, *wave, *used, *planes;
+    if (!PyArg_ParseTuple(args, "OOOO", &form, &wave, &used, &planes)) return NULL;
+    Call call = {0};
+    Pack op = {.form = form_in(&call, form)};
+    Form plain;
+    make_form(&plain, op.form.rows, op.form.cols, BF16, 0, 0);
+    require(&call, op.form.kind == PACKED, "the form is not a packed one");
+    op.tiles = tiles_in(&call, wave, &plain, &op.count);
+    op.used = size_in(&call, used);
+    op.capacity = planes_in(&call, planes, &op.form).escapes;
+    require(&call, op.capacity <= UINT32_MAX, "too many escapes to number");
+    size_t count, escapes = 0;
+    PyObject **items = items_of(&call, planes, &count);
+    if (!require(&call, count == 3, "wrong number of planes")) return call_end(&call);
+    op.codes = bytes_out(&call, items[0]);
+    op.headers = bytes_out(&call, items[1]);
+    op.escapes = bytes_out(&call, items[2]);
+    RUN(escapes = self->isa->pack(self->pool, &op))
+    return finish_with(&call, escapes);
 }
 
 static PyObject *head_linear(Kernels *self, PyObject *args) {
@@ -79,7 +108,6 @@ static PyObject *head_linear(Kernels *self, PyObject *args) {
     op.count = size_in(&call, count);
     op.form = form_in(&call, form);
     op.planes = planes_in(&call, planes, &op.form);
-    require(&call, op.form.kind <= F32, "a matrix of heads needs a float encoding");
     require(&call, op.heads && op.form.rows % op.heads == 0 &&
                        op.first + op.count <= op.form.rows / op.heads,
             "the heads do not fit the matrix");
@@ -116,9 +144,9 @@ static PyObject *experts(Kernels *self, PyObject *args) {
         PyObject **fields = items_of(&call, items[i], &count);
         if (!require(&call, count == 5, "an expert has five fields")) break;
         Bytes slot = bytes_in(&call, fields[0]);
-        list[i].gate = planes_at(&call, slot, fields[1], &op.gate, op.gate.rows);
-        list[i].up = planes_at(&call, slot, fields[2], &op.up, op.up.rows);
-        list[i].down = planes_at(&call, slot, fields[3], &op.down, op.down.rows);
+        list[i].gate = planes_at(&call, slot, fields[1], &op.gate, 0, op.gate.rows);
+        list[i].up = planes_at(&call, slot, fields[2], &op.up, 0, op.up.rows);
+        list[i].down = planes_at(&call, slot, fields[3], &op.down, 0, op.down.rows);
         list[i].picks = indices_in(&call, fields[4], picks, &list[i].count);
     }
     op.experts = list;
@@ -265,8 +293,7 @@ static PyObject *scan(Kernels *self, PyObject *buffer) {
     Bytes bytes = bytes_in(&call, buffer);
     uint32_t total = 0;
     RUN(total = self->isa->scan(self->pool, bytes.at, bytes.size))
-    Py_XDECREF(call_end(&call));
-    return call.failed ? NULL : PyLong_FromUnsignedLong(total);
+    return finish_with(&call, total);
 }
 
 static void kernels_free(Kernels *self) {
@@ -297,7 +324,7 @@ static PyObject *kernels_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 
 static PyMethodDef methods[] = {
     METHOD(linear), METHOD(linear_tiles), METHOD(head_linear), METHOD(experts),
-    METHOD(combine), METHOD(norm), METHOD(glu), METHOD(mix),
+    METHOD(lookup), METHOD(pack), METHOD(combine), METHOD(norm), METHOD(glu), METHOD(mix),
     METHOD(rope), METHOD(conv), METHOD(attention), METHOD(delta),
     {"scan", (PyCFunction)scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -36,18 +36,37 @@ static Form form(const double *n) {
     return made;
 }
 
-static Planes planes(void **a) { return (Planes){{a[0], a[1], a[2]}}; }
+static size_t sizes[MOST];
+static void *strings[MOST];
+
+static Planes planes(void **a) {
+    return (Planes){{a[0], a[1], a[2]}, .escapes = sizes[a + 2 - strings] / 4};
+}
+
+/* Each has three planes, and two numbers: its first row and its rows. */
+static const Tile *tiles(void **a, const double *n, size_t count) {
+    static Tile list[MOST];
+    for (size_t i = 0; i < count; i++) {
+        list[i] = (Tile){planes(a + 3 * i), n[2 * i], n[2 * i + 1]};
+        list[i].planes.first_row = list[i].first_row;
+    }
+    return list;
+}
 
 static void run(Pool *pool, const char *name, const double *n, void **a, size_t count) {
     float *out = a[count - 1];
     if (!strcmp(name, "linear")) {
-        Tile tiles[MOST];
-        for (size_t i = 0; i < count / 3; i++)
-            tiles[i] = (Tile){planes(a + 1 + 3 * i), n[6 + 2 * i], n[7 + 2 * i]};
-        isa->linear(pool, &(Linear){a[0], n[0], form(n + 1), tiles, count / 3, out});
+        const Tile *list = tiles(a + 1, n + 6, count / 3);
+        isa->linear(pool, &(Linear){a[0], n[0], form(n + 1), list, count / 3, out});
+    } else if (!strcmp(name, "lookup")) {
+        isa->lookup(pool, &(Lookup){form(n), planes(a), a[3], n[5], out});
+    } else if (!strcmp(name, "pack")) {
+        size_t *escapes = a[count - 1], wave = count / 3 - 1;
+        *escapes = isa->pack(pool, &(Pack){form(n), tiles(a + 3, n + 5, wave), wave, *escapes,
+                                           planes(a).escapes, a[0], a[1], a[2]});
     } else if (!strcmp(name, "head_linear")) {
         isa->head_linear(pool, &(HeadLinear){a[0], n[0], n[1], n[2], n[3], n[4], form(n + 5),
-                                             {{a[1]}}, out});
+                                             planes(a + 1), out});
     } else if (!strcmp(name, "experts")) {
         Expert list[MOST];
         for (size_t i = 0; i < count / 10; i++) {
@@ -83,8 +102,7 @@ int main(void) {
     Pool *pool = pool_new(2);
     isa->init();
     for (;;) {
-        size_t count = read_size(), sizes[MOST];
-        void *strings[MOST];
+        size_t count = read_size();
         if (count > MOST) return 1;
         for (size_t i = 0; i < count; i++) strings[i] = read_string(sizes[i] = read_size());
         run(pool, strings[0], strings[1], strings + 2, count - 2);

@@ -1,0 +1,102 @@
+"""Matrices as the kernels hold them: as published, or bfloat16 packed into 12 bits a weight."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.readers.tensors import Bytes, Floats, Form
+from deltafin_pipe.readers.util.errors import ModelError
+
+if TYPE_CHECKING:
+    from deltafin_pipe.compute.kernels._native import Kernels
+
+Description = tuple[int, int, int, int, int]
+"""A form as the extension takes it: rows, columns, kind, the scales' kind, and group size."""
+LandedTile = tuple[memoryview, tuple[int, ...], int, int]
+"""A slot, the offset of each plane in it, and the tile's first row and number of rows."""
+
+# The values of `Kind` in src/kernels.h.
+_FLOAT_KINDS = {"BF16": 0, "F16": 1, "F32": 2}
+_QUANTIZED_KINDS = {("mxfp4", 4): 3, ("affine", 4): 4, ("affine", 8): 5, ("fp8", 8): 6}
+_PACKED = 7
+# The layout in src/ops/packed.h.
+_BLOCK, _BLOCK_BYTES, _HEADER_BYTES, _ESCAPE_BYTES = 32, 48, 8, 4
+_MOST_ESCAPES = 2**32 - 1
+_UNPACKED_AT_ONCE = 2**18  # weights
+
+
+class EncodedMatrix(NamedTuple):
+    form: Form
+    description: Description
+    planes: tuple[Bytes, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes)
+
+
+@functools.cache
+def describe(form: Form) -> Description:
+    kind, dtype, bits, group = form.encoding
+    if kind == "float" and dtype in _FLOAT_KINDS:
+        return (form.rows, form.cols, _FLOAT_KINDS[dtype], 0, 0)
+    scales = 0 if kind == "mxfp4" else _FLOAT_KINDS.get(dtype)
+    groups = (32,) if kind == "mxfp4" else (32, 64, 128)
+    if (kind, bits) in _QUANTIZED_KINDS and scales is not None and group in groups:
+        return (form.rows, form.cols, _QUANTIZED_KINDS[kind, bits], scales, group)
+    raise ModelError(
+        f"the native kernels cannot read {kind} weights of {dtype} with {bits} bits in groups of "
+        f"{group}: use --backend mlx"
+    )
+
+
+def decode_rows(kernels: "Kernels", matrix: EncodedMatrix, rows: NDArray[np.intp]) -> Floats:
+    out = np.empty((len(rows), matrix.form.cols), np.float32)
+    kernels.lookup(matrix.description, matrix.planes, np.ascontiguousarray(rows, np.intp), out)
+    return out
+
+
+def copy_tiles(form: Form, waves: Iterable[Sequence[LandedTile]]) -> EncodedMatrix:
+    description = describe(form)
+    planes = tuple(np.empty((form.rows, size), np.uint8) for size in form.row_bytes)
+    for slot, offsets, first, rows in chain.from_iterable(waves):
+        for plane, offset in zip(planes, offsets, strict=True):
+            size = rows * plane.shape[1]
+            plane[first : first + rows].reshape(-1)[:] = np.frombuffer(slot, np.uint8, size, offset)
+    return EncodedMatrix(form, description, planes)
+
+
+def pack_tiles(
+    kernels: "Kernels", form: Form, waves: Iterable[Sequence[LandedTile]]
+) -> EncodedMatrix:
+    """The packed matrix, or the plain one if packing would not make it smaller."""
+    row_bytes = form.cols // _BLOCK * _BLOCK_BYTES
+    saved = form.nbytes - form.rows * (row_bytes + _HEADER_BYTES)
+    if describe(form)[2] != _FLOAT_KINDS["BF16"] or form.cols % _BLOCK or saved <= 0:
+        return copy_tiles(form, waves)
+    capacity = min((saved - 1) // _ESCAPE_BYTES, _MOST_ESCAPES)
+    codes = np.empty((form.rows, row_bytes), np.uint8)
+    headers = np.empty((form.rows, _HEADER_BYTES), np.uint8)
+    escapes = np.empty(capacity * _ESCAPE_BYTES, np.uint8)  # costs memory only where it is written
+    matrix = EncodedMatrix(form, (form.rows, form.cols, _PACKED, 0, 0), (codes, headers, escapes))
+    used, done, waves = 0, np.zeros(form.rows, bool), iter(waves)
+    for wave in waves:
+        used = kernels.pack(matrix.description, wave, used, matrix.planes)
+        if used > capacity:
+            plain = copy_tiles(form, chain([wave], waves))
+            _unpack_rows(kernels, matrix, np.flatnonzero(done), plain.planes[0])
+            return plain
+        for _, _, first, rows in wave:
+            done[first : first + rows] = True
+    return matrix._replace(planes=(codes, headers, escapes[: used * _ESCAPE_BYTES].copy()))
+
+
+def _unpack_rows(
+    kernels: "Kernels", matrix: EncodedMatrix, rows: NDArray[np.intp], plain: Bytes
+) -> None:
+    for some in np.array_split(rows, len(rows) * matrix.form.cols // _UNPACKED_AT_ONCE + 1):
+        plain.view(np.uint16)[some] = decode_rows(kernels, matrix, some).view(np.uint16)[:, 1::2]
