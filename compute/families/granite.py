@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin_pipe.compute.backends.base import Array, ExpertForm, Ids
-from deltafin_pipe.compute.families.base import Count, Gate, Pass, Positive, parse_args, require
-from deltafin_pipe.compute.families.rotary import RotaryArgs, RotaryDecoder
-from deltafin_pipe.compute.families.weights import Declarations, matrix_tensors
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.families.rotary import RotaryArgs, rotary_decoder
+from deltafin_pipe.compute.layers.base import Pass
+from deltafin_pipe.compute.layers.config import Count, Positive, parse_args, require
+from deltafin_pipe.compute.layers.feed_forward import Gate, Mixture
+from deltafin_pipe.compute.layers.routing import SoftmaxRouting
+from deltafin_pipe.compute.layers.weights import Declarations, matrix_tensors
 from deltafin_pipe.readers.layout import ExpertLayout, Run
 
 
@@ -18,38 +22,42 @@ class Args(RotaryArgs, kw_only=True):
     logits_scaling: Positive = 1.0
 
 
-class Granite(RotaryDecoder):
+class Granite(Family):
     name = "GraniteMoE"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.args = parse_args(config, Args)
+        a = self._args = parse_args(config, Args)
         require(config, quantization=None)
-        self.attention_scale = self.args.attention_multiplier
-        self.residual_scale = self.args.residual_multiplier
-        super().__init__(config, self.args)
+        w, layers, head = rotary_decoder(
+            config,
+            a,
+            self._mixture,
+            attention_scale=a.attention_multiplier,
+            residual_scale=a.residual_multiplier,
+            logits_scale=1 / a.logits_scaling,
+        )
+        routing = SoftmaxRouting(a.num_experts_per_tok)
+        super().__init__(a, w, layers, head, routing, *self._experts(w))
 
-    def gate(self, layer: int) -> Gate:
-        return Gate(f"model.layers.{layer}.block_sparse_moe.router.layer")
+    def _mixture(self, w: Declarations, index: int) -> Mixture:
+        a, name = self._args, f"model.layers.{index}.block_sparse_moe.router.layer"
+        return Mixture(
+            index, Gate(w.matrix(name, a.num_local_experts, a.hidden_size, sensitive=True))
+        )
 
-    def _declare_feed_forward(self, w: Declarations, index: int) -> None:
-        count = self.args.num_local_experts
-        w.matrix(self.gate(index).matrix, count, self.hidden_size, sensitive=True)
-
-    def _declare_experts(self, w: Declarations) -> ExpertLayout:
-        at, count = "model.layers.{layer}.block_sparse_moe", self.args.num_local_experts
-        inward = w.form(at, self.args.intermediate_size, self.hidden_size)
+    def _experts(self, w: Declarations) -> tuple[ExpertForm, ExpertLayout]:
+        a = self._args
+        at, count = "model.layers.{layer}.block_sparse_moe", a.num_local_experts
+        inward = w.form(at, a.intermediate_size, a.hidden_size)
         outward = w.form(at, inward.cols, inward.rows)
-        self.expert_form = ExpertForm(inward, inward, outward, None)
         fused = inward._replace(rows=2 * inward.rows)
         runs = (
             Run(matrix_tensors(f"{at}.input_linear", fused, (count,)), stacked=True),
             Run(matrix_tensors(f"{at}.output_linear", outward, (count,)), stacked=True),
         )
         planes = {"gate": ((0, 0),), "up": ((0, inward.nbytes),), "down": ((1, 0),)}
-        return ExpertLayout(tuple(range(self.layers)), count, runs, planes)
+        layout = ExpertLayout(tuple(range(a.num_hidden_layers)), count, runs, planes)
+        return ExpertForm(inward, inward, outward, None), layout
 
     def embed(self, p: Pass, ids: Ids) -> list[Array]:
-        return [p.trunk.embed(ids) * self.args.embedding_multiplier]
-
-    def head(self, p: Pass, hidden: list[Array]) -> Array:
-        return super().head(p, hidden) * (1 / self.args.logits_scaling)
+        return [p.trunk.embed(ids) * self._args.embedding_multiplier]

@@ -1,0 +1,68 @@
+"""What a layer is given to run a pass.
+
+A layer object holds names and sizes, never weights. Its methods that take a `Trunk` are *steps*:
+pure functions of their arguments and the weights, which `Trunk.fused` may compile. Its methods that
+take a `Pass` may also use the sequences' state and the experts.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from deltafin_pipe.compute.backends.base import Array, Backend, Ids, Matrix
+from deltafin_pipe.compute.layers.state import State
+
+_Result = TypeVar("_Result")
+
+
+class Trunk(Protocol):
+    """Matrices are used once a pass, in the order of `Layout.products`, so that they can stream."""
+
+    @property
+    def ops(self) -> Backend: ...
+    def vector(self, name: str) -> Array: ...
+    def matrix(self, name: str) -> Matrix: ...
+    def embed(self, ids: Ids) -> Array: ...
+
+    def linear(self, x: Array, name: str, precise: bool = False) -> Array:
+        """`name` is a matrix's, or a group's for its members' outputs side by side."""
+
+    def fused(self, step: Callable[..., _Result], *args: Any) -> _Result:
+        """`step(trunk, *args)`, for a bound method that always uses the same weights."""
+
+
+class Experts(Protocol):
+    def route(self, layer: int, x: Array) -> Callable[[Array], Array]:
+        """Run the gate on x and start the reads.
+
+        The result takes the experts' input, waits for them, and gives their weighted sum.
+        """
+
+
+class Segment(NamedTuple):
+    """The rows of a pass that belong to one sequence."""
+
+    state: State
+    rows: slice
+
+
+class Pass(NamedTuple):
+    """One trip through the layers, over packed rows."""
+
+    ops: Backend
+    trunk: Trunk
+    experts: Experts
+    segments: Sequence[Segment]
+
+    def by_sequence(self, attend: Callable[..., Array], inputs: Sequence[Array]) -> Array:
+        """`attend(state, *its rows of inputs)` for each sequence, packed again."""
+        if len(self.segments) == 1:
+            return attend(self.segments[0].state, *inputs)
+        return self.ops.concat(
+            [attend(state, *(x[rows] for x in inputs)) for state, rows in self.segments]
+        )
+
+
+def split(x: Array, widths: Sequence[int]) -> list[Array]:
+    """The outputs of a group's matrices, from their joined product."""
+    return [x[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]

@@ -1,0 +1,96 @@
+"""The second half of a decoder layer: an MLP, or a mixture of experts."""
+
+from typing import NamedTuple
+
+from deltafin_pipe.compute.backends.base import Array, Situ
+from deltafin_pipe.compute.layers.base import Pass, Trunk, split
+from deltafin_pipe.compute.layers.residuals import RmsNorm
+from deltafin_pipe.compute.layers.weights import Declarations
+
+
+class Gate(NamedTuple):
+    """The trunk names of the matrix that scores a layer's experts, and of its bias."""
+
+    matrix: str
+    bias: str | None = None
+
+
+class Mlp:
+    """down · glu(gate·x, up·x)."""
+
+    def __init__(
+        self,
+        w: Declarations,
+        at: str,
+        size: int,
+        width: int,
+        situ: Situ | None = None,
+        group: str | None = None,
+    ) -> None:
+        """With `group`, gate and up join other matrices, and the caller applies them."""
+        self.width, self._situ, self._group = width, situ, group or f"{at}.gate_up"
+        w.matrix(f"{at}.gate_proj", width, size, group=self._group)
+        w.matrix(f"{at}.up_proj", width, size, group=self._group)
+        self._down = w.matrix(f"{at}.down_proj", size, width)
+
+    def output(self, trunk: Trunk, x: Array) -> Array:
+        return self.finish(trunk, *split(trunk.linear(x, self._group), (self.width, self.width)))
+
+    def finish(self, trunk: Trunk, gate: Array, up: Array) -> Array:
+        return trunk.linear(trunk.ops.glu(gate, up, self._situ), self._down)
+
+
+class Mixture:
+    """The routed experts' weighted sum, plus a shared expert if there is one."""
+
+    def __init__(self, layer: int, gate: Gate, shared: Mlp | None = None) -> None:
+        self._layer, self.gate, self._shared = layer, gate, shared
+
+    def run_experts(self, p: Pass, x: Array) -> tuple[Array, ...]:
+        """The inputs of `output`."""
+        run = p.experts.route(self._layer, x)
+        if self._shared is None:
+            return (run(x),)
+        shared = p.trunk.fused(self._shared.output, x)
+        p.ops.start(shared)  # while the experts are being read
+        return run(x), shared
+
+    def output(self, trunk: Trunk, routed: Array, shared: Array | None = None) -> Array:
+        return routed if shared is None else routed + shared
+
+
+class LatentMixture(Mixture):
+    """Its routed experts work in a narrower space than the hidden state and the shared expert."""
+
+    def __init__(
+        self,
+        w: Declarations,
+        at: str,
+        layer: int,
+        gate: Gate,
+        *,
+        size: int,
+        latent: int,
+        shared_width: int,
+        situ: Situ,
+        eps: float,
+    ) -> None:
+        super().__init__(layer, gate)
+        self._group, self._widths = f"{at}.inputs", (latent, shared_width, shared_width)
+        w.matrix(f"{at}.routed_expert_down_proj", latent, size, group=self._group)
+        self._mlp = Mlp(w, f"{at}.shared_experts", size, shared_width, situ, self._group)
+        self._norm = RmsNorm(w, f"{at}.routed_expert_norm", latent, eps)
+        self._up = w.matrix(f"{at}.routed_expert_up_proj", size, latent)
+
+    def run_experts(self, p: Pass, x: Array) -> tuple[Array, ...]:
+        run = p.experts.route(self._layer, x)
+        latent, shared = p.trunk.fused(self._before_experts, x)
+        p.ops.start(latent, shared)  # while the experts are being read
+        return run(latent), shared
+
+    def _before_experts(self, trunk: Trunk, x: Array) -> tuple[Array, Array]:
+        latent, gate, up = split(trunk.linear(x, self._group), self._widths)
+        return latent, self._mlp.finish(trunk, gate, up)
+
+    def output(self, trunk: Trunk, routed: Array, shared: Array | None = None) -> Array:
+        return trunk.linear(self._norm(trunk, routed), self._up) + shared

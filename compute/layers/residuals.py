@@ -1,0 +1,78 @@
+"""How a sublayer reads its input from the hidden state, and writes its output back.
+
+Between layers, the hidden state is a list of [T, D] arrays.
+"""
+
+from abc import ABC, abstractmethod
+
+from deltafin_pipe.compute.backends.base import Array
+from deltafin_pipe.compute.layers.base import Trunk
+from deltafin_pipe.compute.layers.weights import Declarations
+from deltafin_pipe.readers.tensors import Floats
+
+
+class RmsNorm:
+    def __init__(self, w: Declarations, name: str, size: int, eps: float) -> None:
+        self.name, self.eps = w.vector(name, size), eps
+
+    def __call__(self, trunk: Trunk, x: Array) -> Array:
+        return trunk.ops.rms_norm(x, trunk.vector(self.name), self.eps)
+
+
+class Residual(ABC):
+    arrays = 1  # the most that the hidden state has after it
+
+    @abstractmethod
+    def read(self, trunk: Trunk, hidden: list[Array]) -> tuple[Array, list[Array]]:
+        """The sublayer's normed input, and what `write` needs."""
+
+    @abstractmethod
+    def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
+        """The hidden state after the sublayer, whose output is y."""
+
+
+class PreNorm(Residual):
+    """The usual residual stream: h + scale · sublayer(norm(h))."""
+
+    def __init__(self, norm: RmsNorm, scale: float = 1.0) -> None:
+        self._norm, self._scale = norm, scale
+
+    def read(self, trunk: Trunk, hidden: list[Array]) -> tuple[Array, list[Array]]:
+        return self._norm(trunk, hidden[0]), hidden
+
+    def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
+        return [carried[0] + (y if self._scale == 1 else y * self._scale)]
+
+
+class Blend:
+    """The learned query by which an attention residual weighs the hidden state's arrays."""
+
+    def __init__(self, w: Declarations, name: str, size: int) -> None:
+        self.name = name
+        w.vector(f"{name}_norm", size)
+        w.vector(f"{name}_proj", 1, size)
+        w.preparers.append(self._prepare)
+
+    def _prepare(self, vectors: dict[str, Floats]) -> None:
+        vectors[self.name] = vectors.pop(f"{self.name}_proj") * vectors.pop(f"{self.name}_norm")
+
+
+class AttentionResidual(Residual):
+    """The hidden state is the sums of finished blocks of layers, then that of the current block.
+
+    A sublayer reads a learned blend of them all, and adds to the last. One that `opens_block`
+    starts a new sum instead.
+    """
+
+    def __init__(self, blend: Blend, norm: RmsNorm, arrays: int, opens_block: bool = False) -> None:
+        self._blend, self._norm, self._opens_block = blend.name, norm, opens_block
+        self.arrays = arrays
+
+    def read(self, trunk: Trunk, hidden: list[Array]) -> tuple[Array, list[Array]]:
+        if len(hidden) == 1:
+            return self._norm(trunk, hidden[0]), hidden
+        weights = trunk.vector(self._blend), trunk.vector(self._norm.name)
+        return trunk.ops.mix_norm(hidden, *weights, self._norm.eps), hidden
+
+    def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
+        return [*carried, y] if self._opens_block else [*carried[:-1], carried[-1] + y]

@@ -1,0 +1,72 @@
+"""Choosing each row's experts from its gate's logits.
+
+It is float32 NumPy on the host, so that compute and the predictor share it. A row's result depends
+on that row alone.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Ids
+from deltafin_pipe.readers.tensors import Floats
+
+
+@dataclass(frozen=True)
+class Routing(ABC):
+    top_k: int
+
+    @abstractmethod
+    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
+        """[T, E]: the experts with the highest scores are chosen."""
+
+    @abstractmethod
+    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
+        """[T, K], for the experts that `picks` indexes in either array."""
+
+    def select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
+        """Each row's experts in ascending order, which is the order of their sum, and weights."""
+        scores = self.scores(logits, bias)
+        chosen = scores.argpartition(-self.top_k)[:, -self.top_k :]
+        chosen.sort()
+        return chosen, self.weights(logits, scores, (np.arange(len(chosen))[:, None], chosen))
+
+
+@dataclass(frozen=True)
+class SoftmaxRouting(Routing):
+    """A softmax over the chosen experts, or without `normalize` over all of them."""
+
+    normalize: bool = True
+
+    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
+        return logits if bias is None else logits + bias
+
+    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
+        return _softmax(scores[picks]) if self.normalize else _softmax(scores)[picks]
+
+
+@dataclass(frozen=True)
+class SigmoidRouting(Routing):
+    """The bias chooses experts but does not weight them. A row's weights add up to `scale`."""
+
+    scale: float
+
+    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
+        return _sigmoid(logits) if bias is None else _sigmoid(logits) + bias
+
+    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
+        shares = _sigmoid(logits[picks])
+        weights: Floats = self.scale * shares / (np.add.reduce(shares, 1, keepdims=True) + 1e-20)
+        return weights
+
+
+def _softmax(x: Floats) -> Floats:
+    e = np.exp(x - x.max(1, keepdims=True))
+    result: Floats = e / e.sum(1, keepdims=True)
+    return result
+
+
+def _sigmoid(x: Floats) -> Floats:
+    result: Floats = 1 / (1 + np.exp(-np.maximum(x, -80)))
+    return result
