@@ -83,6 +83,10 @@ def _room(size: int) -> int:
     return page_ceil(size) + PAGE
 
 
+def _smallest_tile(form: Form) -> Form:
+    return form._replace(rows=form.encoding.block_rows)
+
+
 class Layout:
     def __init__(self, trunk: Sequence[Weight], experts: ExpertLayout) -> None:
         """A pass uses the matrices in the order of `trunk`, a group in its first member's place.
@@ -109,8 +113,8 @@ class Layout:
         self.ranges = self.expert_ranges + len(layers)
         self.trunk_bytes = sum(tensor.nbytes for tensor in layers)
 
-        widest_row = max(sum(map(_room, weight.form.row_bytes)) for weight in trunk)
-        self.slot_bytes = max(sum(map(_room, self._run_sizes)), widest_row)
+        smallest_tiles = (_smallest_tile(weight.form).plane_bytes for weight in trunk)
+        self.slot_bytes = max(sum(map(_room, s)) for s in (self._run_sizes, *smallest_tiles))
         self._weights = list(trunk)
         self._tile_rows = [self._rows_per_tile(weight) for weight in trunk]
         counts = (-(-w.form.rows // rows) for w, rows in zip(trunk, self._tile_rows, strict=True))
@@ -120,8 +124,9 @@ class Layout:
     def _rows_per_tile(self, weight: Weight) -> int:
         if weight.role == "table":
             return 1
-        row_bytes = weight.form.row_bytes
-        rows = max(1, (self.slot_bytes - (2 * len(row_bytes) - 1) * PAGE) // sum(row_bytes))
+        block = _smallest_tile(weight.form)
+        room = self.slot_bytes - (2 * len(block.row_bytes) - 1) * PAGE
+        rows = max(1, room // block.nbytes) * block.rows
         return rows - rows % 16 or rows
 
     # Slabs
@@ -147,12 +152,8 @@ class Layout:
             first = slab * len(self._run_sizes)
             return _windows([(first + i, 0, size) for i, size in enumerate(self._run_sizes)])
         weight, first, rows = self.tile(slab)
-        return _windows(
-            [
-                (self._range_ids[tensor.name], first * row, (first + rows) * row)
-                for tensor, row in zip(weight.tensors, weight.form.row_bytes, strict=True)
-            ]
-        )
+        spans = zip(weight.tensors, weight.form.spans(first, rows), strict=True)
+        return _windows([(self._range_ids[tensor.name], *span) for tensor, span in spans])
 
     # Ranges
 

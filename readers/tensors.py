@@ -1,9 +1,10 @@
 """How weights are encoded as bytes, and their plain NumPy decoding."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +17,12 @@ ITEM_BYTES = {
     **dict.fromkeys(("F32", "U32", "I32"), 4),
     **dict.fromkeys(("F64", "U64", "I64"), 8),
 }
-_MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+FLOAT_TYPES: dict[str, Any] = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+}
 
 
 class Tensor(NamedTuple):
@@ -32,30 +38,38 @@ class Tensor(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """A matrix is one to three row-major *planes*, each with one row for each of its rows.
+    """A matrix is stored as row-major *planes*, each with a row for each of the matrix's rows.
 
-    float    values of `dtype`
-    mxfp4    4-bit codes, low nibble first; one power-of-two scale byte for each 32
-    affine   MLX's form: `bits`-bit codes, lowest bits first; then a scale and a bias of
-             `dtype` for each `group` codes. The weight is code * scale + bias.
+    float       values of `dtype`
+    mxfp4       4-bit codes, low nibble first; one power-of-two scale byte for each 32
+    affine      MLX's form: `bits`-bit codes, lowest bits first; then a scale and a bias of
+                `dtype` for each `group` codes. The weight is code * scale + bias.
+    fp8         E4M3 codes; a scale of `dtype` for each block of `group` × `group` codes, so that
+                plane has a row for each `group` rows. Blocks at the edges may be smaller.
+    transposed  values of `dtype`, column by column. It cannot be cut into rows: experts only.
     """
 
-    kind: Literal["float", "mxfp4", "affine"]
+    kind: Literal["float", "mxfp4", "affine", "fp8", "transposed"]
     dtype: str = "BF16"
     bits: int = 0
     group: int = 0
 
     def row_bytes(self, cols: int) -> tuple[int, ...]:
         """The bytes of one row in each plane."""
-        if self.kind == "float":
-            return (cols * ITEM_BYTES[self.dtype],)
-        codes, groups = cols * self.bits // 8, cols // self.group
-        if self.kind == "mxfp4":
-            return (codes, groups)
-        return (codes, groups * ITEM_BYTES[self.dtype], groups * ITEM_BYTES[self.dtype])
+        item = ITEM_BYTES[self.dtype]
+        if not self.bits:
+            return (cols * item,)
+        scales = -(-cols // self.group) * item
+        return (cols * self.bits // 8, *[scales] * (2 if self.kind == "affine" else 1))
+
+    @property
+    def block_rows(self) -> int:
+        """How many rows share their scales. A matrix is cut and joined only at multiples of it."""
+        return self.group if self.kind == "fp8" else 1
 
 
 MXFP4 = Encoding("mxfp4", "U8", 4, 32)
+FP8 = Encoding("fp8", "F32", 8, 128)
 
 
 class Form(NamedTuple):
@@ -70,28 +84,66 @@ class Form(NamedTuple):
         return self.encoding.row_bytes(self.cols)
 
     @property
+    def plane_shapes(self) -> tuple[tuple[int, int], ...]:
+        """Each plane's rows, and the bytes in one."""
+        return tuple(zip(self._plane_rows(self.rows, math.ceil), self.row_bytes, strict=True))
+
+    @property
+    def plane_bytes(self) -> tuple[int, ...]:
+        return tuple(rows * size for rows, size in self.plane_shapes)
+
+    @property
     def nbytes(self) -> int:
-        return self.rows * sum(self.row_bytes)
+        return sum(self.plane_bytes)
+
+    def first_plane_rows(self, row: int) -> list[int]:
+        """The row of each plane that this row of the matrix uses."""
+        return self._plane_rows(row, math.floor)
+
+    def spans(self, first: int, count: int) -> list[tuple[int, int]]:
+        """The bytes of each plane that `count` rows from `first` use, as start and stop."""
+        edges = self.first_plane_rows(first), self._plane_rows(first + count, math.ceil)
+        return [(a * size, b * size) for a, b, size in zip(*edges, self.row_bytes, strict=True)]
+
+    def can_precede(self, other: "Form") -> bool:
+        """Whether stacking the two forms' planes gives the stacked matrices."""
+        return self.encoding == other.encoding and not self.rows % self.encoding.block_rows
+
+    def _plane_rows(self, rows: int, rounded: Callable[[float], int]) -> list[int]:
+        counts = [rows] * len(self.row_bytes)
+        if self.encoding.kind == "fp8":
+            counts[1] = rounded(rows / self.encoding.group)
+        return counts
 
 
 def to_floats(data: Bytes, dtype: str) -> Floats:
-    if dtype == "BF16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)
+    return data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+
+
+def from_floats(values: Floats, dtype: str) -> Bytes:
+    """Flat, and rounded to the nearest."""
+    return values.astype(FLOAT_TYPES[dtype], order="C").reshape(-1).view(np.uint8)
 
 
 def decode(encoding: Encoding, cols: int, planes: Sequence[Bytes]) -> Floats:
-    """The float32 [rows, cols] matrix that flat `planes` encode."""
+    """The float32 [rows, cols] matrix that flat `planes` encode, from the start of a block."""
     if encoding.kind == "float":
         return to_floats(planes[0], encoding.dtype).reshape(-1, cols)
+    if encoding.kind == "transposed":
+        return to_floats(planes[0], encoding.dtype).reshape(cols, -1).T
+    if encoding.kind == "fp8":
+        values, block = to_floats(planes[0], "F8_E4M3").reshape(-1, cols), encoding.group
+        scales = to_floats(planes[1], encoding.dtype).reshape(-1, -(-cols // block))
+        values *= scales.repeat(block, 0)[: len(values)].repeat(block, 1)[:, :cols]
+        return values
     codes = planes[0]
     if encoding.bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=-1)
     codes = codes.reshape(-1, encoding.group)
     if encoding.kind == "mxfp4":
-        values = np.concatenate([_MXFP4_VALUES, -_MXFP4_VALUES])[codes]
+        values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
         weights = np.ldexp(values, planes[1].astype(np.int32)[:, None] - 127)
     else:
-        scales, biases = (to_floats(plane, encoding.dtype)[:, None] for plane in planes[1:])
+        scales, biases = (to_floats(plane, encoding.dtype)[:, None] for plane in planes[1:3])
         weights = codes * scales + biases
     return np.asarray(weights, np.float32).reshape(-1, cols)
