@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from deltafin_pipe.readers import direct
@@ -20,16 +21,14 @@ Report = Callable[[int, int], None]
 Job = Callable[[], int]
 """Does a part of the work, and says how many bytes that was."""
 
+_FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _MAX_THREADS = 16
 _WORTH_DROPPING = 1 << 20
 
 
 def from_floats(values: Floats, dtype: str) -> Bytes:
     """Finite values as flat bytes, rounded to the nearest."""
-    if dtype == "BF16":
-        bits = values.reshape(-1).view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint8)
-    return values.astype(np.float16 if dtype == "F16" else np.float32).reshape(-1).view(np.uint8)
+    return values.astype(_FLOATS[dtype]).reshape(-1).view(np.uint8)
 
 
 def encode_header(
