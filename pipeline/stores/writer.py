@@ -86,9 +86,7 @@ class _Output:
             self._fd = direct.open_uncached(self._partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
     def begin(self) -> None:
-        if hasattr(os, "posix_fallocate"):  # keeps the file in one piece
-            with suppress(OSError):
-                os.posix_fallocate(self._fd, 0, self._size)
+        durable.preallocate(self._fd, self._size)
         front = direct.aligned_buffer(len(self._front))
         front[:] = self._front
         self.write(0, front, page_sums(front))

@@ -1,10 +1,12 @@
 """Writes that survive a crash, and the room for them."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import secrets
 import shutil
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +15,28 @@ from pathlib import Path
 PARTIAL = ".partial"
 """Ends the name of a file that is being written."""
 
+_F_PREALLOCATE, _F_ALLOCATEALL, _F_PEOFPOSMODE = 42, 4, 3
+
 
 def free_bytes(folder: Path) -> int:
     """On the disk where `folder` is, or would be."""
     folder = folder.absolute()
     return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+
+
+def preallocate(fd: int, size: int) -> None:
+    """Give an empty file its blocks, so that it lies in one piece though written out of order.
+
+    Where the file system cannot, nothing happens. `os.posix_fallocate` would not do: there, glibc
+    writes a byte into every block.
+    """
+    if sys.platform == "darwin":
+        request = struct.pack("Iiqqq", _F_ALLOCATEALL, _F_PEOFPOSMODE, 0, size, 0)
+        with suppress(OSError):
+            fcntl.fcntl(fd, _F_PREALLOCATE, request)
+            os.ftruncate(fd, size)  # a write past the end would fill the gap through the cache
+    else:
+        ctypes.CDLL(None).fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync(fd: int) -> None:
