@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltafin_pipe.readers.layout import Layout, Weight
+from deltafin_pipe.readers.store.checksums import ChecksumError, open_checksums
 from deltafin_pipe.readers.tensors import Bytes
 from deltafin_pipe.readers.util.errors import ModelError
-from deltafin_pipe.readers.util.units import PAGE
+from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.readers.util.units import PAGE, page_ceil, page_floor
 
 
 class Extent(NamedTuple):
@@ -63,6 +65,7 @@ class Placement:
         self._ranges: NDArray[np.int64] = table[:, 0]
         self._extents: NDArray[np.int64] = table[:, 1:]
         self._first = np.searchsorted(self._ranges, np.arange(layout.ranges + 1))
+        self._warned: set[str] = set()
 
     def extents(self, index: int) -> list[Extent]:
         """Those of one range, by their start."""
@@ -86,6 +89,13 @@ class Placement:
         sizes = self._extents[:, 2] - self._extents[:, 1]
         return [int(sizes[self._extents[:, 0] == drive].sum()) for drive in range(len(self.files))]
 
+    def trunk_copies(self) -> int:
+        """How many times over the drives hold the trunk."""
+        held = np.bincount(
+            self._ranges, self._extents[:, 2] - self._extents[:, 1], self.layout.ranges
+        )
+        return min(int(held[index]) // span.size for index, span in self.layout.trunk_ranges())
+
     def missing(self) -> list[int]:
         """The ranges that the drives together do not hold in full."""
         sizes = np.array(self.layout.range_sizes())
@@ -99,18 +109,21 @@ class Placement:
         ]
 
     def read(self, index: int, start: int, stop: int) -> bytes:
-        """A plain, blocking read from whichever holders answer; for work outside the ring."""
-        data = bytearray()
-        problem = f"no drive holds {self.layout.describe(index).tensors[0].name}"
+        """A blocking read, for work outside the ring, from whichever holders have it intact."""
+        data, problems = bytearray(), {}
         for extent in self.extents(index):
             position = start + len(data)
             if extent.start <= position < min(extent.stop, stop):
                 try:
                     data += self._read(extent, position, min(extent.stop, stop))
                 except ModelError as error:
-                    problem = str(error)
+                    problems[self.files[extent.drive][extent.file]] = str(error)
         if len(data) != stop - start:
-            raise ModelError(problem)
+            absent = f"no drive holds {self.layout.describe(index).tensors[0].name}"
+            raise ModelError(next(iter(problems.values()), absent))
+        for path in problems.keys() - self._warned:
+            self._warned.add(path)
+            log.warning(f"{problems[path]}; another copy was read")
         return bytes(data)
 
     def planes(self, weight: Weight, first: int = 0, rows: int | None = None) -> list[Bytes]:
@@ -123,15 +136,21 @@ class Placement:
 
     def _read(self, extent: Extent, start: int, stop: int) -> bytes:
         path = self.files[extent.drive][extent.file]
+        offset = extent.offset + start - extent.start
+        first, end = page_floor(offset), offset + stop - start
         try:
             with open(path, "rb") as file:
-                file.seek(extent.offset + start - extent.start)
-                data = file.read(stop - start)
+                file.seek(first)
+                pages = file.read(page_ceil(end) - first)
+                if first + len(pages) < end:
+                    raise ModelError(f"{path} is cut short: copy or download it again")
+                if sums := open_checksums(path, file.fileno()):
+                    sums.check(first, memoryview(pages))
+        except ChecksumError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}; check the drive") from None
-        if len(data) != stop - start:
-            raise ModelError(f"{path} is cut short: copy or download it again")
-        return data
+        return pages[offset - first : end - first]
 
     def check_agreement(self) -> None:
         """Sample what drives share: a base model and its fine-tune have identical headers."""
@@ -146,7 +165,11 @@ class Placement:
             start = max(a.start, b.start)
             stop = min(a.stop, b.stop, start + 4096)
             if {a.drive, b.drive} == {one, other} and start < stop:
-                if self._read(a, start, stop) != self._read(b, start, stop):
+                try:
+                    same = self._read(a, start, stop) == self._read(b, start, stop)
+                except ModelError:
+                    continue  # damage is reported if those bytes are needed
+                if not same:
                     raise ModelError(
                         f"{self.files[a.drive][a.file]} and {self.files[b.drive][b.file]} hold "
                         "different weights: give only drives with the same model and revision"

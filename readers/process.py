@@ -8,15 +8,29 @@ here short. It imports neither NumPy nor MLX.
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import cycle, islice
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.ipc.channel import Channel
 from deltafin_pipe.readers.ipc.child import child_main
-from deltafin_pipe.readers.ipc.messages import Done, File, Piece, Read, ReaderSetup, Started
+from deltafin_pipe.readers.ipc.messages import (
+    Condition,
+    Done,
+    File,
+    Piece,
+    Read,
+    ReaderSetup,
+    Started,
+)
 from deltafin_pipe.readers.ipc.ring import Ring
+from deltafin_pipe.readers.store.checksums import ChecksumError, Checksums, open_checksums
 from deltafin_pipe.readers.util.units import page_ceil, page_floor
+
+_WATCH_S, _LONGEST_RETRY_S = 1.0, 30.0
+_WATCHED_AT_ONCE = 256  # a Deltafin installation has a file for each expert
 
 
 class Pacer:
@@ -65,89 +79,188 @@ class _Job:
 _Queue = SimpleQueue[tuple[_Job, Sequence[Piece]]]
 
 
-class _Worker:
-    """One thread. It keeps one file open, so that no limit on open files is ever near."""
+class _OpenFile:
+    """One thread's way to the files. It keeps one open, so no limit on open files is ever near."""
 
     direct = True  # for the whole drive, until it is refused
 
-    def __init__(self, setup: ReaderSetup, ring: Ring) -> None:
-        self._setup, self._ring = setup, ring
+    def __init__(self, verify: bool) -> None:
+        self._verify = verify
         self._open: tuple[File, bool] | None = None
         self._fd = -1
-        self._check: Callable[[int, memoryview], None] | None = None
+        self._sums: Checksums | None = None
+        self.checking_s = 0.0  # of the last read
 
-    def run(self, number: int, queue: _Queue, router: Channel) -> None:
-        while True:
-            job, pieces = queue.get()
-            began, nbytes = time.monotonic(), 0
-            for piece in pieces:
-                if job.problem:
-                    break
-                try:
-                    nbytes += self._read(piece)
-                except OSError as error:
-                    self._close()
-                    job.problem = f"{self._setup.files[piece[0]].path}: {error.strerror or error}"
-            if not job.part_ended(nbytes):
-                continue
-            if (early := job.finish - time.monotonic()) > 0 and not job.problem:
-                time.sleep(early)
-            times = began, time.monotonic()
-            router.send(Done(job.ticket, job.problem, job.nbytes, *times, number, _Worker.direct))
-
-    def _read(self, piece: Piece) -> int:
-        was_direct = _Worker.direct
+    def read(self, file: File, offset: int, size: int, buffer: memoryview) -> int:
+        """At least `size` bytes into `buffer`, which is whole pages. Returns how many."""
+        was_direct = _OpenFile.direct
         try:
-            return self._attempt(piece, was_direct)
+            return self._attempt(file, offset, size, buffer, was_direct)
         except OSError as error:
             if not was_direct or error.errno not in direct.REFUSALS:
                 raise
-        _Worker.direct = False
-        return self._attempt(piece, False)
+        _OpenFile.direct = False
+        return self._attempt(file, offset, size, buffer, False)
 
-    def _attempt(self, piece: Piece, bypass: bool) -> int:
-        number, offset, target, size = piece
-        file = self._setup.files[number]
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._open, self._fd = None, -1
+
+    def _attempt(self, file: File, offset: int, size: int, buffer: memoryview, bypass: bool) -> int:
         if self._open != (file, bypass):
             self._reopen(file, bypass)
-        buffer = self._ring.memory[target : target + page_ceil(size)]
         wanted = min(len(buffer), file.size - offset)
         count = direct.read_into(self._fd, buffer, offset, wanted)
         if count < max(size, wanted):
             raise OSError("it was cut short after the model was opened")
         if not bypass:
             direct.drop_cached(self._fd, offset, count)
-        if self._check:
-            self._check(offset, buffer[:count])
+        arrived = time.monotonic()
+        if self._sums:
+            self._sums.check(offset, buffer[:count])
+        self.checking_s = time.monotonic() - arrived
         return count
 
     def _reopen(self, file: File, bypass: bool) -> None:
-        self._close()
+        """A file that was written again is accepted if it has the same content, and is checked."""
+        self.close()
         self._fd = direct.open_direct(file.path) if bypass else os.open(file.path, os.O_RDONLY)
         found = os.fstat(self._fd)
         if found.st_size < file.size:
             raise OSError("it was cut short after the model was opened")
-        if (found.st_size, found.st_mtime_ns) != (file.size, file.modified_ns):
+        changed = (found.st_size, found.st_mtime_ns) != (file.size, file.modified_ns)
+        self._sums = open_checksums(file.path, self._fd) if self._verify or changed else None
+        if changed and not (self._sums and self._sums.content_id() == file.content_id):
             raise OSError("it was changed or replaced after the model was opened")
-        if self._setup.verify:
-            from deltafin_pipe.readers.store.checksums import checker
-
-            self._check = checker(file.path, self._fd)
         self._open = (file, bypass)
 
-    def _close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-        self._open, self._fd = None, -1
+
+class _Failure(NamedTuple):
+    offset: int
+    size: int
+    problem: str
+
+
+def _status(file: File) -> tuple[int, int, int] | None:
+    """Its size, and the times of the last change to its data and to anything of it."""
+    try:
+        found = os.stat(file.path)
+    except OSError:
+        return None
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+class _Watcher:
+    """Tells the router when files stop being readable, and when all can be read again.
+
+    It looks at the files' status each second, so a loss is noticed while no token is being made.
+    A read that failed is tried again when its file changes, and otherwise ever more rarely.
+    """
+
+    def __init__(self, setup: ReaderSetup, router: Channel) -> None:
+        self._setup, self._router, self._file = setup, router, _OpenFile(setup.verify)
+        self._failures: dict[File, _Failure] = {}  # the oldest first, which is the one reported
+        self._lock = threading.Lock()
+        self._reported: str | None = "" if setup.restarted else None
+        self._accepted: dict[File, object] = {}  # the status of files that were written again
+
+    def failed(self, file: File, offset: int, size: int, error: OSError) -> str:
+        """Any thread may call it. Returns the failure in words."""
+        if isinstance(error, ChecksumError):
+            offset, size = error.offset, 1
+        failure = _Failure(offset, size, f"{file.path}: {error.strerror or error}")
+        with self._lock:
+            self._failures.setdefault(file, failure)
+            self._report()
+        return failure.problem
+
+    def run(self) -> None:
+        files = self._setup.files
+        if self._setup.restarted:
+            self._try(files[0], 0, 1)
+        turns, pause, retry_at = cycle(files), _WATCH_S, 0.0
+        tried: object = None
+        while True:
+            time.sleep(_WATCH_S)
+            for file in islice(turns, min(len(files), _WATCHED_AT_ONCE)):
+                self._look_at(file)
+            with self._lock:
+                failures = list(self._failures.items())
+            for file, (offset, size, _) in failures:
+                if tried != (file, status := _status(file)):
+                    tried, pause = (file, status), _WATCH_S
+                elif time.monotonic() < retry_at:
+                    break
+                if not self._try(file, offset, size):
+                    retry_at, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_RETRY_S)
+                    break
+
+    def _look_at(self, file: File) -> None:
+        status = _status(file)
+        unchanged = status and status[:2] == (file.size, file.modified_ns)
+        if unchanged or file in self._failures or (status and self._accepted.get(file) == status):
+            return
+        if self._try(file, 0, 1):
+            self._accepted[file] = status
+
+    def _try(self, file: File, offset: int, size: int) -> bool:
+        failure = None
+        try:
+            self._file.read(file, offset, size, direct.aligned_buffer(size))
+        except OSError as error:
+            failure = _Failure(offset, size, f"{file.path}: {error.strerror or error}")
+        self._file.close()
+        with self._lock:
+            if failure:
+                self._failures[file] = failure
+            else:
+                self._failures.pop(file, None)
+            self._report()
+        return not failure
+
+    def _report(self) -> None:
+        problem = next((failure.problem for failure in self._failures.values()), None)
+        if problem != self._reported:
+            self._reported = problem
+            self._router.send(Condition(problem))
+
+
+def _work(
+    number: int, setup: ReaderSetup, ring: Ring, queue: _Queue, router: Channel, watcher: _Watcher
+) -> None:
+    """One of the threads."""
+    opened = _OpenFile(setup.verify)
+    while True:
+        job, pieces = queue.get()
+        began, nbytes = time.monotonic(), 0
+        for index, offset, target, size in pieces:
+            if job.problem:
+                break
+            file, buffer = setup.files[index], ring.memory[target : target + page_ceil(size)]
+            try:
+                nbytes += opened.read(file, offset, size, buffer)
+            except OSError as error:
+                opened.close()
+                job.problem = watcher.failed(file, offset, size, error)
+        if not job.part_ended(nbytes):
+            continue
+        # A real drive's bytes are checked after they arrive, so a limit must not hide that time.
+        early = job.finish + opened.checking_s - time.monotonic()
+        if setup.limit and early > 0 and not job.problem:
+            time.sleep(early)
+        times = began, time.monotonic()
+        router.send(Done(job.ticket, job.problem, job.nbytes, *times, number, _OpenFile.direct))
 
 
 def serve(router: Channel) -> None:
     setup: ReaderSetup = router.receive()
     ring, pacer = Ring(setup.ring), Pacer(setup.limit)
-    queue = _Queue()
+    queue, watcher = _Queue(), _Watcher(setup, router)
     for number in range(setup.threads):
-        worker = _Worker(setup, ring)
-        threading.Thread(target=worker.run, args=(number, queue, router), daemon=True).start()
+        arguments = (number, setup, ring, queue, router, watcher)
+        threading.Thread(target=_work, args=arguments, daemon=True).start()
+    threading.Thread(target=watcher.run, daemon=True).start()
     router.send(Started())
     while True:
         read: Read = router.receive()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltafin_pipe.checkpoint import known
+from deltafin_pipe.checkpoint import known, locks
 from deltafin_pipe.checkpoint.identity import require_same
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import (
@@ -44,6 +44,11 @@ class StoreSet:
         )
 
     def require_checked(self) -> None:
+        """Before they are run: no command is moving them, and their download matched its hashes."""
+        locks.require_settled(store.folder for store in self.stores)
+        self.require_downloaded()
+
+    def require_downloaded(self) -> None:
         for store in self.stores:
             if store.manifest.unchecked:
                 raise ModelError(
@@ -104,6 +109,21 @@ def gather(drives: Sequence[Path], also: Sequence[Path] = (), model: str | None 
     newest, present = StoreSet(tuple(stores)).newest, {store.manifest.drive for store in stores}
     members = (*newest.plan.members, *newest.leaving)
     return StoreSet(tuple(stores), tuple(m.path for m in members if m.id not in present))
+
+
+def left_out(drives: Sequence[Path], files: Sequence[Sequence[str]]) -> dict[str, str]:
+    """The drives whose stores a run does without, wholly or in part, and why.
+
+    `files` are those that it reads on each of `drives`.
+    """
+    found, restart = gather(drives), "and is not used until the next start"
+    problems = dict.fromkeys(found.absent, f"it was absent at the start, {restart}")
+    for drive, paths in zip(drives, files, strict=True):
+        store = found.on(drive)
+        planned = store.manifest.files if store and store.manifest.complete else ()
+        if lost := sorted(set(planned) - {Path(path).name for path in paths}):
+            problems[str(drive)] = f"{lost[0]} was damaged or missing at the start, {restart}"
+    return problems
 
 
 def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:

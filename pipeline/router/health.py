@@ -58,6 +58,10 @@ class DriveHealth:
             self._retry_at = now + min(_RETRY_S * 2 ** min(self._failures, 8), _LONGEST_RETRY_S)
             self._failures += 1
 
+    def recovered(self) -> None:
+        """Its files can be read again, so the pause after its failures ends."""
+        self._retry_at = 0.0
+
     def silence(self, now: float) -> float:
         """For how much longer than its rate explains it has not answered."""
         if not self._reads:
@@ -65,16 +69,21 @@ class DriveHealth:
         at_once = self.backlog * min(1.0, self.readers / self._reads)
         return now - self._heard_at - 2 * at_once / self.rate
 
-    def excuse(self, seconds: float, now: float) -> None:
-        """The router itself stood still for that long, and so may the reader have."""
+    def discount_pause(self, seconds: float, now: float) -> None:
+        """The router did not run for that long, so that time is not counted as silence."""
         self._heard_at = min(now, self._heard_at + seconds)
 
     def overdue(self, now: float) -> bool:
         return self.silence(now) > _PATIENCE_S
 
-    def hope(self, now: float) -> None:
-        """A drive too slow to be given reads is thought faster with time, until it gets one."""
+    def raise_idle_rate(self, now: float) -> None:
+        """Double the estimate for a drive that is too slow to be given reads, until it gets one.
+
+        Otherwise a drive that was slow for a while would never be measured again.
+        """
         if not self._reads and now - self._heard_at > _IDLE_S and self.rate < self._best_rate / 2:
             self._heard_at = now
             self.rate *= 2
             self._bytes, self._seconds = self.rate * 1e-3, 1e-3
+
+    hope = raise_idle_rate

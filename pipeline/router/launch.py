@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from deltafin_pipe.checkpoint.locks import this_command
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.ipc.child import Child
@@ -27,13 +28,15 @@ class RouterSetup(NamedTuple):
     frames: int = 0  # places for experts on a CUDA card
     parked: frozenset[int] = frozenset()  # trunk slabs that keep their slots
     owned: frozenset[int] | None = None  # this rank's experts in each layer; None is all
+    report_drives: bool = False  # send DriveStates to the main process
+    user: str = ""  # the command that is named to others who want its stores
 
 
 def start_router(setup: RouterSetup) -> Child:
     """The caller still holds its own copies of the descriptors, and closes them."""
     child = Child("router", "deltafin_pipe.router.process", [setup.ring.fd, setup.compute_fd])
     try:
-        child.channel.send(setup)
+        child.channel.send(setup._replace(user=this_command()))
     except EOFError:
         pass  # whoever watches its channel will report it
     except BaseException:

@@ -7,13 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from deltafin_pipe.checkpoint import locks
+from deltafin_pipe.checkpoint.finding import left_out
 from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.readers.ipc.channel import Channel, channel_from
 from deltafin_pipe.readers.ipc.child import child_main
 from deltafin_pipe.readers.ipc.messages import (
+    Condition,
     Count,
     Counters,
     Done,
+    DriveState,
+    DriveStates,
     Expect,
     Failed,
     Need,
@@ -32,6 +37,7 @@ from deltafin_pipe.router.readers import Reader
 from deltafin_pipe.router.scheduler import Scheduler
 
 _CHECK_S = 0.2
+_REPORTED_SILENCE_S = 10.0  # reads move to other drives much sooner, but a short stall is no fault
 _AT_ONCE = 2  # slabs to plan before their reads are sent, so that the drives do not wait for all
 
 
@@ -67,7 +73,10 @@ class Router:
             self._selector.register(
                 predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
             )
-        self._warned: set[int] = set()
+        self._main = main if setup.report_drives else None
+        self._problems: list[str | None] = [None] * len(self._readers)  # as the readers last said
+        self._left_out = left_out([drive.path for drive in setup.drives], setup.placement.files)
+        self._reported = DriveStates(())
 
     def run(self) -> None:
         """Until the main process closes its channel."""
@@ -90,7 +99,7 @@ class Router:
             now = time.monotonic()
             if now - next_check > 2 * _CHECK_S:  # a paused container, or a machine asleep
                 for drive in self._scheduler.drives:
-                    drive.excuse(now - next_check, now)
+                    drive.discount_pause(now - next_check, now)
             for key, _ in events:
                 handle: Callable[[float], None] = key.data
                 handle(now)
@@ -140,6 +149,7 @@ class Router:
                 case Expect():
                     self._scheduler.expect(*message)
                 case Count():
+                    self._report_drives(now)  # so that a request's statistics are up to date
                     direct = [reader.direct for reader in self._readers]
                     self._compute.post(Counters(dict(self._scheduler.totals), direct))
 
@@ -161,11 +171,17 @@ class Router:
             match message:
                 case Done():
                     self._scheduler.done(message, now)
+                    if message.error:
+                        reader.saw_failed_read()
                     if not message.direct:
                         reader.saw_buffered_read()
                     if self._tracer:
                         where = message.began, message.ended, child.process.pid, message.thread
                         self._tracer.span("read", "read", *where, bytes=message.nbytes)
+                case Condition():
+                    self._problems[index] = message.problem and f"cannot read {message.problem}"
+                    if not message.problem:
+                        self._scheduler.drives[index].recovered()
                 case Started():
                     self._starting.discard(index)
                     self._scheduler.reader_started(index)
@@ -194,6 +210,8 @@ class Router:
         elif obituary := reader.reap():
             self._scheduler.reader_lost(index, drive.problem or obituary, now)
         drive.problem = drive.problem or f"the reader of {drive.name} has stopped"
+        # It stands until the next reader has read from the drive.
+        self._problems[index] = self._problems[index] or reader.state.problem or drive.problem
 
     def _check(self, now: float) -> None:
         hung = self._scheduler.check(now)
@@ -203,18 +221,31 @@ class Router:
                 self._lose_reader(index, now)
             elif not reader.child and drive.may_restart(now):
                 self._start_reader(index)
-            if drive.problem and not drive.trusted(now) and index not in self._warned:
-                self._warned.add(index)
-                log.info("drive set aside", drive=drive.name, cause=drive.problem)
-            elif drive.trusted(now):
-                self._warned.discard(index)
+        self._report_drives(now)
+
+    def _report_drives(self, now: float) -> None:
+        drives = zip(self._readers, self._scheduler.drives, self._problems, strict=True)
+        for reader, drive, problem in drives:
+            silent = drive.silence(now) > _REPORTED_SILENCE_S
+            reader.set_problem(problem or ("it has stopped answering" if silent else None))
+        by_path = {reader.state.path: reader.state for reader in self._readers}
+        for path, problem in self._left_out.items():  # these were logged when the model was opened
+            state = by_path.get(path, DriveState(path))
+            by_path[path] = state._replace(problem=state.problem or problem)
+        states = DriveStates(tuple(by_path.values()))
+        if self._main and states != self._reported:
+            self._reported = states
+            with suppress(EOFError):  # the loop ends when it next looks at that channel
+                self._main.send(states)
 
 
 def serve(main: Channel) -> None:
     # The predictor's thread must not keep a demand read waiting for the default 5 ms.
     sys.setswitchinterval(2e-4)
-    with suppress(SystemExit):
-        Router(main.receive(), main).run()
+    setup: RouterSetup = main.receive()
+    files = (path for paths in setup.placement.files for path in paths)
+    with suppress(SystemExit), locks.reading(files, setup.user):
+        Router(setup, main).run()
 
 
 if __name__ == "__main__":

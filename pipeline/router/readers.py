@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
 from deltafin_pipe.readers.ipc.child import Child
-from deltafin_pipe.readers.ipc.messages import File, ReaderSetup
+from deltafin_pipe.readers.ipc.messages import DriveState, File, ReaderSetup
 from deltafin_pipe.readers.ipc.ring import RingSpec
-from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.store.checksums import has_sums, open_checksums
 from deltafin_pipe.readers.util.logs import log
 
 
@@ -20,6 +21,7 @@ class Reader:
         self.direct = True
         self.child: Child | None = None
         self.dying = False
+        self.state = DriveState(str(drive.path))
         files = list(map(_stamp, paths))
         self._setup = ReaderSetup(ring, files, self.threads, drive.limit, drive.read_size, verify)
 
@@ -29,6 +31,7 @@ class Reader:
         self.child = Child(name, module, [self._setup.ring.fd], own_group=False)
         self.child.channel.socket.setblocking(False)
         self.child.channel.post(self._setup)
+        self._setup = self._setup._replace(restarted=True)
         return self.child
 
     def kill(self) -> None:
@@ -45,6 +48,20 @@ class Reader:
         self.child, self.dying = None, False
         return obituary
 
+    def set_problem(self, problem: str | None) -> None:
+        """Each change is logged."""
+        if problem == self.state.problem:
+            return
+        losses = self.state.losses + (self.state.problem is None)
+        self.state = self.state._replace(problem=problem, losses=losses)
+        if problem:
+            log.warning(f"drive {self.drive.path} is failing: {problem}", drive=self.state.path)
+        else:
+            log.warning(f"drive {self.drive.path} is back", drive=self.state.path)
+
+    def saw_failed_read(self) -> None:
+        self.state = self.state._replace(failed_reads=self.state.failed_reads + 1)
+
     def saw_buffered_read(self) -> None:
         if self.direct:
             self.direct = False
@@ -55,8 +72,14 @@ class Reader:
 
 
 def _stamp(path: str) -> File:
+    """If the file is gone, reads of it will fail, and go to another holder if there is one."""
     try:
         found = os.stat(path)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}; check the drive") from None
-    return File(path, found.st_size, found.st_mtime_ns)
+    except OSError:
+        return File(path, 0, 0)
+    content_id = None
+    if has_sums(path):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            sums = open_checksums(path, file.fileno())
+            content_id = sums.content_id() if sums else None
+    return File(path, found.st_size, found.st_mtime_ns, content_id)

@@ -1,9 +1,9 @@
-"""Reading a whole layer file against its checksums."""
+"""Reading a whole layer file, or a file of the int8 trunk, against its checksums."""
 
 from pathlib import Path
 
 from deltafin_pipe.readers import direct
-from deltafin_pipe.readers.store.checksums import Checksums
+from deltafin_pipe.readers.store.checksums import open_checksums
 from deltafin_pipe.stores.progress import Tally
 
 _CHUNK = 2**24
@@ -13,8 +13,9 @@ def bad_pages(path: Path, tally: Tally) -> list[int]:
     """Their offsets. Raises OSError."""
     buffer, bad = direct.aligned_buffer(_CHUNK), []
     with open(direct.open_uncached(path), "rb", buffering=0) as file:
-        sums = Checksums(str(path), file.fileno())
-        for offset in range(0, sums.covered(), _CHUNK):
+        sums = open_checksums(str(path), file.fileno())
+        assert sums, f"{path} is not a kind of file that has sums"
+        for offset in range(0, sums.covered, _CHUNK):
             if tally.stopped:
                 break
             count = direct.read_all(file.fileno(), buffer, offset)

@@ -4,11 +4,10 @@ A layer's old files are deleted only when all of its new ones are safely on thei
 file gets its name only when it is whole. So at any moment the drives hold all that they held.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from deltafin_pipe.checkpoint import hub, known
+from deltafin_pipe.checkpoint import hub, known, locks
 from deltafin_pipe.checkpoint.finding import StoreSet, gather, recalled, same_path, store_named
 from deltafin_pipe.checkpoint.identity import OtherModelError
 from deltafin_pipe.checkpoint.model import (
@@ -46,6 +45,7 @@ from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
+from deltafin_pipe.stores.volumes import volume_problem
 from deltafin_pipe.stores.writer import Writer, writing_to
 
 
@@ -80,10 +80,10 @@ def place(
             raise InputError(f"{path} is not a folder: check that it is mounted")
     found = find_stores(name, [*named, *retire, *sources])
     targets = choose_targets(found, drives, add, retire)
-    with locked([] if dry_run else [*map(created, targets), *retire]), staying_awake():
+    with preparing(targets, retire, dry_run):
         found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
         origin = origin_among(found, targets, partial(resolve_origin, name, sources))
-        origin.found.require_checked()
+        origin.found.require_downloaded()
         for path in retire:
             if found.on(path) and not origin.found.on(path):
                 raise OtherModelError(f"drive {path} holds another model: omit --retire")
@@ -183,28 +183,24 @@ def choose_targets(
     return targets
 
 
-def created(drive: Drive) -> Path:
-    with writing_to(drive.path):
-        drive.path.mkdir(exist_ok=True)
-    return drive.path
-
-
 @contextmanager
-def locked(drives: Sequence[Path]) -> Iterator[None]:
-    """One command at a time may write to a drive's folder. The lock leaves nothing on it."""
-    with ExitStack() as stack:
-        for drive in filter(Path.is_dir, dict.fromkeys(drives)):
-            fd = os.open(store_folder(drive).parent, os.O_RDONLY)
-            stack.callback(os.close, fd)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another command is writing to {drive}: wait for it, or stop it"
-                ) from None
-            except OSError:
-                continue  # the file system has no locks
-        yield
+def preparing(targets: Sequence[Drive], retire: Sequence[Path], dry_run: bool) -> Iterator[None]:
+    """Warn of unsuitable volumes, and keep other commands off the drives."""
+    for drive in targets:
+        if problem := volume_problem(drive.path):
+            log.warning(": ".join(problem))
+    folders = [] if dry_run else [store_folder(drive.path) for drive in targets]
+    for folder in folders:
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+    retiring = [] if dry_run else list(map(store_folder, retire))
+    with locks.changing([*folders, *retiring]), staying_awake():
+        try:
+            yield
+        finally:
+            for folder in folders:
+                with suppress(OSError):
+                    folder.rmdir()  # if nothing was written
 
 
 def is_intact(path: Path, model: str) -> bool:

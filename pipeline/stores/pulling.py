@@ -19,7 +19,6 @@ from deltafin_pipe.readers.formats.headers import parse_header
 from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.store.layer_file import file_prefix
 from deltafin_pipe.readers.store.manifest import SMALL_FILES, Identity
-from deltafin_pipe.readers.util.awake import staying_awake
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.stores.hashes import shard_hashes
@@ -28,10 +27,9 @@ from deltafin_pipe.stores.placing import (
     Outcome,
     check_targets,
     choose_targets,
-    created,
     find_stores,
-    locked,
     origin_among,
+    preparing,
 )
 from deltafin_pipe.stores.planning import Options, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, no_stages
@@ -67,7 +65,7 @@ def pull(
     named = [drive.path for drive in drives]
     check_targets(named)
     targets = choose_targets(find_stores(repo, named), drives, (), ())
-    with locked([] if dry_run else list(map(created, targets))), staying_awake():
+    with preparing(targets, (), dry_run):
         found = find_stores(repo, named)
         if revision is None and found.stores and found.is_named(repo):
             revision = found.newest.identity.revision

@@ -20,7 +20,7 @@ from deltafin_pipe.readers.formats.headers import Header, parse_header, read_hea
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.placement import Extent, Holdings, Placement
 from deltafin_pipe.readers.store import layer_file
-from deltafin_pipe.readers.store.checksums import Checksums, is_layer_file
+from deltafin_pipe.readers.store.checksums import open_checksums
 from deltafin_pipe.readers.store.manifest import HEADERS, SMALL_FILES, Identity
 from deltafin_pipe.readers.tensors import ITEM_BYTES, Encoding, Form, Tensor
 from deltafin_pipe.readers.util.errors import ModelError
@@ -247,7 +247,8 @@ def _read_file(path: str, offset: int, into: memoryview, scratch: memoryview) ->
             good = direct.read_all(fd, pages, first)
             if good < skip + wanted:
                 problem = f"{path} is cut short"
-            if is_layer_file(path) and (bad := Checksums(path, fd).bad_pages(first, pages[:good])):
+            sums = open_checksums(path, fd)
+            if sums and (bad := sums.bad_pages(first, pages[:good])):
                 good, problem = bad[0] - first, f"bad checksum at byte {bad[0]:,} of {path}"
         finally:
             os.close(fd)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deltafin_pipe.checkpoint import hub
+from deltafin_pipe.checkpoint import hub, locks
 from deltafin_pipe.checkpoint.finding import StoreSet, store_named
 from deltafin_pipe.checkpoint.model import ModelName, checkpoint_root
 from deltafin_pipe.readers.drives import Drive
@@ -20,7 +20,7 @@ from deltafin_pipe.readers.util.awake import staying_awake
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.stores.hashes import shard_hashes
 from deltafin_pipe.stores.pages import bad_pages
-from deltafin_pipe.stores.placing import find_stores, locked, resolve_origin
+from deltafin_pipe.stores.placing import find_stores, resolve_origin
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.striping import layers_of, stripe_layer
@@ -75,8 +75,8 @@ def verify(
     if name is not None and not store_named(name) and not found.is_named(name):
         resolve_origin(name, (), found)  # refuses another model
 
-    with locked([store.drive for store in found.stores] if repair else []), staying_awake():
-        found = find_stores(name, [store.drive for store in found.stores]) if repair else found
+    with locks.verifying([store.folder for store in found.stores], repair), staying_awake():
+        found = find_stores(name, [store.drive for store in found.stores])  # under the lock
         with stage("Verifying") as report:
             findings, size = _examine(found, report)
         paths = [str(store.drive) for store in found.stores]

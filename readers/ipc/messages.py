@@ -1,4 +1,4 @@
-"""The messages that move weights: compute <-> router <-> readers.
+"""The messages that move weights: compute <-> router <-> readers, and the drives' state.
 
 Those between the main process and compute are in `compute/messages.py`.
 """
@@ -21,11 +21,15 @@ class Failed(NamedTuple):
 
 
 class File(NamedTuple):
-    """A file as it was when the model was opened. Swapped mount points must not pass for it."""
+    """A file as it was when the model was opened. Swapped mount points must not pass for it.
+
+    A file with page sums has a `content_id`, by which it is recognised after a repair.
+    """
 
     path: str
     size: int
     modified_ns: int
+    content_id: str | None = None
 
 
 class ReaderSetup(NamedTuple):
@@ -35,6 +39,7 @@ class ReaderSetup(NamedTuple):
     limit: float | None
     read_size: int | None
     verify: bool
+    restarted: bool = False  # so the drive is in doubt until a read succeeds
 
 
 Piece = tuple[int, int, int, int]
@@ -64,6 +69,30 @@ class Done(NamedTuple):
     ended: float
     thread: int
     direct: bool
+
+
+class Condition(NamedTuple):
+    """Sent when it changes: why some of the drive's files cannot be read, or None if all can."""
+
+    problem: str | None
+
+
+# Router -> main
+
+
+class DriveState(NamedTuple):
+    """One of a model's drives. The counts are since the engine started."""
+
+    path: str
+    problem: str | None = None  # why it cannot serve all that it holds; None while it can
+    losses: int = 0  # how often it has begun to have a problem
+    failed_reads: int = 0
+
+
+class DriveStates(NamedTuple):
+    """Sent when any changes: the drives in use, in their order, and then any that are absent."""
+
+    drives: tuple[DriveState, ...]
 
 
 # Compute -> router

@@ -1,66 +1,80 @@
-"""The checksum of each page of a layer file. Reader processes import this, so it has no NumPy."""
+"""The checksum of each page of the files that we write. Readers import this, so it has no NumPy.
+
+A store's layer file ends with its sums. A file of the int8 trunk has them in a file beside it.
+"""
 
 import errno
 import json
 import os
-import struct
-from collections.abc import Callable
-from functools import lru_cache
+import re
+from pathlib import Path
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from deltafin_pipe.readers.direct import aligned_buffer, read_all
-from deltafin_pipe.readers.store import FOLDER
+from deltafin_pipe.readers.store import FOLDER, INT8_FOLDER
+from deltafin_pipe.readers.util.home import home
 from deltafin_pipe.readers.util.units import PAGE
+
+try:
+    from deltafin_pipe.readers.store._page_sums import whole_page_sums
+except ImportError:  # it was installed without a compiler
+
+    def whole_page_sums(data: memoryview, /) -> bytes:
+        return b""
+
 
 SUM_BYTES = 8
 _SUMS_PER_PAGE = PAGE // SUM_BYTES
+_LONGEST_HEADER = 2**24
+_LAYER_FILE = re.compile(rf"(^|/){re.escape(FOLDER)}/[^/]+\.safetensors$")
+_INT8_FILE = re.compile(rf"/{INT8_FOLDER}/([0-9a-f]{{16}}/)?(head|layer-\d+)\.safetensors$")
 
 
 class ChecksumError(OSError):
     """The page at `offset` is not what was written."""
 
-    def __init__(self, path: str, offset: int) -> None:
+    def __init__(self, offset: int) -> None:
         super().__init__(
-            errno.EIO,
-            f"bad checksum at byte {offset:,} of {path} (run `deltafin-pipe verify --repair`)",
+            errno.EIO, f"bad checksum at byte {offset:,} (run `deltafin-pipe verify --repair`)"
         )
         self.offset = offset
 
 
 def page_sums(data: memoryview) -> bytes:
-    """As they are stored."""
-    sums = [xxh3_64_intdigest(data[at : at + PAGE]) for at in range(0, len(data), PAGE)]
-    return struct.pack(f"<{len(sums)}Q", *sums)
+    """As they are stored. The last page may be short."""
+    sums = whole_page_sums(data)
+    rest = range(len(sums) // SUM_BYTES * PAGE, len(data), PAGE)
+    digests = (xxh3_64_intdigest(data[at : at + PAGE]) for at in rest)
+    return sums + b"".join(digest.to_bytes(SUM_BYTES, "little") for digest in digests)
 
 
-def is_layer_file(path: str) -> bool:
-    return path.endswith(".safetensors") and os.path.basename(os.path.dirname(path)) == FOLDER
+def has_sums(path: str) -> bool:
+    """Plain shards and Deltafin's files have none."""
+    return bool(_LAYER_FILE.search(path) or _INT8_FILE.search(path))
 
 
-def checker(path: str, fd: int) -> Callable[[int, memoryview], None] | None:
-    """A function that checks pages read from a page's offset, or None outside a store.
-
-    It raises OSError, and may be called from several threads for as long as `fd` is open.
-    """
-    return Checksums(path, fd).check if is_layer_file(path) else None
+def open_checksums(path: str, fd: int) -> "Checksums | None":
+    """They can be used for as long as `fd` is open, and it may be direct."""
+    if _LAYER_FILE.search(path):
+        return LayerChecksums(fd)
+    return Int8Checksums(path, fd) if _INT8_FILE.search(path) else None
 
 
 class Checksums:
-    """Sums are read as they are needed: K3's come to 760 MB, and one page of them covers 32 MiB."""
+    """Those of one open file, for one thread. The methods raise OSError."""
 
-    def __init__(self, path: str, fd: int) -> None:
-        self._path, self._fd = path, fd
-        self._start: int | None = None
-        self._sums_page = lru_cache(maxsize=16)(self._read_sums_page)
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.covered = os.fstat(fd).st_size  # the bytes, from the first, that have sums
 
     def check(self, offset: int, data: memoryview) -> None:
         if bad := self.bad_pages(offset, data):
-            raise ChecksumError(self._path, bad[0])
+            raise ChecksumError(bad[0])
 
     def bad_pages(self, offset: int, data: memoryview) -> list[int]:
-        """Their offsets in the file. The sums' own pages are passed over."""
-        found = page_sums(data[: max(0, self.covered() - offset)])
+        """Their offsets in the file. `data` is whole pages that were read from `offset`."""
+        found = page_sums(data[: max(0, self.covered - offset)])
         stored = self._stored(offset // PAGE, len(found) // SUM_BYTES)
         if found == stored:
             return []
@@ -70,29 +84,68 @@ class Checksums:
             if found[at : at + SUM_BYTES] != stored[at : at + SUM_BYTES]
         ]
 
-    def covered(self) -> int:
-        """Where the sums begin. They cover all that comes before."""
-        if self._start is None:
-            length = int.from_bytes(self._read(0, PAGE)[:8], "little")
-            size = os.fstat(self._fd).st_size
-            try:
-                header = json.loads(self._read(0, min(8 + length, size, 2**24))[8:])
-                start, stop = (8 + length + at for at in header["checksums"]["data_offsets"])
-            except (ValueError, LookupError, TypeError):
-                raise ChecksumError(self._path, 0) from None
-            if start % PAGE or stop - start != start // PAGE * SUM_BYTES:
-                raise ChecksumError(self._path, 0)
-            self._start = start
-        return self._start
+    def content_id(self) -> str:
+        """Equal for files that were written with the same weights at the same offsets."""
+        length = 8 + int.from_bytes(self._read(0, PAGE)[:8], "little")
+        try:
+            return self._content_id(self._read(0, min(length, _LONGEST_HEADER)))
+        except (ValueError, LookupError, TypeError):
+            raise ChecksumError(0) from None
+
+    def _content_id(self, header: bytes) -> str:
+        raise NotImplementedError
+
+    def _stored(self, first: int, count: int) -> bytes:
+        raise NotImplementedError
+
+    def _read(self, offset: int, size: int) -> bytes:
+        buffer = aligned_buffer(size)
+        return bytes(buffer[: min(size, read_all(self._fd, buffer, offset))])
+
+
+class LayerChecksums(Checksums):
+    """Sums are read as they are needed: K3's come to 760 MB, and one page of them covers 32 MiB."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        pages, rest = divmod(self.covered, PAGE + SUM_BYTES)
+        if rest:
+            raise OSError(errno.EIO, "it has the wrong size (run `deltafin-pipe verify --repair`)")
+        self.covered = pages * PAGE
+        self._last = (range(0), b"")  # the pages of sums that were read last, and their bytes
+
+    def _content_id(self, header: bytes) -> str:
+        table = json.loads(header[8:])["data"]["data_offsets"][0]
+        return xxh3_64_hexdigest(self._read(0, min(len(header) + table, _LONGEST_HEADER)))
 
     def _stored(self, first: int, count: int) -> bytes:
         page, skip = divmod(first, _SUMS_PER_PAGE)
         pages = range(page, -(-(first + count) // _SUMS_PER_PAGE))
-        return b"".join(map(self._sums_page, pages))[skip * SUM_BYTES : (skip + count) * SUM_BYTES]
+        if self._last[0] != pages:
+            self._last = pages, self._read(self.covered + page * PAGE, len(pages) * PAGE)
+        return self._last[1][skip * SUM_BYTES : (skip + count) * SUM_BYTES]
 
-    def _read_sums_page(self, page: int) -> bytes:
-        return self._read(self.covered() + page * PAGE, PAGE)
 
-    def _read(self, offset: int, size: int) -> bytes:
-        buffer = aligned_buffer(size)  # the descriptor may be direct
-        return bytes(buffer[: min(size, read_all(self._fd, buffer, offset))])
+class Int8Checksums(Checksums):
+    def __init__(self, path: str, fd: int) -> None:
+        super().__init__(fd)
+        self._path = sums_file(Path(path))
+
+    def _content_id(self, header: bytes) -> str:
+        return str(json.loads(header[8:])["__metadata__"]["checksum"])
+
+    def _stored(self, first: int, count: int) -> bytes:
+        with open(self._path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), count * SUM_BYTES, first * SUM_BYTES)
+
+
+def sums_places(path: Path) -> tuple[Path, Path]:
+    """Where an int8 file's sums go: beside it or, if that is read-only, in the data folder."""
+    name = xxh3_64_hexdigest(os.fsencode(os.path.realpath(path)))
+    return path.with_suffix(".sums"), home() / INT8_FOLDER / f"{name}.sums"
+
+
+def sums_file(path: Path) -> Path:
+    """The one that counts. One in the data folder overrides one that could not be replaced."""
+    beside, private = sums_places(path)
+    return private if private.exists() else beside

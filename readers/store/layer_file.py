@@ -18,13 +18,14 @@ from xxhash import xxh3_64_hexdigest
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.store import FORMAT, VERSION
-from deltafin_pipe.readers.store.checksums import SUM_BYTES, Checksums
+from deltafin_pipe.readers.store.checksums import SUM_BYTES, ChecksumError, LayerChecksums
 from deltafin_pipe.readers.store.manifest import Store
 from deltafin_pipe.readers.tensors import Tensor
 from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.readers.util.units import PAGE, page_ceil
 
 Table = NDArray[np.int64]
+_LONGEST_HEADER = 2**24
 TRUNK = -1
 """In place of an expert's number."""
 
@@ -137,14 +138,16 @@ def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
     """Its description and offsets, checked against their sums; the data is not read."""
     try:
         with open(path, "rb", buffering=0) as file:
-            size, sums = os.fstat(file.fileno()).st_size, Checksums(str(path), file.fileno())
-            if size != (whole := sums.covered() + sums.covered() // PAGE * SUM_BYTES):
-                raise ModelError(f"{path} has {size:,} bytes, not {whole:,}")
-            length = 8 + int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
-            text = os.pread(file.fileno(), length, 0)
-            sums.check(0, memoryview(text))
+            fd = file.fileno()
+            length = 8 + int.from_bytes(os.pread(fd, 8, 0), "little")
+            text = os.pread(fd, min(length, _LONGEST_HEADER), 0)
             header = msgspec.json.decode(text[8:])
-            table = os.pread(file.fileno(), header["data"]["data_offsets"][0], length)
+            size, whole = os.fstat(fd).st_size, length + header["checksums"]["data_offsets"][1]
+            if size != whole:
+                raise ModelError(f"{path} has {size:,} bytes, not {whole:,}")
+            sums = LayerChecksums(fd)
+            sums.check(0, memoryview(text))
+            table = os.pread(fd, header["data"]["data_offsets"][0], length)
             sums.check(length, memoryview(table))
         metadata = header["__metadata__"]
         found = LayerFile(
@@ -154,7 +157,7 @@ def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
             np.frombuffer(table, "<i8", header["pieces"]["shape"][0] * 4).reshape(-1, 4),
         )
     except (OSError, ValueError, LookupError, TypeError, msgspec.DecodeError) as error:
-        if isinstance(error, OSError) and not hasattr(error, "offset"):
+        if isinstance(error, OSError) and not isinstance(error, ChecksumError):
             raise ModelError(f"{path} cannot be read ({error.strerror})") from None
         raise ModelError(f"{path} has a damaged header") from None
     if found.model != model:

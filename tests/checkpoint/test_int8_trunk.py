@@ -19,8 +19,11 @@ from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.tensors import decode, to_floats
 from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.stores.placing import place
+from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.tools.synth.presets import k3_config
 from support.checkpoints import make_granite, make_k3, make_qwen
+from support.stores import drives_in, flip, snapshot
 
 
 @pytest.fixture
@@ -134,29 +137,76 @@ def test_an_interrupted_conversion_resumes(k3):
     with pytest.raises(KeyboardInterrupt):
         with_int8_trunk(open_model(k3), interrupt)
     kept = {path: path.stat().st_ino for path in k3.glob("trunk-int8/layer*")}
-    assert {path.suffix for path in kept} == {".safetensors"}
+    assert {path.suffix for path in kept} == {".safetensors", ".sums"}
     assert convert(k3)[1] > 0
     assert kept == {path: path.stat().st_ino for path in kept}
 
 
-def test_a_copy_on_another_drive_is_checked_and_used_too(k3, tmp_path):
-    convert(k3)
+def test_a_copy_on_another_drive_is_checked_mended_and_used_too(k3, tmp_path):
+    _, whole = convert(k3)
     mirror = shutil.copytree(k3, tmp_path / "mirror", copy_function=shutil.copyfile)
-    flip_a_bit(mirror / "trunk-int8/layer-000.safetensors")
+    name = "trunk-int8/layer-000.safetensors"
+    flip_a_bit(mirror / name)
     model, made = convert(k3, [Drive(k3), Drive(mirror)])
+    assert 0 < made < whole / 2
+    assert (mirror / name).read_bytes() == (k3 / name).read_bytes()
+    assert model.placement.trunk_copies() == 2
+
+
+def test_without_room_for_a_second_copy_it_says_so(k3, tmp_path, monkeypatch, capfd):
+    mirror = shutil.copytree(k3, tmp_path / "mirror")
+    monkeypatch.setattr(trunk, "free_bytes", lambda folder: 0 if mirror in folder.parents else 1e9)
+    assert convert(k3, [Drive(mirror), Drive(k3)])[0].placement.trunk_copies() == 1
+    assert "fewer copies than the model's 2" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o555])
+@pytest.mark.parametrize("harm", [Path.unlink, flip_a_bit])
+def test_page_sums_are_made_for_a_file_without_good_ones(k3, mode, harm):
+    convert(k3)
+    path = k3 / "trunk-int8/layer-002.safetensors"
+    harm(path.with_suffix(".sums"))
+    path.parent.chmod(mode)
+    before = snapshot(k3)
+    assert convert(k3)[1] == 0
+    assert (snapshot(k3) == before) == (mode == 0o555)
+    flip(path, -1, keep_time=True)
+    with pytest.raises(ModelError, match="bad checksum"):
+        convert(k3)
+
+
+def test_page_sums_are_never_made_from_damaged_data(k3):
+    convert(k3)
+    path = k3 / "trunk-int8/layer-002.safetensors"
+    path.with_suffix(".sums").unlink()
+    flip(path, -1, keep_time=True)
+    assert convert(k3)[1] > 0
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_it_is_made_from_checked_pages(k3, tmp_path, capfd, copies):
+    drives = drives_in(tmp_path, copies)
+    place(k3, drives, Options(copies=copies))
+    model = open_model(None, drives)
     layout = model.family.layout
+    extent = model.placement.extents(layout.range_of(layout.trunk["lm_head"].tensors[0]))[0]
+    path = Path(model.placement.files[extent.drive][extent.file])
+    flip(path, extent.offset + (extent.stop - extent.start) // 4, keep_time=True)
+    if copies == 1:
+        with pytest.raises(ModelError, match=f"{path}: bad checksum"):
+            with_int8_trunk(model)
+    else:
+        assert (
+            values(with_int8_trunk(model), "lm_head")
+            == values(convert(k3, [Drive(k3)])[0], "lm_head")
+        ).all()
+        assert capfd.readouterr().err.count(f"{path}: bad checksum") == 1
 
-    def holders(name):
-        index = layout.range_of(layout.trunk[name].tensors[0])
-        return [extent.drive for extent in model.placement.extents(index)]
 
-    assert (made, holders("lm_head"), holders("model.layers.0.mlp.up_proj")) == (0, [0, 1], [0])
-
-
-@pytest.mark.parametrize("place", ["read-only", "hub/models--a--b/snapshots/0"])
-def test_it_goes_home_when_the_drive_is_not_ours_to_write(tmp_path, private_home, place):
-    folder = make_k3(tmp_path / place)
-    folder.chmod(0o555 if place == "read-only" else 0o755)
+@pytest.mark.parametrize("where", ["read-only", "hub/models--a--b/snapshots/0"])
+def test_it_goes_home_when_the_drive_is_not_ours_to_write(tmp_path, private_home, where):
+    folder = make_k3(tmp_path / where)
+    folder.chmod(0o555 if where == "read-only" else 0o755)
     model, _ = convert(folder)
     assert not (folder / "trunk-int8").exists()
     assert len(list(private_home.glob("trunk-int8/*/*.safetensors"))) == 6

@@ -17,7 +17,7 @@ from deltafin_pipe.readers.store.manifest import WHOLE
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores import planning, speed
-from deltafin_pipe.stores.placing import locked, place
+from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.verifying import verify
 from support.checkpoints import make_qwen, to_deltafin
@@ -317,5 +317,3 @@ def test_requests_that_cannot_be_met(k3, tmp_path):
     drives[0].path.mkdir(exist_ok=True)
     with pytest.raises(InputError, match="holds no model"):
         open_model(None, drives[:1])
-    with locked([drives[0].path]), pytest.raises(InputError, match="another command"):
-        place(k3, drives)

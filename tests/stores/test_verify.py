@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.store import FOLDER
-from deltafin_pipe.readers.store.checksums import checker
+from deltafin_pipe.readers.store.checksums import open_checksums, page_sums
 from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores.placing import place
@@ -102,15 +103,22 @@ def test_an_absent_drive_is_a_fault(placed):
     assert [finding.drive for finding in verdict.findings] == [str(drives[0].path)]
 
 
+@pytest.mark.parametrize("size", [0, 1, PAGE - 1, PAGE, 40 * PAGE + 5])
+def test_page_sums_are_the_xxhash_package_s(size):
+    data = memoryview(random.Random(size).randbytes(size + 3))[3:]
+    sums = (xxh3_64_intdigest(data[at : at + PAGE]) for at in range(0, size, PAGE))
+    assert page_sums(data) == b"".join(digest.to_bytes(8, "little") for digest in sums)
+
+
 def test_reads_are_checked_as_they_arrive(granite, placed):
     path = layer_paths(placed(copies=1)[0], "layer-000")[0]
     flip(path, 6 * PAGE + 1)
     with open(direct.open_uncached(path), "rb") as file:
-        assert checker(str(granite / "model.safetensors"), file.fileno()) is None
-        check, data = checker(str(path), file.fileno()), memoryview(path.read_bytes())
+        assert open_checksums(str(granite / "model.safetensors"), file.fileno()) is None
+        check, data = open_checksums(str(path), file.fileno()).check, memoryview(path.read_bytes())
         check(2 * PAGE, data[2 * PAGE : 6 * PAGE])
         check(7 * PAGE, data[7 * PAGE :])
-        with pytest.raises(OSError, match=f"bad checksum at byte 98,304 of {path}"):
+        with pytest.raises(OSError, match="bad checksum at byte 98,304"):
             check(4 * PAGE, data[4 * PAGE : 9 * PAGE])
         with pytest.raises(OSError, match="bad checksum"):
             check(3 * PAGE, data[2 * PAGE : 3 * PAGE])

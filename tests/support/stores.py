@@ -40,10 +40,15 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 0x10
-    path.write_bytes(data)
+def flip(path, offset, bit=4, keep_time=False):
+    """With `keep_time` it is as a drive's own rot, which no file system notices."""
+    before = path.stat()
+    with open(path, "r+b", buffering=0) as file:
+        offset %= before.st_size
+        (byte,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), offset)
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def run_and_kill(action, point, hub=None):

@@ -3,10 +3,15 @@
 Its safetensors metadata holds the format's version, a fingerprint of the weights it was made from,
 a checksum of its data, and the modification time that it was given. While the file keeps that
 time nothing has written to it, so it is used without being read in full.
+
+Reads are checked against its page sums, which are a file of their own. That is made only from
+data that has just matched the checksum, whether the data is new, a copy, or from before page sums.
 """
 
+import errno
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,11 +24,13 @@ import numpy as np
 import xxhash
 
 from deltafin_pipe.checkpoint.int8.quantize import quantize
-from deltafin_pipe.checkpoint.tensorfiles import create, encode_header, run_jobs, uncached_writer
+from deltafin_pipe.checkpoint.tensorfiles import encode_header, run_jobs, uncached_writer
+from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.layout import Weight
 from deltafin_pipe.readers.placement import Placement
+from deltafin_pipe.readers.store.checksums import SUM_BYTES, page_sums, sums_file, sums_places
 from deltafin_pipe.readers.tensors import ITEM_BYTES, decode
-from deltafin_pipe.readers.util.durable import replacing
+from deltafin_pipe.readers.util.durable import preallocate, replacing, write_atomically
 from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.readers.util.units import PAGE
 
@@ -31,8 +38,22 @@ VERSION = 1
 _BLOCK_VALUES = 1 << 19  # converted at a time; changing it changes the checksum, and so VERSION
 _BLOCKS_A_JOB = 32
 _SAMPLE = 4096
+_CHUNK = 2**24
 
 Block = tuple[Weight, range]  # some rows of a matrix
+
+
+class DamagedPartError(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EIO, "a file does not match its checksum")
+
+
+def may_write(folder: Path) -> bool:
+    if any(name.startswith("models--") for name in folder.resolve().parts):
+        return False  # the Hub's cache belongs to its client
+    nearest = folder if folder.exists() else folder.parent
+    # Root may write anywhere, but should respect a folder that was made read-only.
+    return nearest.is_dir() and os.access(nearest, os.W_OK) and bool(nearest.stat().st_mode & 0o222)
 
 
 class Part:
@@ -47,29 +68,40 @@ class Part:
         self.data_bytes = self.size - self._start
 
     def is_at(self, path: Path) -> bool:
-        """Whether that file is this part, whole and made from these weights."""
+        """Whether that file is this part, whole and made from these weights.
+
+        If it is, it has page sums afterwards.
+        """
         try:
             with open(path, "rb") as file:
-                header, stat = file.read(self._start), os.fstat(file.fileno())
-                metadata = json.loads(header[8:])["__metadata__"]
-                checksum, stamp = int(metadata["checksum"], 16), int(metadata["modified"])
-                if stat.st_size != self.size or header != self._header(checksum, stamp):
-                    return False
-                if stat.st_mtime == stamp:
+                checksum, stamp = self._read_header(file)
+                unchanged = os.fstat(file.fileno()).st_mtime == stamp
+                if unchanged and self._has_sums(path, self._header(checksum, stamp)):
                     return True
-                if self._checksum(file) != checksum:
-                    return False
-        except (OSError, ValueError, KeyError, TypeError):
+                _save_sums(path, self._checked_sums(file))
+        except OSError:
             return False
         with suppress(OSError):  # a copy, which need not be read in full again
             os.utime(path, (stamp, stamp))
         return True
 
+    def is_intact(self, path: Path) -> bool:
+        """All of the file is read. Page sums that it has must be right, too."""
+        try:
+            with open(path, "rb") as file:
+                direct.drop_cached(file.fileno())
+                sums = self._checked_sums(file)
+            return not sums_file(path).exists() or sums_file(path).read_bytes() == sums
+        except OSError:
+            return False
+
     def write(self, path: Path, advance: Callable[[int], None]) -> None:
         blocks = list(self._blocks())
         digests: list[int] = []
         with replacing(path) as draft:
-            create(draft, b"", self.size)
+            with open(draft, "wb") as file:
+                preallocate(file.fileno(), self.size)
+                file.truncate(self.size)
             jobs = (
                 partial(self._convert, draft, blocks[first : first + _BLOCKS_A_JOB], digests)
                 for first in range(0, len(blocks), _BLOCKS_A_JOB)
@@ -78,7 +110,50 @@ class Part:
             stamp = int(time.time()) // 2 * 2 - 2  # past, and exact on any file system
             with open(draft, "r+b") as file:
                 file.write(self._header(sum(digests) % 2**64, stamp))
-            os.utime(draft, (stamp, stamp))
+            self._finish(draft, path)
+
+    def copy(self, source: Path, path: Path) -> None:
+        """Raises DamagedPartError if what arrives is not this part."""
+        with replacing(path) as draft:
+            shutil.copyfile(source, draft)
+            self._finish(draft, path)
+
+    def _finish(self, draft: Path, path: Path) -> None:
+        with open(draft, "rb") as file:
+            _, stamp = self._read_header(file)
+            _save_sums(path, self._checked_sums(file))
+        os.utime(draft, (stamp, stamp))
+
+    def _read_header(self, file: BinaryIO) -> tuple[int, int]:
+        """The checksum and the time that it records. All else must be as this part would have."""
+        header = os.pread(file.fileno(), self._start, 0)
+        try:
+            metadata = json.loads(header[8:])["__metadata__"]
+            found = int(metadata["checksum"], 16), int(metadata["modified"])
+        except (ValueError, KeyError, TypeError):
+            raise DamagedPartError from None
+        if os.fstat(file.fileno()).st_size != self.size or header != self._header(*found):
+            raise DamagedPartError
+        return found
+
+    def _checked_sums(self, file: BinaryIO) -> bytes:
+        """The content of its file of sums: one for each page, and then the digest of those."""
+        if self._read_header(file)[0] != self._checksum(file):
+            raise DamagedPartError
+        chunks = (os.pread(file.fileno(), _CHUNK, at) for at in range(0, self.size, _CHUNK))
+        sums = b"".join(page_sums(memoryview(chunk)) for chunk in chunks)
+        direct.drop_cached(file.fileno())
+        return sums + xxhash.xxh3_64_digest(sums)
+
+    def _has_sums(self, path: Path, header: bytes) -> bool:
+        """The header's sums tie them to this file, since the header has the data's checksum."""
+        try:
+            stored = sums_file(path).read_bytes()
+        except OSError:
+            return False
+        sums, digest = stored[:-SUM_BYTES], stored[-SUM_BYTES:]
+        whole = digest == xxhash.xxh3_64_digest(sums)
+        return whole and sums.startswith(page_sums(memoryview(header)))
 
     def _header(self, checksum: int, stamp: int) -> bytes:
         metadata = {
@@ -133,3 +208,12 @@ class Part:
         spans = (span for block in self._blocks() for span in self._spans(*block))
         digests = (xxhash.xxh3_64_intdigest(os.pread(file.fileno(), n, at), at) for at, n in spans)
         return sum(digests) % 2**64
+
+
+def _save_sums(path: Path, sums: bytes) -> None:
+    beside, private = sums_places(path)
+    if may_write(path.parent):
+        write_atomically(beside, sums, shared=True)
+        private.unlink(missing_ok=True)
+    else:
+        write_atomically(private, sums, shared=True)

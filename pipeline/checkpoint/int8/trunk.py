@@ -1,29 +1,36 @@
-"""Finding or making a model's int8 trunk, and putting it in the exact one's place."""
+"""Finding or making a model's int8 trunk, and putting it in the exact one's place.
+
+It is kept on as many drives as hold each byte of the exact trunk, so that a run with it survives
+the loss of as many.
+"""
 
 import copy
 import dataclasses
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 
-from deltafin_pipe.checkpoint.int8.part import Part
+from deltafin_pipe.checkpoint import locks
+from deltafin_pipe.checkpoint.int8.part import DamagedPartError, Part, may_write
 from deltafin_pipe.checkpoint.int8.quantize import int8_layout
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.checkpoint.tensorfiles import Report
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.placement import Holdings, Placement
+from deltafin_pipe.readers.store import INT8_FOLDER
+from deltafin_pipe.readers.store.checksums import sums_file
 from deltafin_pipe.readers.util.durable import PARTIAL, free_bytes
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import home
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import format_size
 
-FOLDER = "trunk-int8"
+_Copies = dict[Part, list[Path]]  # the folders that have each part
 
 
 def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> Model:
@@ -32,13 +39,11 @@ def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> 
     parts = _parts(model.placement, layout)
     if not parts:
         return model
-    private = home() / FOLDER / xxhash.xxh3_64_hexdigest(os.fsencode(model.folder.resolve()))
-    folders = [*(drive.path / FOLDER for drive in model.drives), private]
-    copies = {part: [f for f in folders if part.is_at(f / part.name)] for part in parts}
-    if missing := [part for part in parts if not copies[part]]:
-        folder = _choose_folder(folders, missing)
-        _make(folder, missing, report)
-        copies |= {part: [folder] for part in missing}
+    folders = _folders(model)
+    private = folders[-1]
+    with locks.reading(path for files in model.placement.files for path in files):
+        copies = {part: [f for f in folders if part.is_at(f / part.name)] for part in parts}
+        _make(_choose_folders(folders, copies, model.placement.trunk_copies()), copies, report)
 
     drives, holdings = list(model.drives), model.placement.holdings(layout)
     owners = {folder: number for number, folder in enumerate(folders)}
@@ -62,6 +67,35 @@ def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> 
     return dataclasses.replace(model, family=family, drives=tuple(drives), placement=placement)
 
 
+def private_folder(model_folder: Path) -> Path:
+    """Where it goes if no drive can take it. `model_folder` is the one with config.json."""
+    return home() / INT8_FOLDER / xxhash.xxh3_64_hexdigest(os.fsencode(model_folder.resolve()))
+
+
+def check_int8_trunk(model: Model, repair: bool, report: Report) -> Iterator[tuple[Path, bool]]:
+    """Read all of its files. Gives each that is damaged, and whether it was repaired."""
+    parts = _parts(model.placement, int8_layout(model.family.layout))
+    paths = {part: [folder / part.name for folder in _folders(model)] for part in parts}
+    paths = {
+        part: [path for path in places if path.exists() or sums_file(path).exists()]
+        for part, places in paths.items()
+    }
+    done, total = 0, sum(part.size * len(places) for part, places in paths.items())
+    for part, places in paths.items():
+        intact = list(filter(part.is_intact, places))
+        for path in (path for path in places if path not in intact):
+            if repaired := repair and may_write(path.parent):
+                with _writing(path.parent):
+                    _write(part, path, intact, lambda size: None)
+            yield path, repaired
+        done += part.size * len(places)
+        report(done, total)
+
+
+def _folders(model: Model) -> list[Path]:
+    return [*(drive.path / INT8_FOLDER for drive in model.drives), private_folder(model.folder)]
+
+
 def _parts(source: Placement, layout: Layout) -> list[Part]:
     files: dict[str, list[Weight]] = {}
     for weight in layout.trunk.values():
@@ -71,27 +105,39 @@ def _parts(source: Placement, layout: Layout) -> list[Part]:
     return [Part(name, weights, source) for name, weights in files.items()]
 
 
-def _choose_folder(folders: Sequence[Path], missing: Sequence[Part]) -> Path:
-    """Where the work began, or else the first drive with room, or else the last of `folders`."""
-    needed = sum(part.size for part in missing)
-    usable = [*filter(_may_write, folders[:-1]), folders[-1]]
-    room = {folder: free_bytes(folder) + _outdated_bytes(folder, missing) for folder in usable}
-    for folder in sorted(usable, key=lambda folder: not folder.is_dir()):
-        if room[folder] >= needed:
-            return folder
-    most = max(room, key=room.__getitem__)
-    raise InputError(
-        f"the int8 trunk needs {format_size(needed)}, and the most room is "
-        f"{format_size(room[most])}, in {most}: free some space, or use --trunk exact"
-    )
+def _choose_folders(folders: Sequence[Path], copies: _Copies, wanted: int) -> _Copies:
+    """Where more copies go: where the work began, or else on the first drives with room.
 
+    The last of `folders` is on no drive. It takes a part only if none of the others can.
+    """
+    *on_drives, private = folders
+    chosen: _Copies = {part: [] for part in copies}
+    usable = sorted([*filter(may_write, on_drives), private], key=lambda f: not f.is_dir())
 
-def _may_write(folder: Path) -> bool:
-    if any(name.startswith("models--") for name in folder.resolve().parts):
-        return False  # the Hub's cache belongs to its client
-    nearest = folder if folder.exists() else folder.parent
-    # Root may write anywhere, but should respect a folder that was made read-only.
-    return nearest.is_dir() and os.access(nearest, os.W_OK) and bool(nearest.stat().st_mode & 0o222)
+    def short_of(count: int) -> list[Part]:
+        held = {part: [*found, *chosen[part]] for part, found in copies.items()}
+        return [part for part, found in held.items() if len(found) < count and private not in found]
+
+    room = {}
+    for folder in usable:
+        parts = [p for p in short_of(1 if folder == private else wanted) if folder not in copies[p]]
+        room[folder] = free_bytes(folder) + _outdated_bytes(folder, parts)
+        if room[folder] >= sum(part.size for part in parts):
+            for part in parts:
+                chosen[part].append(folder)
+    if missing := short_of(1):
+        most = max(room, key=room.__getitem__)
+        raise InputError(
+            f"the int8 trunk needs {format_size(sum(part.size for part in missing))}, and the "
+            f"most room is {format_size(room[most])}, in {most}: free some space, or use "
+            "--trunk exact"
+        )
+    if short := short_of(wanted):
+        log.warning(
+            f"the int8 trunk has fewer copies than the model's {wanted}, so losing a drive may "
+            f"stop the run: make room for {format_size(sum(p.size for p in short))} on another"
+        )
+    return chosen
 
 
 def _outdated_bytes(folder: Path, missing: Sequence[Part]) -> int:
@@ -99,35 +145,50 @@ def _outdated_bytes(folder: Path, missing: Sequence[Part]) -> int:
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def _make(folder: Path, parts: Sequence[Part], report: Report) -> None:
-    done, total = 0, sum(part.data_bytes for part in parts)
+def _make(chosen: _Copies, copies: _Copies, report: Report) -> None:
+    """Write the `chosen` copies, and add them to `copies`."""
+    done, total = 0, sum(part.data_bytes * len(folders) for part, folders in chosen.items())
 
     def advance(size: int) -> None:
         nonlocal done
         done += size
         report(done, total)
 
-    log.info("making the int8 trunk", folder=str(folder), bytes=total)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with _alone_in(folder):
+    for folder in dict.fromkeys(folder for folders in chosen.values() for folder in folders):
+        log.info("making the int8 trunk", folder=str(folder))
+        parts = [part for part, folders in chosen.items() if folder in folders]
+        with _writing(folder), locks.reading([str(folder / parts[0].name)]):
             for part in parts:
                 path = folder / part.name
                 if part.is_at(path):  # another process made it while this one waited
                     advance(part.data_bytes)
                 else:
                     path.unlink(missing_ok=True)
-                    part.write(path, advance)
+                    _write(part, path, [other / part.name for other in copies[part]], advance)
+                copies[part].append(folder)
+
+
+def _write(part: Part, path: Path, others: Sequence[Path], advance: Callable[[int], None]) -> None:
+    """A copy of one of the `others` if it can, which is quicker than converting again."""
+    for other in others:
+        with suppress(DamagedPartError):
+            part.copy(other, path)
+            advance(part.data_bytes)
+            return
+    part.write(path, advance)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """Waits for any other process that writes there, and turns the system's errors into advice."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / ".lock", "ab") as lock:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
     except OSError as error:
         raise InputError(
             f"cannot write the int8 trunk to {folder} ({error.strerror}): check that disk and run "
             "again, which keeps the finished layers, or use --trunk exact"
         ) from None
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    with open(folder / ".lock", "ab") as lock:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

@@ -1,0 +1,161 @@
+"""Keeping commands that use the same stores out of each other's way.
+
+The locks are `flock`s on folders. They put nothing on a drive, work on one that is read-only, and
+end with the process that holds them. A store has two:
+
+                        the store's folder    the drive's folder
+    an engine           shared
+    verify                                    shared
+    verify --repair                           exclusive
+    place, pull, remove exclusive             exclusive
+
+So a repair, which replaces files by equal ones, may run beside an engine. A folder of the int8
+trunk is locked as a store's folder is.
+
+A lock cannot say who holds it, so each holder also leaves a note in the data folder, and holds a
+lock on that. A note that is not locked is a dead holder's, and is deleted.
+"""
+
+import fcntl
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin_pipe.readers.store import FOLDER
+from deltafin_pipe.readers.store.checksums import has_sums
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.home import home
+
+_PATIENCE_S = 0.5  # another command may hold a lock for a moment, only to see if it is free
+
+
+class _Lock(NamedTuple):
+    folder: str  # with links resolved
+    exclusive: bool
+
+
+class _Note(NamedTuple):
+    command: str
+    locks: list[_Lock]
+
+
+def this_command() -> str:
+    """As other commands name it. Its options are left out, since they may hold a key."""
+    program = Path(sys.argv[0] if sys.argv else "")
+    words = [program.name or "python"]
+    if program.name == "deltafin-pipe" or program.parent == Path(__file__).parents[1]:
+        words = ["deltafin-pipe", *sys.argv[1:2]]
+    return f"`{' '.join(words)}` (pid {os.getpid()})"
+
+
+def reading(files: Iterable[str], command: str = "") -> AbstractContextManager[None]:
+    """While weights are read from `files`. Only those that we wrote can be moved or deleted."""
+    folders = {os.path.dirname(path) for path in files if has_sums(path)}
+    return _holding([_lock(folder, False) for folder in sorted(folders)], command)
+
+
+def verifying(folders: Iterable[Path], repair: bool) -> AbstractContextManager[None]:
+    return _holding([_lock(_outer(folder), repair) for folder in folders])
+
+
+def changing(folders: Sequence[Path]) -> AbstractContextManager[None]:
+    """While files of these stores, or folders of the int8 trunk, are moved or deleted."""
+    return _holding([_lock(folder, True) for folder in (*map(_outer, folders), *folders)])
+
+
+def require_settled(folders: Iterable[Path]) -> None:
+    """Refuse stores that another command is changing."""
+    with ExitStack() as held:
+        for folder in folders:
+            _acquire(_lock(folder, False), held)
+
+
+def users(folders: Sequence[Path]) -> list[str]:
+    """The commands that have any lock on these stores."""
+    return _holders([_lock(folder, True) for folder in (*map(_outer, folders), *folders)])
+
+
+def _outer(folder: Path) -> Path:
+    """The int8 trunk's folders in the data folder belong to several models."""
+    return folder if folder.parent.parent == home() else folder.parent
+
+
+def _lock(folder: Path | str, exclusive: bool) -> _Lock:
+    return _Lock(os.path.realpath(folder), exclusive)
+
+
+@contextmanager
+def _holding(locks: Sequence[_Lock], command: str = "") -> Iterator[None]:
+    with ExitStack() as held:
+        for lock in dict.fromkeys(locks):
+            _acquire(lock, held)
+        if locks:
+            with suppress(OSError):  # without a note, others are refused all the same
+                _leave_note(_Note(command or this_command(), list(locks)), held)
+        yield
+
+
+def _acquire(lock: _Lock, held: ExitStack) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    with suppress(OSError):  # the folder is gone, or its file system has no locks
+        fd = os.open(lock.folder, os.O_RDONLY)
+        held.callback(os.close, fd)
+        while not _try_lock(fd, lock.exclusive):
+            if time.monotonic() > deadline:
+                who = " and ".join(_holders([lock])) or "another command"
+                raise InputError(
+                    f"{lock.folder.removesuffix(os.sep + FOLDER)} is in use by {who}: wait for "
+                    "that to end, or stop it"
+                )
+            time.sleep(0.02)
+
+
+def _try_lock(fd: int, exclusive: bool) -> bool:
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _notes_folder() -> Path:
+    return home() / "running"
+
+
+def _leave_note(note: _Note, held: ExitStack) -> None:
+    _notes_folder().mkdir(parents=True, exist_ok=True)
+    list(_live_notes())  # which deletes the others
+    fd, draft = tempfile.mkstemp(dir=_notes_folder())
+    held.callback(os.close, fd)
+    fcntl.flock(fd, fcntl.LOCK_EX)
+    os.write(fd, json.dumps(note).encode())
+    path = Path(draft).rename(f"{draft}.note")  # only now can it be told from a dead holder's
+    held.callback(path.unlink, missing_ok=True)
+
+
+def _live_notes() -> Iterator[_Note]:
+    for path in sorted(_notes_folder().glob("*.note")):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            if _try_lock(file.fileno(), False):
+                path.unlink()
+            else:
+                command, locks = json.load(file)
+                yield _Note(command, [_Lock(*lock) for lock in locks])
+
+
+def _holders(wanted: Sequence[_Lock]) -> list[str]:
+    """The commands whose locks conflict with any of these."""
+    commands = (
+        note.command
+        for note in _live_notes()
+        for theirs in note.locks
+        for ours in wanted
+        if theirs.folder == ours.folder and (theirs.exclusive or ours.exclusive)
+    )
+    return list(dict.fromkeys(commands))
