@@ -8,9 +8,9 @@ from queue import SimpleQueue
 from deltafin_pipe.compute.backends.choose import choose_hardware, make_backend
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.backends.traced import trace_backend
-from deltafin_pipe.compute.batcher import Batcher, Inbox
 from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.forward import Runtime
+from deltafin_pipe.compute.generation.batcher import Batcher, Inbox
 from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.compute.messages import Cancel, Load, Loaded, Progress, Submit
 from deltafin_pipe.compute.slabs import SlabClient
@@ -27,13 +27,13 @@ def serve(main: Channel) -> None:
     load: Load = main.receive()
     queue: SimpleQueue[Submit | Cancel] = SimpleQueue()
     inbox: Inbox = queue
-    bind: Callable[[int], int] = int
+    agree: Callable[[int], int] = int
     experts: Callable[..., StreamingExperts] = StreamingExperts
     if load.share:
         from deltafin_pipe.compute.cluster.joining import join
 
         lockstep, experts = join(load.share, queue)
-        inbox, bind = lockstep, lockstep.bind
+        inbox, agree = lockstep, lockstep.agree
     runtime = _load(load, hardware, main, experts)
     main.send(Loaded(runtime.ops.device))
 
@@ -42,7 +42,7 @@ def serve(main: Channel) -> None:
             queue.put(main.receive())
 
     threading.Thread(target=listen, daemon=True).start()
-    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping, bind).run()
+    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping, agree).run()
 
 
 def _load(

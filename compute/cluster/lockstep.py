@@ -47,7 +47,7 @@ class Lockstep:
         self._announced = int.from_bytes(first[:8].tobytes(), "little")
         return first[8:].copy()
 
-    def bind(self, decision: int) -> int:
+    def agree(self, decision: int) -> int:
         """Rank 0's."""
         return int(self.broadcast(np.array([decision], "<i8").view(np.uint8)).view("<i8")[0])
 
@@ -58,10 +58,10 @@ class Lockstep:
         ours: Submit | Cancel = self._inbox.get()  # an idle rank sleeps here; a collective spins
         if self._leads:
             data = np.frombuffer(_encode(ours), np.uint8)
-            self.bind(len(data))
+            self.agree(len(data))
             self.broadcast(data)
             return ours
-        return _decode(self.broadcast(np.zeros(self.bind(0), np.uint8)).tobytes())
+        return _decode(self.broadcast(np.zeros(self.agree(0), np.uint8)).tobytes())
 
 
 def _encode(message: Submit | Cancel) -> bytes:

@@ -23,9 +23,9 @@ _NOT_FINITE = (
 
 
 class Sequence:
-    def __init__(self, submit: Submit, counters: Counters, bind: Callable[[int], int]) -> None:
-        """`bind` has the last word on whatever is decided from the logits."""
-        self.submit, self.counters_at_start, self._bind = submit, counters, bind
+    def __init__(self, submit: Submit, counters: Counters, agree: Callable[[int], int]) -> None:
+        """`agree` has the last word on whatever is decided from the logits."""
+        self.submit, self.counters_at_start, self._agree = submit, counters, agree
         self.tokens = list(submit.prompt)
         self.choices: list[Choice] = []
         self.state = State()
@@ -68,7 +68,7 @@ class Sequence:
         return Feed(self.state, ids, logits, fork)
 
     def are_finite(self, logits: Floats) -> bool:
-        return bool(self._bind(int(np.isfinite(logits).all())))
+        return bool(self._agree(int(np.isfinite(logits).all())))
 
     def advance(self, logits: Floats, routes: Ids) -> Token | None:
         """Take the outcome of a pass. There is a token unless more of the prompt is left."""
@@ -85,7 +85,7 @@ class Sequence:
         submit, row = self.submit, np.ascontiguousarray(logits)
         self._digest.update(row.data)
         token = Sampler(replace(submit.sampling, seed=self.seed)).choose(row, len(self.tokens))
-        token = self._bind(token)
+        token = self._agree(token)
         if submit.logprobs is None:
             return self._append(Choice(token, None, ()))
         return self._append(Choice(token, *log_probabilities(row, token, submit.logprobs)))

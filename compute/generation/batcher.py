@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from deltafin_pipe.compute.forward import Forward, Runtime
-from deltafin_pipe.compute.ledger import Ledger
+from deltafin_pipe.compute.generation.ledger import Ledger
+from deltafin_pipe.compute.generation.sequence import Sequence
 from deltafin_pipe.compute.messages import (
     Cancel,
     Counts,
@@ -22,8 +23,7 @@ from deltafin_pipe.compute.messages import (
     Submit,
     Token,
 )
-from deltafin_pipe.compute.sequence import Sequence
-from deltafin_pipe.compute.state.keeper import Keeper
+from deltafin_pipe.compute.state.manager import StateManager
 
 _NOTHING = Keeping()
 
@@ -49,14 +49,14 @@ class Batcher:
         rows_per_pass: int,
         sequences: int,
         keeping: Keeping = _NOTHING,
-        bind: Callable[[int], int] = int,
+        agree: Callable[[int], int] = int,
     ) -> None:
-        """Among several ranks, `bind` gives rank 0's decision in place of this one's."""
-        self._bind = bind
+        """Among several ranks, `agree` gives rank 0's decision in place of this one's."""
+        self._agree = agree
         self._runtime, self._inbox, self._send = runtime, inbox, send
         self._rows_per_pass, self._most = rows_per_pass, sequences
         self._ledger = Ledger(runtime.family.layout, runtime.slabs, runtime.experts.owned)
-        self._keeper = Keeper(runtime.ops, keeping)
+        self._states = StateManager(runtime.ops, keeping)
         self._waiting: deque[Submit] = deque()
         self._running: list[Sequence] = []
         self._parked: _Step | None = None  # a cancelled prefill, in case it is asked for again
@@ -72,7 +72,7 @@ class Batcher:
             if self._running:
                 self._run_pass(*self._next_pass())
                 self._retire()
-                self._keeper.save_if_due(self._running)
+                self._states.save_if_due(self._running)
 
     def _take_messages(self, block: bool = False) -> None:
         while block or not self._inbox.empty():
@@ -95,18 +95,18 @@ class Batcher:
         while self._waiting and len(self._running) < self._most:
             if not any(sequence.prefilling for sequence in self._running):
                 self._ledger.begin_prefill()
-            sequence = Sequence(self._waiting.popleft(), self._runtime.slabs.counters(), self._bind)
+            sequence = Sequence(self._waiting.popleft(), self._runtime.slabs.counters(), self._agree)
             self._running.append(sequence)
-            for token in self._keeper.begin(sequence):
+            for token in self._states.begin(sequence):
                 self._send(token)
             if not sequence.finish_reason and not self._adopt(sequence):
                 self._start(sequence)
             self._retire()
 
     def _start(self, sequence: Sequence) -> None:
-        if (logits := self._keeper.recall(sequence)) is not None:
+        if (logits := self._states.recall(sequence)) is not None:
             token = sequence.choose(logits)
-            self._keeper.prefilled(sequence, None, logits)
+            self._states.prefilled(sequence, None, logits)
             self._emit(sequence, token)
 
     def _adopt(self, sequence: Sequence) -> bool:
@@ -123,7 +123,7 @@ class Batcher:
 
     def _park(self, step: _Step | None) -> None:
         self._parked = step
-        self._keeper.prefix_cache.lend(0)
+        self._states.prefix_cache.lend(0)
 
     def _next_pass(self) -> tuple[list[Sequence], Forward]:
         if parked := self._parked:
@@ -134,7 +134,7 @@ class Batcher:
             else:  # other work needs its room, unless that for kept state can take it
                 size = sum(sequence.state_bytes for sequence in parked.members)
                 size += parked.forward.nbytes if parked.forward else 0
-                if not self._keeper.prefix_cache.lend(size):
+                if not self._states.prefix_cache.lend(size):
                     self._park(None)
             del parked
         return self._new_pass()
@@ -156,7 +156,7 @@ class Batcher:
             self._take_messages()
             if all(sequence.finish_reason for sequence in members):
                 for sequence in members:
-                    self._keeper.end(sequence, whole=False)
+                    self._states.end(sequence, whole=False)
                 if any(prefills):
                     self._park(_Step(members, forward))
                 return
@@ -169,7 +169,7 @@ class Batcher:
         self._finish_pass(members, forward, prefills)
         for sequence in members:
             if sequence not in self._running:
-                self._keeper.end(sequence, whole=True)
+                self._states.end(sequence, whole=True)
 
     def _finish_pass(self, members: list[Sequence], forward: Forward, prefills: list[bool]) -> None:
         outcomes = forward.finish()
@@ -181,7 +181,7 @@ class Batcher:
                 token = sequence.advance(logits, routes[:, forward.rows[place]])
             if prefills[place] and sequence.are_finite(logits):
                 last = logits[-1] if len(logits) else None
-                self._keeper.prefilled(sequence, forward.forks.get(place), last)
+                self._states.prefilled(sequence, forward.forks.get(place), last)
             if token:
                 self._emit(sequence, token)
 
@@ -204,7 +204,7 @@ class Batcher:
     def _retire(self) -> None:
         """State is saved first, because the engine may be closed at once."""
         for sequence in [s for s in self._running if s.finish_reason]:
-            self._keeper.end(sequence, whole=True)
+            self._states.end(sequence, whole=True)
             self._dismiss(sequence)
 
     def _dismiss(self, sequence: Sequence) -> None:

@@ -1,0 +1,1 @@
+"""Running requests: which sequences share a pass, their drafts, and their tokens."""
