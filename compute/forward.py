@@ -8,12 +8,15 @@ import numpy as np
 
 from deltafin_pipe.compute.backends.base import Backend, Ids
 from deltafin_pipe.compute.experts import StreamingExperts
-from deltafin_pipe.compute.families.base import Family, Pass, Segment
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.layers.base import Experts, Pass, Segment
 from deltafin_pipe.compute.layers.state import Fork, State
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.ipc.messages import Account
 from deltafin_pipe.readers.tensors import Floats
+
+_FEWEST_SCORED_ROWS = 16
 
 
 class Runtime(NamedTuple):
@@ -32,7 +35,8 @@ class Feed(NamedTuple):
     state: State
     ids: Sequence[int]
     logits: int
-    fork: int = 0  # also wanted: the state after this many of `ids`
+    forks: Sequence[int] = ()  # also wanted: the state after this many of `ids`, in rising order
+    decodes: bool = False
 
 
 class Forward:
@@ -41,36 +45,48 @@ class Forward:
     The states are whole only before it and after `finish`.
     """
 
-    def __init__(self, runtime: Runtime, feeds: Sequence[Feed], account: Account) -> None:
-        self._runtime, self.feeds, self.account = runtime, feeds, account
+    def __init__(self, runtime: Runtime, feeds: Sequence[Feed]) -> None:
+        self._runtime, self.feeds = runtime, feeds
         edges = accumulate((len(feed.ids) for feed in feeds), initial=0)
         self.rows = [slice(*pair) for pair in pairwise(edges)]
-        self.forks: dict[int, Fork] = {}  # by feed; whole after `finish`, until the next pass
-        segments = []
-        for place, (feed, rows) in enumerate(zip(feeds, self.rows, strict=True)):
-            middle = rows.start + feed.fork if feed.fork else rows.stop
-            segments.append(Segment(feed.state, slice(rows.start, middle)))
-            if feed.fork:
-                self.forks[place] = Fork(feed.state, feed.fork)
-                segments.append(Segment(self.forks[place], slice(middle, rows.stop)))
-        self._pass = Pass(runtime.ops, runtime.trunk, runtime.experts, segments)
+        self.account: Account = "decode" if all(feed.decodes for feed in feeds) else "prefill"
+        self.decoding: list[int] = []  # rows
+        self.forks: list[list[Fork]] = []  # by feed; whole after `finish`, until the next pass
+        self._segments: list[Segment] = []
+        for feed, rows in zip(feeds, self.rows, strict=True):
+            self._add(feed, rows)
         self.routes: list[Ids] = []  # [T, K] for each layer with experts
         self.layers_done = 0
-        runtime.slabs.account = account
         ids = np.array([token for feed in feeds for token in feed.ids], np.intp)
+        runtime.slabs.begin(self.account)
+        self._pass = Pass(runtime.ops, runtime.trunk, self._experts(), self._segments)
         self._hidden = runtime.family.embed(self._pass, ids)
+
+    def _add(self, feed: Feed, rows: slice) -> None:
+        state, forks = feed.state, []
+        for start, stop in pairwise([0, *feed.forks, len(feed.ids)]):
+            self._segments.append(Segment(state, slice(rows.start + start, rows.start + stop)))
+            if stop < len(feed.ids):
+                forks.append(state := Fork(state, stop - start))
+        self.forks.append(forks)
+        if feed.decodes:
+            self.decoding += range(rows.start, rows.stop)
+
+    def _experts(self) -> Experts:
+        mixed = self.decoding if self.account == "prefill" else ()
+        return self._runtime.experts.for_pass(self.account, self.routes, mixed)
 
     @property
     def nbytes(self) -> int:
         """What it holds between layers, beside the feeds' states."""
-        forked = [array for fork in self.forks.values() for array in fork.recurrent_arrays.values()]
+        forked = [a for forks in self.forks for f in forks for a in f.recurrent_arrays.values()]
         return sum(array.nbytes for array in (*self._hidden, *self.routes, *forked))
 
     def layers(self) -> Iterator[int]:
         """Run the layers that are left, yielding the number done after each."""
-        family, _, slabs, trunk, experts = self._runtime
-        slabs.account, experts.routes = self.account, self.routes
-        trunk.expect_pass(self.layers_done)
+        family = self._runtime.family
+        trunk = self._runtime.trunk.for_pass(self.account, self.layers_done)
+        self._pass = self._pass._replace(trunk=trunk, experts=self._experts())
         while self.layers_done < family.layers:
             self._hidden = family.layer(self._pass, self.layers_done, self._hidden)
             self.layers_done += 1
@@ -78,16 +94,34 @@ class Forward:
 
     def finish(self) -> list[Floats]:
         """Each feed's logits."""
-        family, ops = self._runtime.family, self._runtime.ops
-        for fork in self.forks.values():
-            fork.swap()
         wanted: list[int] = []
-        for feed, rows in zip(self.feeds, self.rows, strict=True):
+        for feed, rows, forks in zip(self.feeds, self.rows, self.forks, strict=True):
+            for fork in reversed(forks):
+                fork.swap()
             feed.state.end_pass(len(feed.ids))
             wanted += range(rows.stop - feed.logits, rows.stop)
-        logits = np.empty((0, family.vocab_size), np.float32)
+        logits = np.empty((0, self._runtime.family.vocab_size), np.float32)
         if wanted:
-            hidden = [ops.take(h, np.array(wanted, np.intp)) for h in self._hidden]
-            (logits,) = ops.to_host(family.head(self._pass, hidden))
+            logits = self._head(self._pass, wanted)
         ends = accumulate((feed.logits for feed in self.feeds), initial=0)
         return [logits[start:stop] for start, stop in pairwise(ends)]
+
+    def logits_in_blocks(self, rows: slice) -> Iterator[Floats]:
+        """After `finish`: the logits of all those rows, without ever holding them all.
+
+        A head that streams is read again for each block. So a block takes as much as it can have
+        for free, which is the working space that the layers no longer need.
+        """
+        family, hidden = self._runtime.family, self._hidden[0]
+        working = hidden.shape[0] * family.row_bytes(hidden.itemsize)
+        step = max(_FEWEST_SCORED_ROWS, working // (3 * 4 * family.vocab_size))  # with copies
+        for start in range(rows.start, rows.stop, step):
+            trunk = self._runtime.trunk.for_pass(self.account, family.layers)
+            block = range(start, min(start + step, rows.stop))
+            yield self._head(self._pass._replace(trunk=trunk), block)
+
+    def _head(self, p: Pass, rows: Sequence[int]) -> Floats:
+        hidden = self._hidden
+        if len(rows) < hidden[0].shape[0]:
+            hidden = [p.ops.take(h, np.array(rows, np.intp)) for h in hidden]
+        return p.ops.to_host(self._runtime.family.head(p, hidden))[0]

@@ -1,5 +1,6 @@
 """The messages between the main process and compute, in the order in which they are sent."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.grammar import Grammar
+from deltafin_pipe.compute.residency import Residency
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.readers.ipc.ring import RingSpec
 from deltafin_pipe.readers.tensors import Floats
@@ -30,11 +32,14 @@ class SavedState(NamedTuple):
         return self.root / f"model-{self.identity}"
 
 
-class Keeping(NamedTuple):
+class KeptState(NamedTuple):
     """Where state may stay after its request."""
 
     memory: int = 0
     saved: SavedState | None = None
+
+
+Keeping = KeptState
 
 
 class Share(NamedTuple):
@@ -56,18 +61,34 @@ class Load(NamedTuple):
     family: Family
     ring: RingSpec
     router_fd: int
-    streamed: frozenset[str]  # trunk matrices that are not kept
     rows_per_pass: int
     sequences: int
     threads: int
     predict: bool
     trace: Path | None
-    keeping: Keeping = Keeping()
+    keeping: KeptState = KeptState()
+    streamed: frozenset[str] = frozenset()
+    residency: Residency | None = None
     share: Share | None = None
+    pool_tokens: int = sys.maxsize  # of KV cache, for all sequences together
 
 
 class Loaded(NamedTuple):
     device: str
+
+
+class KeepAt(NamedTuple):
+    """After how many tokens of a prompt its recurrent state is worth keeping; 0 for nowhere."""
+
+    shared: int = 0  # where other conversations part from this one
+    turn: int = 0  # where this conversation's next prompt will part from it
+
+
+class Script(NamedTuple):
+    """Drafts that are given in advance, for tests and measurements on one machine."""
+
+    blocks: list[Sequence[int]]  # for each decode pass in turn
+    trusted: bool = False  # accept them whatever the model says, which changes the answer
 
 
 class Submit(NamedTuple):
@@ -83,11 +104,12 @@ class Submit(NamedTuple):
     record_routes: bool = False
     record_logits: bool = False
     spare_seed: int | None = None  # for sampling that names none
-    keep_at: int = 0  # also keep the state after this many tokens of the prompt
+    keep_at: KeepAt = KeepAt()
     resume: bool = False
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens after the first
     grammar: Grammar | None = None
     drafts: bool = False
+    script: Script | None = None
 
     @property
     def records(self) -> bool:

@@ -13,10 +13,12 @@ from deltafin_pipe.compute.forward import Runtime
 from deltafin_pipe.compute.generation.batcher import Batcher, Inbox
 from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.compute.messages import Cancel, Load, Loaded, Progress, Submit
+from deltafin_pipe.compute.residency import Residency
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.ipc.channel import Channel, channel_from
 from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.exiting import before_exit
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.util.trace import Tracer
 
@@ -42,7 +44,7 @@ def serve(main: Channel) -> None:
             queue.put(main.receive())
 
     threading.Thread(target=listen, daemon=True).start()
-    Batcher(runtime, inbox, main.send, load.rows_per_pass, load.sequences, load.keeping, agree).run()
+    Batcher(runtime, load, inbox, main.send, agree).run()
 
 
 def _load(
@@ -50,11 +52,12 @@ def _load(
 ) -> Runtime:
     family, ring = load.family, Ring(load.ring)
     ops = make_backend(hardware, ring, load.threads)
+    before_exit(ops.close)
     tracer = Tracer(load.trace, "compute") if load.trace else None
     if tracer:
         trace_backend(ops, tracer)
     slabs = SlabClient(channel_from(load.router_fd), ops.wave, ops.longest_wave, tracer)
-    trunk = StreamingTrunk(family, ops, slabs, load.streamed)
+    trunk = StreamingTrunk(family, ops, slabs, load.residency or Residency(load.streamed))
     next_report = 0.0
 
     def report(done: int, total: int) -> None:

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from deltafin_pipe.compute.cluster.transport import Transport
-from deltafin_pipe.compute.messages import Cancel, Submit
+from deltafin_pipe.compute.messages import Cancel, KeepAt, Submit
 from deltafin_pipe.readers.tensors import Bytes
 
 
@@ -25,7 +25,9 @@ class _Request(msgspec.Struct, tag=True):
     stop_ids: frozenset[int]
     record_routes: bool
     record_logits: bool
-    keep_at: int
+    keep_at: KeepAt
+    prompt_logprobs: int | None
+    drafts: bool
 
 
 class _Cancel(msgspec.Struct, tag=True):

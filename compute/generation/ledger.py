@@ -1,5 +1,7 @@
 """Counting what the passes used, for statistics and for the usage record."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,19 +24,27 @@ class Ledger:
         """Distinct experts are counted from here, over however many passes it takes."""
         self._prefilled[:] = False
 
-    def count_pass(self, account: Account, routes: Ids) -> None:
-        """`routes` is [layers, T, K]."""
+    def count_pass(self, routes: Ids, decoding: Sequence[int]) -> None:
+        """`routes` is [layers, T, K]. A pass with rows of both kinds counts for both."""
+        decodes = np.zeros(routes.shape[1], bool)
+        decodes[list(decoding)] = True
+        if decodes.any():
+            slabs, uses = self._count("decode", routes[:, decodes])
+            self._usage[slabs] += uses
+        if not decodes.all():
+            slabs, _ = self._count("prefill", routes[:, ~decodes])
+            self._slabs.totals["prefill.distinct_experts"] += int((~self._prefilled[slabs]).sum())
+            self._prefilled[slabs] = True
+
+    def _count(self, account: Account, routes: Ids) -> tuple[Ids, Ids]:
+        """The slabs that these rows used, and how often."""
         first = np.arange(len(routes))[:, None, None] * self._per_layer
         slabs, uses = np.unique((routes + first)[self._owned[routes]], return_counts=True)
         totals = self._slabs.totals
         totals[f"{account}.passes"] += 1
         totals[f"{account}.layer_passes"] += len(routes)
         totals[f"{account}.expert_uses"] += len(slabs)
-        if account == "prefill":
-            totals["prefill.distinct_experts"] += int((~self._prefilled[slabs]).sum())
-            self._prefilled[slabs] = True
-        else:
-            self._usage[slabs] += uses
+        return slabs, uses
 
     def since(self, start: Counters) -> Counts:
         now = self._slabs.counters()

@@ -2,20 +2,25 @@
 
 import hashlib
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections import Counter, abc
+from typing import NamedTuple
 
 import numpy as np
 
 from deltafin_pipe.compute.backends.base import Ids
-from deltafin_pipe.compute.forward import Feed
+from deltafin_pipe.compute.forward import Feed, Forward
+from deltafin_pipe.compute.grammar import GrammarProcessor
 from deltafin_pipe.compute.layers.state import State
-from deltafin_pipe.compute.messages import Choice, Recording, Submit, Token
+from deltafin_pipe.compute.messages import Choice, Recording, Scores, Submit, Token
 from deltafin_pipe.compute.sampling import Sampler, log_probabilities
 from deltafin_pipe.readers.ipc.messages import Counters
 from deltafin_pipe.readers.tensors import Floats
-from deltafin_pipe.readers.util.errors import DeltafinError, ModelError
+from deltafin_pipe.readers.util.errors import DeltafinError, InputError, ModelError
 
+Agree = abc.Callable[[int], int]
+"""Takes this rank's decision and gives rank 0's. On one machine, they are the same."""
+
+_FAILED = -1  # in place of a token
 _NOT_FINITE = (
     "the model gave logits that are not finite, so its weights are probably damaged: "
     "run `deltafin-pipe verify`, or download it again"
@@ -23,18 +28,26 @@ _NOT_FINITE = (
 
 
 class Sequence:
-    def __init__(self, submit: Submit, counters: Counters, agree: Callable[[int], int]) -> None:
-        """`agree` has the last word on whatever is decided from the logits."""
+    def __init__(self, submit: Submit, counters: Counters, agree: Agree) -> None:
         self.submit, self.counters_at_start, self._agree = submit, counters, agree
         self.tokens = list(submit.prompt)
         self.choices: list[Choice] = []
         self.state = State()
-        self.seed = submit.spare_seed if submit.sampling.seed is None else submit.sampling.seed
+        self.keep_at = submit.keep_at  # positions at which the state is kept for other requests
         self.cached_tokens = 0
+        self.started = False  # it holds room in the pool of KV-cache tokens
+        self.preempted = False  # it has had to give that room up at some time
         self.finish_reason: str | None = None
         self.error: DeltafinError | None = None
-        self._given = len(self.tokens)  # the prompt, and what was replayed
+        self._grammar = GrammarProcessor(submit.grammar) if submit.grammar else None
+        self.sampler = Sampler(submit.sampling, submit.prompt, self._grammar)
+        if self.sampler.seed is None:
+            self.sampler.seed = submit.spare_seed
+        self._heard = 0  # how many of the choices the sampler knows of
+        self._given = len(self.tokens)  # how many tokens the prefill covers
         self._digest = hashlib.sha256()
+        self._drafted: Counter[str] = Counter()
+        self._scores: list[Choice] | None = None if submit.prompt_logprobs is None else []
         self._routes: list[Ids] = []
         self._logits: list[Floats] = []
 
@@ -47,48 +60,119 @@ class Sequence:
         return self.finish_reason not in ("stop", "length")
 
     @property
-    def state_bytes(self) -> int:
-        return self.state.nbytes
+    def tokens_left(self) -> int:
+        return self.submit.max_new - len(self.choices)
+
+    @property
+    def own_totals(self) -> dict[str, int]:
+        """The statistics that are not of the whole engine."""
+        drafted = {f"draft.{name}": count for name, count in self._drafted.items()}
+        return {"prefill.cached_tokens": self.cached_tokens, **drafted}
+
+    # Starting
 
     def replay(self, seed: int | None, choices: list[Choice]) -> list[Token]:
         """Take over what an earlier run of the same request had generated."""
-        self.seed = seed
+        self.sampler.seed = seed
         tokens = [self._append(choice) for choice in choices[: self.submit.max_new]]
         self._given = len(self.tokens)
         return [token._replace(replayed=True) for token in tokens]
 
     def start_from(self, state: State) -> None:
-        self.state, self.cached_tokens = state, min(state.length, len(self.submit.prompt))
+        self.state = state
+        if not self.preempted:
+            self.cached_tokens = min(state.length, len(self.submit.prompt))
 
-    def feed(self, most: int) -> Feed:
-        start, submit = self.state.length, self.submit
+    def preempt(self) -> None:
+        """Drop the state. The next prefill covers the answer so far as well."""
+        self.state, self._given = State(), len(self.tokens)
+        self.started, self.preempted = False, True
+        for partial in (self._scores or [], self._routes, self._logits):
+            partial.clear()
+
+    # Before a pass
+
+    def prefill_feed(self, most: int) -> Feed:
+        start = self.state.length
         ids = self.tokens[start : start + most]
-        logits = len(ids) if submit.record_logits else int(start + len(ids) == len(self.tokens))
-        fork = submit.keep_at - start if start < submit.keep_at < start + len(ids) else 0
-        return Feed(self.state, ids, logits, fork)
+        end = start + len(ids)
+        logits = len(ids) if self.submit.record_logits else int(end == len(self.tokens))
+        forks = tuple(at - start for at in sorted(set(self.keep_at)) if start < at < end)
+        return Feed(self.state, ids, logits, forks)
+
+    def decode_feed(self, draft: abc.Sequence[int]) -> Feed:
+        if draft:
+            self.state.begin_tentative()
+        return Feed(self.state, [self.tokens[-1], *draft], 1 + len(draft), decodes=True)
+
+    def forced_tokens(self) -> list[int]:
+        """Those that its grammar leaves no choice about."""
+        try:
+            self._update_sampler()
+            return self._grammar.forced() if self._grammar else []
+        except InputError:  # the next choice meets it again, and reports it
+            return []
+
+    # After a pass
+
+    def score(self, blocks: abc.Iterable[Floats]) -> Scores | None:
+        """Take the logits of a prefill pass, if it wants them. The last pass gives the scores."""
+        scores, prompt, count = self._scores, self.submit.prompt, self.submit.prompt_logprobs or 0
+        if scores is None or self.finish_reason:
+            return None
+        for logits in blocks:
+            if not self._check_finite(logits):
+                return None
+            following = prompt[len(scores) + 1 : len(scores) + 1 + len(logits)]
+            for row, token in zip(logits, following, strict=False):
+                scores.append(Choice(token, *log_probabilities(row, token, count)))
+        if self.prefilling:
+            return None
+        self._scores = None
+        return Scores(self.submit.request, scores)
+
+    def after_prefill(self, logits: Floats, routes: Ids) -> list[Token]:
+        """The first token, unless more of the prompt is left."""
+        if self.finish_reason or not self._check_finite(logits):
+            return []
+        self._record(logits, routes)
+        return [] if self.prefilling else self.choose(logits[-1])
+
+    def after_decode(self, draft: abc.Sequence[int], logits: Floats, routes: Ids) -> list[Token]:
+        """A token from each row, for as long as the draft foresaw them. Later rows are dropped."""
+        tokens: list[Token] = []
+        trusted = self.submit.script and self.submit.script.trusted
+        for row, drafted in zip(logits, [*draft, None], strict=True):
+            if self.finish_reason or not self._check_finite(row):
+                break
+            tokens += self.choose(row, drafted if trusted else None)
+            if self.tokens[-1] != drafted:
+                break
+        self.state.settle(max(1, len(tokens)))
+        if draft:
+            right = sum(new.token == old for new, old in zip(tokens, draft, strict=False))
+            self._drafted.update(blocks=1, proposed=len(draft), accepted=right)
+        if tokens:
+            self._record(logits, routes)
+        return tokens
+
+    def choose(self, logits: Floats, imposed: int | None = None) -> list[Token]:
+        """The token that follows these logits, or none if the sequence ends without it."""
+        if not self.tokens_left:
+            self.finish_reason = "length"
+            return []
+        row, count = np.ascontiguousarray(logits), self.submit.logprobs
+        token = self._agree(self._sample(row) if imposed is None else imposed)
+        if token == _FAILED:
+            self.finish_reason, self.error = "error", self.error or InputError("rank 0 refused it")
+            return []
+        self._digest.update(row.data)
+        if count is None:
+            return [self._append(Choice(token, None, ()))]
+        return [self._append(Choice(token, *log_probabilities(row, token, count)))]
 
     def are_finite(self, logits: Floats) -> bool:
         return bool(self._agree(int(np.isfinite(logits).all())))
-
-    def advance(self, logits: Floats, routes: Ids) -> Token | None:
-        """Take the outcome of a pass. There is a token unless more of the prompt is left."""
-        if not self.are_finite(logits):
-            self.finish_reason, self.error = "error", ModelError(_NOT_FINITE)
-            return None
-        if self.submit.record_routes:
-            self._routes.append(routes)
-        if self.submit.record_logits:
-            self._logits.append(logits)
-        return None if self.prefilling else self.choose(logits[-1])
-
-    def choose(self, logits: Floats) -> Token:
-        submit, row = self.submit, np.ascontiguousarray(logits)
-        self._digest.update(row.data)
-        token = Sampler(replace(submit.sampling, seed=self.seed)).choose(row, len(self.tokens))
-        token = self._agree(token)
-        if submit.logprobs is None:
-            return self._append(Choice(token, None, ()))
-        return self._append(Choice(token, *log_probabilities(row, token, submit.logprobs)))
 
     def recording(self) -> Recording:
         return Recording(
@@ -96,11 +180,44 @@ class Sequence:
             np.concatenate(self._logits) if self._logits else None,
         )
 
+    def _check_finite(self, logits: Floats) -> bool:
+        if not (finite := self.are_finite(logits)):
+            self.finish_reason, self.error = "error", ModelError(_NOT_FINITE)
+        return finite
+
+    def _sample(self, logits: Floats) -> int:
+        try:
+            self._update_sampler()
+            return self.sampler.choose(logits, len(self.tokens))
+        except InputError as error:
+            self.error = error
+            return _FAILED
+
+    def _update_sampler(self) -> None:
+        """Only when it is needed, so that a grammar's errors all surface in `_sample`."""
+        for choice in self.choices[self._heard :]:
+            self.sampler.accept(choice.token)
+            self._heard += 1
+
+    def _record(self, logits: Floats, routes: Ids) -> None:
+        if self.submit.record_routes:
+            self._routes.append(routes)
+        if self.submit.record_logits:
+            self._logits.append(logits)
+
     def _append(self, choice: Choice) -> Token:
         self.tokens.append(choice.token)
         self.choices.append(choice)
         if choice.token in self.submit.stop_ids:
             self.finish_reason = "stop"
-        elif len(self.choices) >= self.submit.max_new:
+        elif not self.tokens_left:
             self.finish_reason = "length"
         return Token(self.submit.request, *choice, self._digest.hexdigest(), time.monotonic())
+
+
+class Batch(NamedTuple):
+    """A pass and its sequences, in the order of its feeds."""
+
+    members: list[Sequence]
+    began: float  # by `time.monotonic`
+    forward: Forward

@@ -45,8 +45,6 @@ class _Fetched(Arrays):
         self._source = source
 
     def get(self, key: Key, default: Array = None, /) -> Array:
-        if key in self:
-            return self[key]
         return default if (array := self._source(key)) is None else array
 
 
@@ -106,16 +104,6 @@ class State:
 
     def _start(self, name: str) -> Source | None:
         return self.restored
-
-    def extend(self, ops: Backend, name: str, rows: Array) -> Array:
-        return self.kv_cache(name).extend(ops, rows)
-
-    @property
-    def fixed(self) -> Arrays:
-        layer = self.recurrent("")
-        if layer._start:
-            layer.arrays, layer._start = _Fetched(layer._start), None
-        return layer.arrays
 
     @property
     def rewindable(self) -> bool:

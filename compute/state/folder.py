@@ -39,10 +39,18 @@ class StateFolder:
         for reach, path in sorted(found, reverse=True):
             worth_it = (reach - beat) * _LEAST_SHARE >= len(self._labels[path].tokens)
             if worth_it and (snapshot := self._read(files.read_state, path)):
-                with suppress(OSError):
-                    os.utime(path)
                 return snapshot.label.reach(tokens), snapshot
         return None
+
+    @property
+    def labels(self) -> list[Label]:
+        """As the last `best` found them."""
+        return list(self._labels.values())
+
+    def touch(self, tokens: Tokens) -> None:
+        """Count that state as just used, so that `trim` takes others first."""
+        with suppress(OSError):
+            os.utime(self._state_path(tokens))
 
     def wants(self, label: Label) -> bool:
         return not any(saved.covers(label) for saved in self._scan().values())

@@ -1,7 +1,7 @@
 """When a sequence's state is kept, and which kept state a new sequence starts from.
 
-Without a folder, all of it follows from the calls alone. With one, the clock decides when files
-are written, and the files decide what `begin` and `recall` find.
+Without a state folder, every decision follows from the calls alone, so several ranks decide alike.
+With one, the clock decides when files are written, and the files decide what is found.
 """
 
 import secrets
@@ -14,34 +14,37 @@ from xxhash import xxh3_128_hexdigest
 from deltafin_pipe.compute.backends.base import Backend
 from deltafin_pipe.compute.generation.sequence import Sequence
 from deltafin_pipe.compute.layers.state import State
-from deltafin_pipe.compute.messages import Keeping, Submit, Token
+from deltafin_pipe.compute.messages import KeepAt, KeptState, Submit, Token
 from deltafin_pipe.compute.sampling import penalties
 from deltafin_pipe.compute.state.files import Answer
 from deltafin_pipe.compute.state.folder import StateFolder
 from deltafin_pipe.compute.state.prefix_cache import PrefixCache
-from deltafin_pipe.compute.state.snapshot import Label, Tokens, as_tokens, capture
+from deltafin_pipe.compute.state.snapshot import Label, Tokens, as_tokens, capture, common_prefix
 from deltafin_pipe.readers.tensors import Floats
 
 _WORK_PER_SAVE = 50  # so that saving takes 2% of the time
 _WRITE_RATE = 2_000_000  # bytes a second on average, to spare the SSD
+_LEAST_SHARED = 128  # tokens: a shorter prefix is not worth a copy of the recurrent state
 
 
 @dataclass
-class _Trail:
-    """What a running sequence has left so far."""
+class _Kept:
+    """What has been kept for a running sequence, by its tokens."""
 
     answer: str  # the name of its file
-    landmark: Tokens | None = None  # the state that its next turn is surest to use
-    # States on the way, each of which the next one replaces.
+    # Its later states must not push these out of the prefix cache.
+    turn: Tokens | None = None  # the state that its next turn is surest to use
+    shared: Tokens | None = None  # the one that other conversations start from
+    # Intermediate states, each of which the next one replaces.
     in_memory: Tokens | None = None
     in_folder: Tokens | None = None
 
 
 class StateManager:
-    def __init__(self, ops: Backend, keeping: Keeping) -> None:
-        self._ops, self.prefix_cache = ops, PrefixCache(keeping.memory)
-        self._folder = StateFolder(keeping.saved) if keeping.saved else None
-        self._trails: dict[Sequence, _Trail] = {}
+    def __init__(self, ops: Backend, limits: KeptState) -> None:
+        self._ops, self.prefix_cache = ops, PrefixCache(limits.memory)
+        self._folder = StateFolder(limits.saved) if limits.saved else None
+        self._kept: dict[Sequence, _Kept] = {}
         self._next_save = 0.0
 
     def begin(self, sequence: Sequence) -> list[Token]:
@@ -49,41 +52,61 @@ class StateManager:
         submit = sequence.submit
         if submit.records or not (self._folder or self.prefix_cache.budget):
             return []
-        key, taken = _request_key(submit), {trail.answer for trail in self._trails.values()}
-        trail = self._trails[sequence] = _Trail(f"{key}-{secrets.token_hex(4)}")
+        key, taken = _request_key(submit), {kept.answer for kept in self._kept.values()}
+        kept = self._kept[sequence] = _Kept(f"{key}-{secrets.token_hex(4)}")
         if submit.resume and self._folder and (found := self._folder.longest_answer(key, taken)):
-            trail.answer, answer = found
+            kept.answer, answer = found
             return sequence.replay(answer.seed, answer.choices)
         return []
 
     def recall(self, sequence: Sequence) -> Floats | None:
         """Give it the longest kept state. If that leaves nothing to feed, these are its logits."""
-        if sequence not in self._trails:
+        if not (kept := self._kept.get(sequence)):
+            sequence.keep_at = KeepAt()
             return None
         tokens = as_tokens(sequence.tokens)
         reach, snapshot = self.prefix_cache.best(tokens)
         if self._folder and (found := self._folder.best(tokens, reach)):
             reach, snapshot = found
+        sequence.keep_at = sequence.keep_at._replace(shared=self._shared_length(sequence, reach))
         if snapshot is None or not reach:
             return None
         sequence.start_from(snapshot.restore(self._ops, reach))
-        if reach > len(sequence.submit.prompt) and snapshot.fixed:
-            self._trails[sequence].in_folder = snapshot.tokens
+        if self._folder:
+            self._folder.touch(snapshot.tokens)
+        if snapshot.fixed and reach > len(sequence.submit.prompt):
+            kept.in_folder = snapshot.tokens
+        elif snapshot.fixed and reach == sequence.submit.keep_at.shared:
+            kept.shared = snapshot.tokens
         return snapshot.logits if reach == len(tokens) else None
 
-    def prefilled(self, sequence: Sequence, fork: State | None, logits: Floats | None) -> None:
+    def _shared_length(self, sequence: Sequence, reach: int) -> int:
+        """Where to keep its recurrent state for other conversations, beyond `reach`, or 0.
+
+        That is the end of a chat's system prompt and tools. But if an earlier prompt had much more
+        in common with this one, later ones probably will too.
+        """
+        prompt, preamble = as_tokens(sequence.submit.prompt), sequence.submit.keep_at.shared
+        labels = [*self.prefix_cache.labels, *(self._folder.labels if self._folder else ())]
+        lengths = [common_prefix(old.tokens, prompt) for old in labels if not old.rewindable]
+        common = max((length for length in lengths if length < len(prompt)), default=0)
+        if common >= max(reach, preamble) + _LEAST_SHARED:
+            return common
+        return preamble if preamble >= reach + _LEAST_SHARED else 0
+
+    def prefilled(self, sequence: Sequence, forks: Iterable[State], logits: Floats | None) -> None:
         """After a pass over part of its prompt, or with `logits` over the last of it."""
-        if not (trail := self._trails.get(sequence)):
+        if not (kept := self._kept.get(sequence)):
             return
         state, prompt = sequence.state, len(sequence.submit.prompt)
-        if fork:
+        for fork in forks:
             self._keep(sequence, fork, lasting=True)
-        if state.length in (prompt, sequence.submit.keep_at):
+        if state.length in (prompt, *sequence.keep_at):
             self._keep(sequence, state, logits, lasting=True)
         elif state.length < prompt:
             self._keep(sequence, state, in_folder=False)
         if self._folder and logits is not None and not sequence.finish_reason:
-            self._folder.put_answer(trail.answer, Answer(sequence.seed, sequence.choices))
+            self._folder.put_answer(kept.answer, Answer(sequence.sampler.seed, sequence.choices))
 
     def save_if_due(self, running: Iterable[Sequence]) -> None:
         """Between passes."""
@@ -91,22 +114,27 @@ class StateManager:
         if not self._folder or began < self._next_save:
             return
         for sequence in running:
-            if sequence in self._trails and sequence.state.length:
+            if sequence in self._kept and sequence.state.length:
                 self._keep(sequence, sequence.state, in_memory=False)
-                size += sequence.state_bytes
+                size += sequence.state.nbytes
         ended = time.monotonic()
         self._next_save = ended + max(_WORK_PER_SAVE * (ended - began), size / _WRITE_RATE)
 
+    def set_aside(self, sequence: Sequence) -> None:
+        """Before it is preempted, so that it may not have to prefill again."""
+        if sequence in self._kept and sequence.state.length:
+            self._keep(sequence, sequence.state, in_folder=False)
+
     def end(self, sequence: Sequence, whole: bool) -> None:
-        """`whole` is false in the middle of a pass, which leaves `fixed` arrays of no use."""
-        if not (trail := self._trails.get(sequence)):
+        """`whole` is false in the middle of a pass, when a recurrent state is of no use."""
+        if not (kept := self._kept.get(sequence)):
             return
         state = sequence.state
         if state.length and not sequence.error and (whole or state.rewindable):
             self._keep(sequence, state, lasting=not sequence.prefilling)
         if self._folder and not sequence.unanswered and not sequence.prefilling:
-            self._folder.remove_answer(trail.answer)
-        del self._trails[sequence]
+            self._folder.remove_answer(kept.answer)
+        del self._kept[sequence]
 
     def _keep(
         self,
@@ -118,27 +146,33 @@ class StateManager:
         in_memory: bool = True,
         in_folder: bool = True,
     ) -> None:
-        trail, tokens = self._trails[sequence], as_tokens(sequence.tokens[: state.length])
+        """A state that is not `lasting` is replaced by the sequence's next one."""
+        kept, tokens = self._kept[sequence], as_tokens(sequence.tokens[: state.length])
         label = Label(tokens, state.rewindable, logits is not None)
         folder = self._folder if in_folder else None
         cache, write = in_memory and self.prefix_cache.wants(label), folder and folder.wants(label)
         snapshot = capture(self._ops, state, tokens, logits) if cache or write else None
+        is_shared = state.length == sequence.keep_at.shared != sequence.keep_at.turn
         if snapshot and cache:
-            if trail.in_memory is not None:
-                self.prefix_cache.remove(trail.in_memory)
-            self.prefix_cache.put(snapshot, spare=trail.landmark)
-            trail.in_memory = None if lasting else tokens
-        if lasting and trail.landmark is None:
-            trail.landmark = tokens
+            if kept.in_memory is not None:
+                self.prefix_cache.remove(kept.in_memory)
+            is_turn = lasting and kept.turn is None and not is_shared
+            protected = [] if is_turn else [t for t in (kept.shared, kept.turn) if t is not None]
+            self.prefix_cache.put(snapshot, protected)
+            kept.in_memory = None if lasting else tokens
+        if lasting and is_shared:
+            kept.shared = tokens
+        elif lasting and kept.turn is None:
+            kept.turn = tokens
         if folder:
             # In this order, a crash at any point leaves an answer together with its state.
             written = snapshot and write and folder.put(snapshot)
             if state.length > len(sequence.submit.prompt) and sequence.unanswered:
-                folder.put_answer(trail.answer, Answer(sequence.seed, sequence.choices))
+                folder.put_answer(kept.answer, Answer(sequence.sampler.seed, sequence.choices))
             if written:
-                if trail.in_folder is not None:
-                    folder.remove(trail.in_folder)
-                trail.in_folder = None if lasting else tokens
+                if kept.in_folder is not None:
+                    folder.remove(kept.in_folder)
+                kept.in_folder = None if lasting else tokens
                 folder.trim()
 
 

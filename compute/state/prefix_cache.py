@@ -1,4 +1,6 @@
-"""Snapshots in memory, within a budget. The one unused for longest goes first."""
+"""The prefix cache: snapshots in memory, within a budget. The least recently used goes first."""
+
+from collections.abc import Sequence
 
 from deltafin_pipe.compute.state.snapshot import Label, Snapshot, Tokens
 
@@ -8,6 +10,10 @@ class PrefixCache:
         self.budget = budget
         self._lent = 0
         self._snapshots: dict[bytes, Snapshot] = {}  # the oldest first
+
+    @property
+    def labels(self) -> list[Label]:
+        return [snapshot.label for snapshot in self._snapshots.values()]
 
     def best(self, tokens: Tokens) -> tuple[int, Snapshot | None]:
         """The snapshot that reaches furthest into `tokens`, and how far."""
@@ -22,21 +28,18 @@ class PrefixCache:
     def wants(self, label: Label) -> bool:
         return self.budget > 0 and not any(s.label.covers(label) for s in self._snapshots.values())
 
-    def put(self, snapshot: Snapshot, spare: Tokens | None = None) -> bool:
-        """False if it does not fit, or only in place of the snapshot of the tokens `spare`."""
-        covered = [s for s in self._snapshots.values() if snapshot.label.covers(s.label)]
-        spared = None if spare is None else self._snapshots.get(spare.tobytes())
-        if any(old is spared for old in covered):
-            spared = None
-        if snapshot.nbytes + (spared.nbytes if spared else 0) > self.budget - self._lent:
-            return False
-        for old in covered:
-            self.remove(old.tokens)
-        self._touch(snapshot)
-        if spared:
-            self._touch(spared)
+    def put(self, snapshot: Snapshot, protected: Sequence[Tokens] = ()) -> None:
+        """Nothing is stored if it does not fit beside the snapshots of the `protected` tokens."""
+        covered = [key for key, s in self._snapshots.items() if snapshot.label.covers(s.label)]
+        keys = dict.fromkeys(tokens.tobytes() for tokens in protected)
+        staying = [self._snapshots[k] for k in keys if k in self._snapshots and k not in covered]
+        if sum(s.nbytes for s in (snapshot, *staying)) > self.budget - self._lent:
+            return
+        for key in covered:
+            del self._snapshots[key]
+        for recent in (snapshot, *staying):
+            self._touch(recent)
         self._evict()
-        return True
 
     def remove(self, tokens: Tokens) -> None:
         self._snapshots.pop(tokens.tobytes(), None)

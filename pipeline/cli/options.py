@@ -127,7 +127,8 @@ engine_options = group(
         type=click.FloatRange(0, min_open=True),
         default=30.0,
         metavar="SECONDS",
-        help="Give up on a silent drive that no other can replace, or rank.  [default: 30]",
+        help="Give up on a silent rank, a stopped process, or a silent drive that no other can "
+        "replace.  [default: 30]",
     ),
     click.option(
         "--verify-reads/--no-verify-reads",

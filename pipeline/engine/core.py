@@ -125,6 +125,7 @@ class EngineCore:
         work = replace(
             work,
             prefill_rows=settings.prefill_rows,
+            pack=settings.pack,
             cache=settings.cache,
             ring=settings.ring,
             predict=settings.predict,

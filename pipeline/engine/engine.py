@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from deltafin_pipe.cluster import group
-from deltafin_pipe.compute.messages import Recording, Submit
+from deltafin_pipe.compute.messages import KeepAt, Recording, Submit
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine.core import EngineCore
 from deltafin_pipe.engine.core import Progress as Progress
@@ -57,7 +57,8 @@ class Engine:
                    only what is new; 0 keeps none, and None chooses a size
     state_dir      also keep that state in this folder, and save long generations there as they go
     state_disk     the most that `state_dir` may hold; by default 20 GB
-    read_deadline  seconds to wait for a silent drive that no other can replace, or a silent rank
+    read_deadline  seconds to wait for a silent drive that no other can replace, a silent rank,
+                   or a process that a signal has stopped
     verify_reads   check stores and int8 files against their page sums as they are read
     trace          write a Perfetto trace to this file; rank N adds `.rankN` before its suffix
     """
@@ -252,13 +253,13 @@ class Engine:
         reply = self._codec.reply(ids, chat, [stop] if isinstance(stop, str) else stop or ())
         return self._core.submit(submit, reply, progress)
 
-    def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> int:
-        """Where the next turn will part from this prompt, if state cannot be rewound to there."""
+    def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
+        """Only a recurrent state needs this: a KV cache can be cut back to any position."""
         keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
-            return 0
+            return KeepAt()
         passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
-        return max(0, len(ids) - passing)
+        return KeepAt(0, max(0, len(ids) - passing))
 
     def _record(self, ids: Sequence[int], max_new: int = 1) -> Recording:
         """The logits and routes of every position, for tests and measurements."""

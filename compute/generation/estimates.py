@@ -1,0 +1,94 @@
+"""What the engine learns about drafts: how often they are right, and what their rows cost."""
+
+from bisect import bisect_right
+from collections import defaultdict
+
+FORCED = 0
+"""The kind of a token that a grammar forces. That of a copied one is the length of its match."""
+
+# From each kind upwards, the chance of being right that is assumed at first.
+_FIRST_CHANCES = {FORCED: 0.9, 1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9, 32: 0.96}
+_KINDS = list(_FIRST_CHANCES)
+
+
+class _Average:
+    """A running mean that forgets, and that leans on a prior until it has seen enough."""
+
+    def __init__(self) -> None:
+        self._sum = self.weight = 0.0
+
+    def add(self, value: float, memory: int) -> None:
+        """About the last `memory` values count."""
+        self.fade(1 - 1 / memory)
+        self._sum, self.weight = self._sum + value, self.weight + 1
+
+    def fade(self, factor: float) -> None:
+        self._sum, self.weight = self._sum * factor, self.weight * factor
+
+    def value(self, prior: float, strength: float) -> float:
+        return (self._sum + prior * strength) / (self.weight + strength)
+
+
+class Acceptance:
+    """The chance that a drafted token is right, given that those before it were.
+
+    A sequence has its own, since one answer copies and the next does not. It starts from that of
+    the whole engine, its `parent`.
+    """
+
+    def __init__(self, parent: "Acceptance | None" = None) -> None:
+        self._parent = parent
+        self._seen = {kind: _Average() for kind in _KINDS}
+
+    def observe(self, kind: int, right: bool) -> None:
+        self._seen[_band(kind)].add(right, 100 if self._parent else 1000)
+        if self._parent:
+            self._parent.observe(kind, right)
+
+    def chance(self, kind: int) -> float:
+        band = _band(kind)
+        if self._parent:
+            return self._seen[band].value(self._parent.chance(band), 8)
+        return self._seen[band].value(_FIRST_CHANCES[band], 50)
+
+
+def _band(kind: int) -> int:
+    return _KINDS[bisect_right(_KINDS, kind) - 1]
+
+
+class BlockCost:
+    """How much longer a decode pass takes with drafted rows than without.
+
+    The first estimate is the extra experts that the rows would read if they routed at random.
+    Timed passes then correct it, by a factor for each doubling of the number of rows.
+    """
+
+    def __init__(self, experts: int, top_k: int) -> None:
+        self._unused = 1 - top_k / experts  # the chance that a row does not use a given expert
+        self._plain: dict[int, _Average] = defaultdict(_Average)  # seconds, by sequences
+        self._overall = _Average()
+        self._factors: dict[int, _Average] = defaultdict(_Average)
+
+    def extra(self, sequences: int, drafted: int) -> float:
+        """As a share of the plain pass."""
+        return self._factor(drafted) * self._first_estimate(sequences, drafted)
+
+    def observe(self, sequences: int, drafted: int, seconds: float) -> None:
+        plain = self._plain[sequences]
+        usual = plain.value(seconds, 1e-9)
+        if not drafted:
+            plain.add(min(seconds, 2 * usual), 8)  # a stall says little about the next pass
+            for factor in (self._overall, *self._factors.values()):
+                factor.fade(0.998)  # or blocks that once were slow would never be tried again
+        elif plain.weight:
+            seen = (seconds / usual - 1) / self._first_estimate(sequences, drafted)
+            seen = min(max(seen, 0.02), 4 * self._factor(drafted))
+            self._factors[drafted.bit_length()].add(seen, 16)
+            self._overall.add(seen, 16)
+
+    def _factor(self, drafted: int) -> float:
+        return self._factors[drafted.bit_length()].value(self._overall.value(1, 1), 1)
+
+    def _first_estimate(self, sequences: int, drafted: int) -> float:
+        reads = (1 - self._unused ** (sequences + drafted)) / (1 - self._unused**sequences) - 1
+        return 0.7 * reads + 0.05 * drafted / sequences  # and a little arithmetic for each row

@@ -1,0 +1,21 @@
+"""Sharing one pool of KV-cache tokens among the sequences.
+
+A sequence takes room for the tokens that it has, not for those that `max_new` would allow, so a
+generous limit keeps nobody waiting. If the answers then outgrow the pool, the youngest sequences
+are preempted: they give up their state, and prefill it again when there is room.
+"""
+
+from deltafin_pipe.compute.generation.sequence import Sequence
+
+_HEADROOM = 256  # tokens that every sequence must have room to grow by, before another one starts
+
+
+def how_many_fit(sequences: list[Sequence], pool: int) -> int:
+    """Of the oldest. The first always does, since a pool holds at least one full context."""
+    held = headroom = 0
+    for count, sequence in enumerate(sequences):
+        held += len(sequence.tokens)
+        headroom += min(sequence.tokens_left, _HEADROOM)
+        if count and held + (0 if sequence.started else headroom) > pool:
+            return count
+    return len(sequences)
