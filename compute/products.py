@@ -38,7 +38,7 @@ def trunk_products(family: Family) -> dict[str, list[Part]]:
     for name, weights in layout.products.items():
         runs: list[list[Weight]] = []
         for weight in weights:
-            if runs and _can_follow(runs[-1][-1].form, weight.form):
+            if runs and runs[-1][-1].form.can_precede(weight.form):
                 runs[-1].append(weight)
             else:
                 runs.append([weight])
@@ -52,10 +52,6 @@ def trunk_products(family: Family) -> dict[str, list[Part]]:
 
 def side_by_side(ops: Backend, outputs: Sequence[Array]) -> Array:
     return outputs[0] if len(outputs) == 1 else ops.concat(outputs, 1)
-
-
-def _can_follow(first: Form, second: Form) -> bool:
-    return first.encoding == second.encoding
 
 
 def _stacked(forms: Sequence[Form]) -> Form:

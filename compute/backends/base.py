@@ -54,19 +54,46 @@ class Expert(NamedTuple):
 
 
 class Situ(NamedTuple):
-    """a·tanh(g/a) · σ(g) · b·tanh(u/b). Where a `Situ` is None, the function is g·σ(g) · u."""
+    """a·tanh(g/a) · σ(g) · b·tanh(u/b)."""
 
     a: float
     b: float
 
 
+class Clamped(NamedTuple):
+    """g·σ(alpha·g) · (u + shift), after g is capped at `limit` and u is clipped to ±`limit`."""
+
+    limit: float
+    alpha: float = 1.0
+    shift: float = 0.0
+
+
+Activation = Situ | Clamped | None
+"""A function of a gate g and an up value u. None is SwiGLU: g·σ(g) · u."""
+
+
 class ExpertForm(NamedTuple):
-    """An expert computes down · glu(gate·x, up·x)."""
+    """An expert computes down · glu(gate·x, up·x).
+
+    If `interleaved`, gate and up are one matrix, whose even rows are the gate's.
+    """
 
     gate: Form
     up: Form
     down: Form
-    situ: Situ | None
+    activation: Activation
+    interleaved: bool = False
+
+    @property
+    def situ(self) -> Any:
+        return self.activation
+
+
+class Rotation(NamedTuple):
+    """Rotary positions. Channel i pairs with i + d/2, or if `interleaved` 2i with 2i + 1."""
+
+    frequencies: tuple[float, ...]  # radians a position, for each pair
+    interleaved: bool = False
 
 
 class Backend(ABC):

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
 
-from deltafin_pipe.readers.ipc.messages import Account, Done, Lent, Need, Read
+from deltafin_pipe.readers.ipc.messages import Account, Done, Lent, Need, Read, Ready
 from deltafin_pipe.readers.placement import Placement
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.router.cache import ExpertCache
@@ -114,6 +114,11 @@ class Scheduler:
     def reading_seconds(self) -> float:
         """How long the busiest drive has had to read for the last need, had it never paused."""
         return max(self._work)
+
+    def take_ready(self) -> Ready | None:
+        """What compute should be told now, if anything."""
+        slabs, self.ready = self.ready, []
+        return Ready(slabs) if slabs else None
 
     # From compute and the predictor
 
@@ -216,7 +221,7 @@ class Scheduler:
         """
         hung = []
         for index, drive in enumerate(self.drives):
-            drive.hope(now)
+            drive.raise_idle_rate(now)
             drive.silent = drive.overdue(now)
             expired = drive.silence(now) > self._deadline
             if not drive.silent and not expired:
