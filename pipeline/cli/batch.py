@@ -12,7 +12,7 @@ from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.batch.lines import Line, read_lines
 from deltafin_pipe.serving.batch.results import Results
 from deltafin_pipe.serving.batch.running import Run, prepare
-from deltafin_pipe.serving.protocol.requests import Request
+from deltafin_pipe.serving.protocol.base import Request
 from deltafin_pipe.serving.served import Served
 
 _MOST_SEQUENCES = 32

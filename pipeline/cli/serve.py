@@ -6,15 +6,19 @@ from typing import Any
 import click
 
 from deltafin_pipe.cli.opening import notice, open_engine
-from deltafin_pipe.cli.options import SIZE
+from deltafin_pipe.cli.options import Parsed
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
 from deltafin_pipe.engine.engine import Engine
+from deltafin_pipe.engine.settings import SamplingFlags
 from deltafin_pipe.readers.util.trace import tagged_trace
+from deltafin_pipe.readers.util.units import parse_size
 from deltafin_pipe.serving.access import KEY_VARIABLE, plan_access
 from deltafin_pipe.serving.served import Served
 
 _MOST_SEQUENCES = 8
+# The option's name gives the unit, so any bare number will do.
+_BYTES = Parsed("size", lambda text: parse_size(f"{text}B" if text.isdigit() else text))
 
 
 @click.command("serve")
@@ -34,7 +38,7 @@ _MOST_SEQUENCES = 8
     help="Requests that may wait; more get 429.",
 )
 @click.option(
-    "--max-request-bytes", type=SIZE, default="16MB", show_default=True, help="More gets 413."
+    "--max-request-bytes", type=_BYTES, default="16MB", show_default=True, help="More gets 413."
 )
 @click.option(
     "--keep-alive",
@@ -58,7 +62,7 @@ def command(
     model_name: str | None,
     **options: Any,
 ) -> None:
-    """Serve OpenAI's chat and completion API. Concurrent requests share every read.
+    """Serve OpenAI's and Anthropic's APIs. Concurrent requests share every read.
 
     MODEL is a folder or a Hugging Face id. The sampling options are for requests that give none.
     """
@@ -92,5 +96,17 @@ def command(
             f"Serving {served.name} at {base_url(listener)} "
             f"({served.sequences} at once, {served.context:,} tokens each)"
         )
+        ready += _sampling_advice(served, settings.defaults.sampling)
         server = Server(Service(served, reload, queue), settings, lambda: notice(ready))
         server.run_until_stopped(listener)
+
+
+def _sampling_advice(served: Served, flags: SamplingFlags) -> str:
+    recommended = served.core.codec.recommended_sampling
+    if not recommended.get("temperature") or flags.preset or "temperature" in flags.given:
+        return ""
+    values = ", ".join(f"{name} {value:g}" for name, value in recommended.items())
+    return (
+        f"\nThe model recommends sampling ({values}), but /v1/chat/completions and /v1/completions "
+        "are greedy by default: add --sampling model to follow its advice there too."
+    )

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.cli.opening import take_sampling
+from deltafin_pipe.cli.opening import take_sampling_flags
 from deltafin_pipe.cli.options import engine_options, group, sampling_options, state_options
-from deltafin_pipe.serving.protocol.requests import Defaults
+from deltafin_pipe.serving.protocol.base import Defaults
 
 
 def serving_options(most_sequences: int) -> Callable[[Any], Any]:
@@ -20,7 +20,7 @@ def serving_options(most_sequences: int) -> Callable[[Any], Any]:
         click.option(
             "--context",
             type=click.IntRange(2),
-            help="Tokens of prompt and reply in each.  [default: what fits, up to 8192]",
+            help="Tokens of prompt and reply in each.  [default: what the model and memory allow]",
         ),
         click.option(
             "--max-tokens",
@@ -45,5 +45,5 @@ def take_defaults(options: dict[str, Any]) -> Defaults:
     return Defaults(
         max_tokens=options.pop("max_tokens"),
         thinking=options.pop("thinking"),
-        sampling=take_sampling(options),
+        sampling=take_sampling_flags(options),
     )

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. `protocol`, `served` and `job` know no HTTP: batches share them."""
+"""The HTTP server, and batches. `protocol`, `served` and `job` know no HTTP, so both use them."""

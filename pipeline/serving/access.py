@@ -48,10 +48,13 @@ class Access:
     def check_key(self, headers: Mapping[str, str]) -> None:
         if self.key is None:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(), self.key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            problem = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.strip().encode(), self.key.encode()) for key in given):
+            problem = (
+                "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
+                "`x-api-key: KEY`"
+            )
             raise ApiError(problem, 401, "invalid_api_key")
 
     def _knows(self, name: str) -> bool:

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from prometheus_client.exposition import choose_encoder
 from starlette.datastructures import Headers
@@ -21,14 +23,18 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.serving.access import Access
 from deltafin_pipe.serving.delivery import Delivery, Events, error_response, json_response
 from deltafin_pipe.serving.job import failure
-from deltafin_pipe.serving.protocol.errors import ApiError
-from deltafin_pipe.serving.protocol.fields import parse_object
-from deltafin_pipe.serving.protocol.requests import CHAT, COMPLETIONS, Defaults, read_request
+from deltafin_pipe.serving.protocol.apis import APIS, CHAT, MESSAGES
+from deltafin_pipe.serving.protocol.base import Api, Defaults
+from deltafin_pipe.serving.protocol.bodies import parse_object
+from deltafin_pipe.serving.protocol.errors import ApiError, Json
+from deltafin_pipe.serving.served import Served
 from deltafin_pipe.serving.service import Service
+from deltafin_pipe.serving.tokenizing import count_tokens, detokenize, tokenize
+from deltafin_pipe.serving.uploads import Uploads
 
-_HEALTH, _METRICS, _MODELS = "/health", "/metrics", "/v1/models"
-_ROUTES = (CHAT, COMPLETIONS, _MODELS, _HEALTH, _METRICS)
-_SILENCE_S = 60
+_HEALTH, _MODELS = "/health", "/v1/models"
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,28 +52,35 @@ class App:
         self._service, self._settings = service, settings
         self._created = int(time.time())
         self._intake = ThreadPoolExecutor(2, "intake")  # parses and tokenizes, off the loop
-        self._router = Router(
-            [
-                Route(CHAT, partial(self._complete, CHAT), methods=["POST"]),
-                Route(COMPLETIONS, partial(self._complete, COMPLETIONS), methods=["POST"]),
-                Route(_MODELS, self._models),
-                Route(_MODELS + "/{name:path}", self._model),
-                Route(_HEALTH, self._health),
-                Route(_METRICS, self._metrics),
-            ],
-            redirect_slashes=False,
-        )
+        self._uploads = Uploads(settings.max_request_bytes)
+        posts = {path: partial(self._generate, api) for path, api in APIS.items()}
+        posts |= {
+            api.count_path: partial(self._look_up, partial(count_tokens, api))
+            for api in APIS.values()
+            if api.count_path
+        }
+        posts["/tokenize"] = partial(self._look_up, tokenize)
+        posts["/detokenize"] = partial(self._look_up, detokenize)
+        routes = [
+            *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
+            Route(_MODELS, self._models),
+            Route(_MODELS + "/{name:path}", self._model),
+            Route(_HEALTH, self._health),
+            Route("/metrics", self._metrics),
+        ]
+        self._paths = {route.path for route in routes}
+        self._routes = Router(routes, redirect_slashes=False)
         self._inner: ASGIApp = self._route
         if origins := settings.access.origins:
             self._inner = CORSMiddleware(self._route, sorted(origins), ["GET", "POST"], ["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] = scope["path"].rstrip("/") or "/"
-        scope["app"] = self  # makes the router raise its errors
+        scope["app"] = self  # makes Starlette raise its errors
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                route, status = path if path in _ROUTES else "other", message["status"]
+                route, status = path if path in self._paths else "other", message["status"]
                 self._service.metrics.responses.labels(route, status).inc()
                 log.info("response", route=route, status=status)
             await send(message)
@@ -75,7 +88,7 @@ class App:
         try:
             self._settings.access.check_source(Headers(scope=scope))
         except ApiError as error:
-            await error_response(error)(scope, receive, counted)
+            await error_response(_api_of(scope), error)(scope, receive, counted)
         else:
             await self._inner(scope, receive, counted)
 
@@ -83,48 +96,75 @@ class App:
         try:
             if scope["path"] != _HEALTH:
                 self._settings.access.check_key(Headers(scope=scope))
-            await self._router(scope, receive, send)
+            await self._routes(scope, receive, send)
             return
         except ClientDisconnect:
             return
         except ApiError as error:
-            response = error_response(error)
+            response = error_response(_api_of(scope), error)
         except HTTPException as error:
             asked = f"{scope['method']} {scope['path'][:100]}"
-            known = f"POST {CHAT}, POST {COMPLETIONS} or GET {_MODELS}"
+            known = "".join(f"POST {path}, " for path in APIS) + f"or GET {_MODELS}"
             problem = f"this server has no {asked}: use {known}"
-            response = error_response(ApiError(problem, error.status_code, "unknown_url"))
+            unknown = ApiError(problem, error.status_code, "unknown_url")
+            response = error_response(_api_of(scope), unknown)
             response.headers.update(error.headers or {})
         except Exception as error:
-            response = error_response(failure(error))
+            response = error_response(_api_of(scope), failure(error))
         await response(scope, receive, send)
 
-    async def _complete(self, route: str, http: HttpRequest) -> Response:
-        def start(data: bytes, events: Events) -> Delivery:
-            body = parse_object(data, "the request's body")
-            request = read_request(route, body, self._settings.defaults)
-            job = self._service.start(request, events.post)
-            return Delivery(job, events, request.stream, self._settings.keep_alive_s)
+    async def _generate(self, api: Api, http: HttpRequest) -> Response:
+        def start(body: Json) -> Delivery:
+            request = api.read(body, self._settings.defaults)
+            job = self._service.start(api, request, events.post)
+            return Delivery(api, job, events, request.stream, self._settings.keep_alive_s)
 
-        with self._service.arrival():
-            data = await read_body(http, self._settings.max_request_bytes)
-            return await asyncio.wrap_future(self._intake.submit(start, data, Events()))
+        self._service.check_room()  # before a body is read in vain
+        events = Events()
+        return await self._with_body(http, start)
 
-    async def _models(self, _http: HttpRequest) -> Response:
-        return json_response({"object": "list", "data": [self._describe_model()]})
+    async def _look_up(
+        self, answer: Callable[[Served, Json, Defaults], Json], http: HttpRequest
+    ) -> Response:
+        served, defaults = self._service.served, self._settings.defaults
+        return await self._with_body(
+            http, lambda body: json_response(answer(served, body, defaults))
+        )
+
+    async def _with_body(self, http: HttpRequest, use: Callable[[Json], _T]) -> _T:
+        async with self._uploads.body(http) as data:
+            used = self._intake.submit(lambda: use(parse_object(data, "the request's body")))
+            return await asyncio.wrap_future(used)
+
+    async def _models(self, http: HttpRequest) -> Response:
+        listed = {"object": "list", "data": [self._describe_model(http)]}
+        if _api_of(http.scope) is MESSAGES:
+            name = self._service.served.name
+            return json_response(listed | {"has_more": False, "first_id": name, "last_id": name})
+        return json_response(listed)
 
     async def _model(self, http: HttpRequest) -> Response:
         if http.path_params["name"] != (name := self._service.served.name):
             raise ApiError(f"the only model here is {name}", 404, "model_not_found", "model")
-        return json_response(self._describe_model())
+        return json_response(self._describe_model(http))
 
-    def _describe_model(self) -> dict[str, Any]:
+    def _describe_model(self, http: HttpRequest) -> Json:
+        served = self._service.served
+        if _api_of(http.scope) is MESSAGES:
+            return {
+                "id": served.name,
+                "type": "model",
+                "display_name": served.name,
+                "created_at": datetime.fromtimestamp(self._created, UTC).isoformat(),
+                "lifecycle": "active",
+                "max_input_tokens": served.context,
+            }
         return {
-            "id": self._service.served.name,
+            "id": served.name,
             "object": "model",
             "created": self._created,
             "owned_by": "deltafin-pipe",
-            "max_model_len": self._service.served.context,
+            "max_model_len": served.context,
         }
 
     async def _health(self, _http: HttpRequest) -> Response:
@@ -137,22 +177,9 @@ class App:
         return Response(encode(self._service.metrics.registry), headers={"content-type": kind})
 
 
-async def read_body(http: HttpRequest, limit: int, silence_s: float = _SILENCE_S) -> bytes:
-    """A client that stalls is given up, or it would keep its place for ever."""
-    data, chunks = bytearray(), http.stream()
-    size = int(http.headers.get("content-length", 0))
-    while max(size, len(data)) <= limit:
-        try:
-            async with asyncio.timeout(silence_s):
-                data += await anext(chunks)
-        except StopAsyncIteration:
-            return bytes(data)
-        except TimeoutError:
-            problem = f"no more of the request's body came for {silence_s:g} s: send it again"
-            raise ApiError(problem, 408, "request_timeout") from None
-    raise ApiError(
-        f"the request's body is larger than {limit:,} bytes: shorten it, or raise "
-        "--max-request-bytes",
-        413,
-        "request_too_large",
-    )
+def _api_of(scope: Scope) -> Api:
+    """Whose form an answer takes. On routes that they share, Anthropic's clients send a header."""
+    for path, api in APIS.items():
+        if scope["path"].startswith(path):
+            return api
+    return MESSAGES if "anthropic-version" in Headers(scope=scope) else CHAT

@@ -1,7 +1,7 @@
 """Sending a job's response while it runs, and cancelling the job if the client leaves.
 
-A prefill can outlast any idle limit, so something is written by the clock: an empty chunk on a
-stream, and otherwise white space ahead of the JSON.
+A prefill can outlast any idle limit, so something is written by the clock: an event that adds
+nothing on a stream, and otherwise white space ahead of the JSON.
 """
 
 import asyncio
@@ -13,7 +13,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deltafin_pipe.serving.job import Event, Job
-from deltafin_pipe.serving.protocol.errors import ApiError
+from deltafin_pipe.serving.protocol.base import Api
+from deltafin_pipe.serving.protocol.errors import ApiError, Json
 
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _RETRY_AFTER_S = "5"
@@ -23,13 +24,13 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(_encode(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
+def error_response(api: Api, error: ApiError) -> Response:
     headers = {}
     if error.status in (429, 503):
         headers["retry-after"] = _RETRY_AFTER_S
     elif error.status == 401:
         headers["www-authenticate"] = "Bearer"
-    return json_response(error.body(), error.status, headers)
+    return json_response(api.error_body(error), error.status, headers)
 
 
 class Events:
@@ -53,14 +54,16 @@ class Events:
 
 
 class Delivery(Response):
-    def __init__(self, job: Job, events: Events, stream: bool, keep_alive_s: float) -> None:
-        self._job, self._events, self._stream = job, events, stream
+    def __init__(
+        self, api: Api, job: Job, events: Events, stream: bool, keep_alive_s: float
+    ) -> None:
+        self._api, self._job, self._events, self._stream = api, job, events, stream
         self._keep_alive_s = keep_alive_s
         self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        self._wind_clock()
+        self._reset_deadline()
         sending = self._send_stream() if self._stream else self._send_whole(scope, receive)
         tasks = [asyncio.create_task(sending), asyncio.create_task(_departure(receive))]
         try:
@@ -74,15 +77,15 @@ class Delivery(Response):
 
     async def _send_stream(self) -> None:
         response = self._job.response
-        await self._write(_events(response.opening()))
+        await self._write(self._frames(response.opening()))
         while not response.finished:
             event = await self._events.next(self._deadline)
             if isinstance(event, ApiError):
-                await self._write(_events([event.body()]), last=True)
+                await self._write(self._frames(response.failure(event)), last=True)
                 return
             if chunks := [response.keep_alive()] if event is None else response.take(event):
-                await self._write(_events(chunks))
-        await self._write(b"data: [DONE]\n\n", last=True)
+                await self._write(self._frames(chunks))
+        await self._write(response.stream_ending, last=True)
 
     async def _send_whole(self, scope: Scope, receive: Receive) -> None:
         response = self._job.response
@@ -94,10 +97,10 @@ class Delivery(Response):
                 response.take(event)
             elif self._begun:
                 # It is too late for a status. A body that never ends cannot pass for success.
-                await self._write(_encode(event.body()))
+                await self._write(_encode(self._api.error_body(event)))
                 return
             else:
-                await error_response(event)(scope, receive, self._send)
+                await error_response(self._api, event)(scope, receive, self._send)
                 return
         if self._begun:
             await self._write(_encode(response.whole()), last=True)
@@ -111,10 +114,18 @@ class Delivery(Response):
             headers = [(b"content-type", kind), *_UNBUFFERED]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        self._wind_clock()
+        self._reset_deadline()
         await asyncio.sleep(0)  # a backlog of events must not keep the loop from seeing a departure
 
-    def _wind_clock(self) -> None:
+    def _frames(self, events: list[Json]) -> bytes:
+        named = self._job.response.names_events
+        return b"".join(
+            (b"event: %s\n" % event["type"].encode() if named else b"")
+            + b"data: %s\n\n" % _encode(event)
+            for event in events
+        )
+
+    def _reset_deadline(self) -> None:
         self._deadline = asyncio.get_running_loop().time() + self._keep_alive_s
 
 
@@ -126,7 +137,3 @@ async def _departure(receive: Receive) -> None:
 def _encode(body: Any) -> bytes:
     """ASCII, since some clients split a stream at U+2028 and its like."""
     return json.dumps(body, separators=(",", ":")).encode()
-
-
-def _events(chunks: list[dict[str, Any]]) -> bytes:
-    return b"".join(b"data: %s\n\n" % _encode(chunk) for chunk in chunks)

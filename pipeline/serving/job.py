@@ -3,14 +3,12 @@
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 
 from deltafin_pipe.engine.generation import Generation
 from deltafin_pipe.readers.util.errors import EngineError, InputError, ModelError
 from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.serving.protocol.base import Api, Request, Update
 from deltafin_pipe.serving.protocol.errors import ApiError
-from deltafin_pipe.serving.protocol.requests import Request
-from deltafin_pipe.serving.protocol.responses import Response, Update
 from deltafin_pipe.serving.served import Served, refusal
 
 Event = Update | ApiError
@@ -21,24 +19,45 @@ class Job:
     """Raises ApiError, or runs. `post` is called on a thread of each choice's own."""
 
     def __init__(
-        self, served: Served, request: Request, post: Callable[[Event], None], resume: bool = False
+        self,
+        served: Served,
+        api: Api,
+        request: Request,
+        post: Callable[[Event], None],
+        resume: bool = False,
     ) -> None:
         self._generations: list[Generation] = []
-        prompts = [served.encode(prompt, request.chat) for prompt in request.prompts]
-        self.response = Response(request, served.name, served.tokens)
+        self._request, self._post = request, post
+        prompts = served.encode(request)
+        self.response = api.response(request, served.model_info, prompts)
         try:
-            for ids in prompts:
-                for number in range(request.n):
-                    self._generations.append(_generate(served, request, ids, number, resume))
+            for choice in range(request.choices):
+                ids = prompts[choice // request.n]
+                self._generations.append(served.generate(request, choice, ids, resume))
         except (InputError, EngineError) as error:
             self.cancel()
-            raise refusal(error) if isinstance(error, InputError) else failure(error) from None
-        for index, generation in enumerate(self._generations):
-            threading.Thread(target=_follow, args=(index, generation, post), daemon=True).start()
+            raise self._explain(error) from None
+        for choice in range(request.choices):
+            threading.Thread(target=self._follow, args=(choice,), daemon=True).start()
 
     def cancel(self) -> None:
         for generation in self._generations:
             generation.cancel()
+
+    def _follow(self, choice: int) -> None:
+        last: Event
+        try:
+            with self._generations[choice] as generation:
+                for piece in generation:
+                    self._post(Update(choice, piece))
+                last = Update(choice, generation.result())
+        except Exception as error:  # whoever waits must hear of it
+            last = self._explain(error)
+        self._post(last)
+
+    def _explain(self, error: Exception) -> ApiError:
+        """A schema can turn out to be at fault in the middle of a reply."""
+        return refusal(error, self._request) if isinstance(error, InputError) else failure(error)
 
 
 def failure(error: Exception) -> ApiError:
@@ -52,33 +71,3 @@ def failure(error: Exception) -> ApiError:
     message = f"a request failed ({type(error).__name__}: {error})"
     log.error(f"{message}: please report it, with --log-level debug")
     return ApiError(message, 500, "internal_error")
-
-
-def _generate(
-    served: Served, request: Request, ids: list[int], number: int, resume: bool
-) -> Generation:
-    sampling = request.sampling
-    if sampling.seed is not None:  # or all of a prompt's choices would be the same
-        sampling = replace(sampling, seed=sampling.seed + number)
-    return served.engine.stream(
-        ids,
-        max_new=request.max_tokens or served.context,
-        sampling=sampling,
-        stop=request.stop,
-        ignore_eos=request.ignore_eos,
-        logprobs=request.logprobs,
-        chat=request.chat,
-        resume=resume,
-    )
-
-
-def _follow(index: int, generation: Generation, post: Callable[[Event], None]) -> None:
-    last: Event
-    try:
-        with generation:
-            for piece in generation:
-                post(Update(index, piece))
-            last = Update(index, generation.result())
-    except Exception as error:  # whoever waits must hear of it
-        last = failure(error)
-    post(last)

@@ -14,9 +14,11 @@ import uvicorn
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.serving.app import App, HttpSettings
+from deltafin_pipe.serving.connections import Connection, accept_forever
 from deltafin_pipe.serving.service import Service
 
 _GRACE_S = 2  # for clients to read their errors
+_BACKLOG = 2048
 _IDLE_CONNECTION_S = 75  # longer than clients keep theirs, so that none reuses one as it closes
 
 
@@ -37,7 +39,7 @@ def resolve(host: str, port: int) -> Address:
 
 def listen(address: Address) -> socket.socket:
     try:
-        listener = socket.create_server(address.place, family=address.family)
+        listener = socket.create_server(address.place, family=address.family, backlog=_BACKLOG)
     except OSError as error:
         option = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         raise InputError(
@@ -76,14 +78,20 @@ class Server(uvicorn.Server):
     def run_until_stopped(self, listener: socket.socket) -> None:
         """Returns after SIGINT or SIGTERM. Raises if the engine died and cannot be revived."""
         try:
-            self.run([listener])
+            self._listener = listener
+            self.run()
         finally:
             self._service.close()
         if self._service.fatal:
             raise self._service.fatal
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        def connect() -> Connection:
+            return Connection(self.config, self.server_state, self.lifespan.state)
+
+        await super().startup([])  # its own accept loop cannot be held to a number of files
+        accepting = accept_forever(self._listener, connect, self.server_state.connections)
+        self._accepting = asyncio.create_task(accepting)
         self._ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -95,7 +103,8 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.to_thread(self._service.close)  # answers could take hours to finish
-        await super().shutdown(sockets)
+        self._accepting.cancel()
+        await super().shutdown()
 
 
 class _ToOurLog(logging.Handler):

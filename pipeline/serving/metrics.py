@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from deltafin_pipe.engine.generation import Result
-from deltafin_pipe.serving.protocol.responses import cached_tokens
+from deltafin_pipe.serving.protocol.base import cached_tokens
 
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)  # a prefill can take an hour
 _TOKEN_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 5, 10, 30)

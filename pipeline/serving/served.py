@@ -1,4 +1,4 @@
-"""An engine that is set up for many requests, and what the protocol needs to know of it."""
+"""An engine that is set up for many requests, and a request's way into it."""
 
 import json
 import re
@@ -7,31 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from deltafin_pipe.checkpoint import hub
-from deltafin_pipe.engine.engine import Engine, Progress, Prompt
-from deltafin_pipe.planning import limits
-from deltafin_pipe.planning.memory import run_budget
+from deltafin_pipe.engine.core import Progress
+from deltafin_pipe.engine.engine import Engine, Prompt, core_of
+from deltafin_pipe.engine.generation import Generation
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.serving.protocol.choices import Tokens
+from deltafin_pipe.serving.protocol.base import ModelInfo, Request
 from deltafin_pipe.serving.protocol.errors import ApiError
-from deltafin_pipe.text import ChatOptions
 
-_USUAL_CONTEXT = 8192
 _MOST_CHARACTERS_A_TOKEN = 64  # prose has about 4
-_FIELD = re.compile(r"(messages|tools|tool_choice|response_format|prompt|stop)\b\S*")
+_LEAST_CHARACTER_LIMIT = 1 << 19
+_FIELD = re.compile(
+    r"(messages|tools|tool_choice|response_format|schema|prompt|stop|logit_bias"
+    r"|continue_final_message|add_generation_prompt)\b[^\s:,]*"
+)
 
 
 class Served:
-    """`load` sets `sequences`, and may lower `context` to fit the memory."""
+    """`load` sets `sequences`, and lowers `context` to what the memory plan allows."""
 
     sequences: int
 
     def __init__(self, engine: Engine, name: str | None = None) -> None:
-        self.engine = engine
-        given = engine._model.name
+        self.engine, self.core = engine, core_of(engine)
+        given, codec = self.core.model.name, self.core.codec
         self.name = name or (given if hub.is_hub_id(given) else Path(given).absolute().name)
-        self.tokens = Tokens(engine._codec.token_bytes, engine._codec.stop_ids)
-        self._reserved = engine._settings.context  # None leaves it to the memory plan
-        self.context = self._reserved or min(engine._model.family.context, _USUAL_CONTEXT)
+        self.model_info = ModelInfo(self.name, codec.token_bytes, codec.stop_ids)
+        self._reserved = self.core.settings.context  # None leaves it to the memory plan
+        self.context = self._reserved or self.core.model.family.context
 
     def narrow(self, longest: int) -> None:
         """Before `load`: no sequence will be longer, so more of them fit."""
@@ -39,62 +41,82 @@ class Served:
             self.context = self._reserved = longest
 
     def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
-        """Without `sequences`, as many as suit the memory, up to `most`."""
-        self.sequences = sequences or min(most, self._sequences_that_fit())
-        loaded = self.engine._load(self._reserved, None, 0, progress, self.sequences)
-        self._supervisor, setup = loaded
-        self.context = setup.plan.context
+        """Without `sequences`, as many as the memory plan allows, up to `most`."""
+        work = replace(
+            self.core.workload(),
+            context=self._reserved,
+            sequences=sequences or most,
+            fit_sequences=sequences is None,
+        )
+        supervisor, setup = self.core.load(work, progress)
+        self.sequences, self.context = supervisor.sequences, setup.plan.context
 
-    @property
-    def failure(self) -> str | None:
-        """Why the engine stopped, if it has."""
-        return self._supervisor.failure
-
-    @property
-    def can_restart(self) -> bool:
-        """Not as one of several ranks, because the others have exited."""
-        return self.engine._rank is None
-
-    def encode(self, prompt: Prompt, chat: ChatOptions | None) -> list[int]:
-        field = "prompt" if chat is None else "messages"
+    def tokenize(self, request: Request, prompt: Prompt) -> list[int]:
+        """The ids of one of the request's prompts, even if they are more than the context."""
+        codec, chat = self.core.codec, request.chat
         # Tokenizing megabytes takes seconds, and memory that the engine has taken.
         texts = [prompt, chat.tools, chat.response_format] if chat else prompt
         size = len(json.dumps(texts, ensure_ascii=False))
-        if size > _MOST_CHARACTERS_A_TOKEN * max(self.context, _USUAL_CONTEXT):
-            raise self._too_long(field, f"{size:,} characters")
-        if chat and self.engine._model.config.get("model_type") != "kimi_k3":
-            chat = replace(chat, thinking_effort=None)  # the others think, or do not
+        if size > max(_MOST_CHARACTERS_A_TOKEN * self.context, _LEAST_CHARACTER_LIMIT):
+            raise self._too_long(request, f"{size:,} characters")
+        given: Any = prompt
         try:
-            ids = self._tokenize(prompt, chat)
-            if len(ids) >= self.context:
-                raise self._too_long(field, f"{len(ids):,} tokens")
-            return self.engine.encode(ids)
+            if chat is not None:
+                return codec.encode_chat(given, chat)
+            if isinstance(prompt, str):
+                return codec.encode(prompt, request.parse_special, request.add_special)
         except InputError as error:
-            raise refusal(error, field) from None
+            raise refusal(error, request) from None
+        return list(given)
 
-    def _tokenize(self, prompt: Any, chat: ChatOptions | None) -> list[int]:
-        codec = self.engine._codec
-        if chat is not None:
-            return codec.encode_chat(prompt, chat)
-        return codec.encode(prompt) if isinstance(prompt, str) else list(prompt)
+    def encode(self, request: Request) -> list[list[int]]:
+        """The ids of each prompt, which the model can take."""
+        prompts = []
+        for prompt in request.prompts:
+            if len(ids := self.tokenize(request, prompt)) >= self.context:
+                raise self._too_long(request, f"{len(ids):,} tokens")
+            try:
+                prompts.append(self.engine.encode(ids))
+            except InputError as error:
+                raise refusal(error, request) from None
+        return prompts
 
-    def _too_long(self, field: str, size: str) -> ApiError:
+    def generate(self, request: Request, choice: int, ids: list[int], resume: bool) -> Generation:
+        sampling = request.sampling.resolve(self.core.codec.recommended_sampling)
+        if sampling.seed is not None:  # or all of a prompt's choices would be the same
+            sampling = replace(sampling, seed=sampling.seed + choice % request.n)
+        return self.engine.stream(
+            # From messages, the engine can tell where the system prompt ends, and keep that state.
+            request.prompts[0] if request.chat else ids,
+            max_new=self.context if request.max_tokens is None else request.max_tokens,
+            sampling=sampling,
+            stop=request.stop,
+            ignore_eos=request.ignore_eos,
+            schema=request.schema,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.scores_prompt else None,
+            chat=request.chat,
+            resume=resume,
+        )
+
+    def _too_long(self, request: Request, size: str) -> ApiError:
         return ApiError(
             f"the prompt has {size}, and the maximum context length is {self.context:,} tokens "
             "with the reply: shorten it, or raise --context",
             code="context_length_exceeded",
-            param=field,
+            param=_prompt_field(request),
         )
 
-    def _sequences_that_fit(self) -> int:
-        """State may take a quarter of the budget: the trunk and the cache need the rest."""
-        settings, family = self.engine._settings, self.engine._model.family
-        budget = run_budget(settings.memory, limits.available_memory())
-        each = family.state_bytes(self.context, 2 if settings.dtype == "bfloat16" else 4)
-        return max(1, budget // 4 // each)
 
-
-def refusal(error: InputError, field: str | None = None) -> ApiError:
+def refusal(error: InputError, request: Request) -> ApiError:
     """The engine's messages begin with the field at fault, where there is one."""
-    named = _FIELD.match(str(error))
-    return ApiError(str(error), code="invalid_value", param=named[0] if named else field)
+    message = str(error)
+    if not (named := _FIELD.match(message)):
+        return ApiError(message, code="invalid_value", param=_prompt_field(request))
+    renamed = [name for name in request.client_names if named[0].startswith(name)]
+    field = request.client_names[max(renamed, key=len)] if renamed else named[0]
+    return ApiError(field + message[named.end() :], code="invalid_value", param=field)
+
+
+def _prompt_field(request: Request) -> str:
+    return "prompt" if request.chat is None else request.client_names.get("messages", "messages")

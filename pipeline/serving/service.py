@@ -3,16 +3,15 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from deltafin_pipe.engine.generation import Piece
 from deltafin_pipe.readers.util.errors import DeltafinError, EngineError
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.serving.job import Event, Job
 from deltafin_pipe.serving.metrics import Metrics
+from deltafin_pipe.serving.protocol.base import Api, Request
 from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
-from deltafin_pipe.serving.protocol.requests import Request
 from deltafin_pipe.serving.served import Served
 
 _MOST_DEATHS, _DEATHS_WINDOW_S = 3, 600
@@ -25,7 +24,7 @@ class Service:
     def __init__(self, served: Served, reload: Callable[[], Served], queue: int) -> None:
         self.served, self._reload, self._queue = served, reload, queue
         self.fatal: Exception | None = None  # why the server must exit
-        self._admitted = self._arriving = 0
+        self._admitted = 0
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self.metrics = Metrics()
@@ -38,7 +37,7 @@ class Service:
     def state(self) -> str:
         if self._stopping.is_set() or self.fatal:
             return "stopping"
-        return "restarting" if self.served.failure else "ok"
+        return "restarting" if self.served.core.failure else "ok"
 
     @property
     def running(self) -> int:
@@ -48,21 +47,18 @@ class Service:
     def waiting(self) -> int:
         return max(0, self._admitted - self.served.sequences)
 
-    @contextmanager
-    def arrival(self) -> Iterator[None]:
-        """From before a request's body is read until `start`, so that few bodies are in memory."""
-        with self._lock:
-            self._check_room(1)
-            if self._arriving >= self._places:
-                raise _full(f"{self._arriving} requests still arriving")
-            self._arriving += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._arriving -= 1
+    def check_room(self, choices: int = 1) -> None:
+        if self.state != "ok":
+            raise self._unavailable()
+        if self._admitted + choices > self._places:
+            raise ApiError(
+                f"the server is full, with {self.running} running and {self.waiting} waiting: "
+                "try again later, or raise --queue",
+                429,
+                "queue_full",
+            )
 
-    def start(self, request: Request, post: Callable[[Event], None]) -> Job:
+    def start(self, api: Api, request: Request, post: Callable[[Event], None]) -> Job:
         """A place is held until the engine is done with it, even if the client has left."""
 
         def relay(event: Event) -> None:
@@ -79,7 +75,7 @@ class Service:
 
         self._admit(request)
         try:
-            return Job(self.served, request, relay)
+            return Job(self.served, api, request, relay)
         except BaseException:
             self._release(request.choices)
             raise
@@ -101,14 +97,8 @@ class Service:
                 "split the request, or raise --queue",
             )
         with self._lock:
-            self._check_room(request.choices)
+            self.check_room(request.choices)
             self._admitted += request.choices
-
-    def _check_room(self, choices: int) -> None:
-        if self.state != "ok":
-            raise self._unavailable()
-        if self._admitted + choices > self._places:
-            raise _full(f"{self.running} running and {self.waiting} waiting")
 
     def _release(self, places: int) -> None:
         with self._lock:
@@ -122,9 +112,9 @@ class Service:
     def _watch(self) -> None:
         deaths: deque[float] = deque(maxlen=_MOST_DEATHS)
         while not self._stopping.wait(_WATCH_S):
-            if not (reason := self.served.failure) or self._stopping.is_set():
+            if not (reason := self.served.core.failure) or self._stopping.is_set():
                 continue
-            if not self.served.can_restart:
+            if self.served.core.rank:  # the other ranks have exited
                 self.fatal = EngineError(reason)
                 return
             deaths.append(time.monotonic())
@@ -142,8 +132,3 @@ class Service:
                 self.fatal = error
                 return
             self.metrics.restarts.inc()
-
-
-def _full(load: str) -> ApiError:
-    problem = f"the server is full, with {load}: try again later, or raise --queue"
-    return ApiError(problem, 429, "queue_full")

@@ -1,6 +1,9 @@
 import pytest
+from serving.script import scripts
 
+from deltafin_pipe import Engine
 from support.checkpoints import make_granite
+from support.scripted import make_scripted
 from support.server import Server
 
 
@@ -15,6 +18,27 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def engine(model):
+    with Engine(model, dtype="float32", threads=1, context=512) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def server(model):
     with Server(model, "--context", 512, "--sequences", 4) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def reciters(tmp_path_factory):
+    started = {}
+
+    def reciter(style):
+        if style not in started:
+            folder = make_scripted(tmp_path_factory.mktemp(style), style, scripts(style))
+            started[style] = Server(folder, "--context", 1024)
+        return started[style]
+
+    yield reciter
+    for server in started.values():
+        server.__exit__()

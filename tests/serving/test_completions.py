@@ -9,14 +9,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from deltafin_pipe import Engine, Sampling
+from deltafin_pipe import Sampling
+from deltafin_pipe.engine.engine import core_of
 from support.server import CHAT, COMPLETIONS, Server, user
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    with Engine(model, dtype="float32", threads=1, context=512) as running:
-        yield running
 
 
 def test_the_model_is_listed(server):
@@ -102,7 +97,7 @@ def test_chat_logprobs(server, engine):
     streamed = [entry for part in parts if part for entry in part.content]
     for found in (entries, streamed):
         for entry, token, best in zip(found, expected.ids, expected.logprobs, strict=True):
-            assert bytes(entry.bytes) == engine._codec.token_bytes(token)
+            assert bytes(entry.bytes) == core_of(engine).codec.token_bytes(token)
             assert entry.logprob == pytest.approx(best[0][1], abs=1e-3)
             tops = [top.logprob for top in entry.top_logprobs]
             assert tops == pytest.approx([logprob for _, logprob in best], abs=1e-3)
@@ -184,6 +179,9 @@ def test_what_clients_send_unasked_changes_nothing(server):
         "repetition_penalty": 1.0,
         "logit_bias": {},
         "top_k": -1,
+        "mirostat": 0,
+        "dry_multiplier": 0.0,
+        "prompt_logprobs": None,
         "n": 1,
         "stream_options": {"include_usage": True},
         "response_format": {"type": "text"},
@@ -205,11 +203,11 @@ def test_a_limit_beyond_the_context_ends_with_the_context(server):
 @pytest.mark.parametrize(
     ("route", "fields", "param"),
     [
-        (CHAT, {"frequency_penalty": 0.5}, "frequency_penalty"),
-        (CHAT, {"presence_penalty": -1}, "presence_penalty"),
-        (CHAT, {"logit_bias": {"5": 100}}, "logit_bias"),
+        (CHAT, {"frequency_penalty": 2.5}, "frequency_penalty"),
+        (CHAT, {"presence_penalty": -3}, "presence_penalty"),
+        (CHAT, {"logit_bias": {"5000": 100}}, "logit_bias"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
         (CHAT, {"reasoning_effort": ["low"]}, "reasoning_effort"),
@@ -233,7 +231,15 @@ def test_a_limit_beyond_the_context_ends_with_the_context(server):
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
-        (COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
+        (CHAT, {"echo": True}, "echo"),
+        (COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (COMPLETIONS, {"mirostat": 2}, "mirostat"),
+        (COMPLETIONS, {"dry_multiplier": 0.8}, "dry_multiplier"),
+        (COMPLETIONS, {"xtc_probability": 0.5}, "xtc_probability"),
+        (COMPLETIONS, {"logit_bias": {"five": 1}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": {"5": 101}}, "logit_bias"),
+        (CHAT, {"chat_template_kwargs": {"persona": "pirate"}}, "chat_template_kwargs.persona"),
+        (CHAT, {"thinking": {"effort": "some"}}, "thinking.effort"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, param):

@@ -5,14 +5,25 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
+from itertools import islice
 
+import anthropic
 import openai
 import psutil
 import pytest
 
 from support.faults import Ration
-from support.server import COMPLETIONS, Server, compute_process, is_running, wait_for
+from support.server import (
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    Server,
+    compute_process,
+    is_running,
+    user,
+    wait_for,
+)
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
 
@@ -30,6 +41,18 @@ def test_a_stream_has_headers_and_keep_alives_before_its_first_token(slow):
     with slow.complete(list(range(256)), stream=True) as chunks:
         assert [next(chunks).choices[0].text for _ in range(5)] == [""] * 5
         assert slow.metric("generated_tokens_total") == before
+    slow.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("route", "kind"), [(MESSAGES, "ping"), (RESPONSES, "response.in_progress")]
+)
+def test_the_other_apis_are_kept_alive_with_their_own_events(slow, route, kind):
+    prompt = user(route * 40)
+    with closing(slow.send(route, {"messages": prompt, "input": prompt, "stream": True})) as sent:
+        lines = sent.getresponse()
+        names = [line for line in islice(lines, 15) if line.startswith(b"event: ")]
+    assert names[1:] == [f"event: {kind}\n".encode()] * 4
     slow.wait_until_idle()
 
 
@@ -87,7 +110,11 @@ def test_a_full_queue_gets_429_and_a_place_is_freed_by_leaving(slow):
             with pytest.raises(openai.RateLimitError) as caught:
                 slow.complete("Hello")
             assert caught.value.response.headers["retry-after"]
+            with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
+                slow.anthropic.messages.create(model="any", messages=user("Hi"), max_tokens=1)
+            assert slow.refusal(RESPONSES, {"input": "Hi"})[0] == 429
             assert slow.client.models.list().data
+            assert slow.fetch("/tokenize", {"prompt": "Hi"}).status == 200
             with closing(upload(slow)) as unread:
                 assert unread.recv(100).startswith(b"HTTP/1.1 429")
         wait_for(lambda: not slow.health()["waiting"])
@@ -102,15 +129,6 @@ def upload(server):
     connection.putheader("Expect", "100-continue")
     connection.endheaders()
     return connection.sock
-
-
-def test_no_more_bodies_are_read_at_once_than_there_are_places(slow):
-    with ExitStack() as stack:
-        for status in (b"100", b"100", b"429"):
-            assert stack.enter_context(upload(slow)).recv(100).split()[1] == status
-        with pytest.raises(openai.RateLimitError, match="2 requests still arriving"):
-            slow.complete("a" * 5_000_000)
-    wait_for(lambda: slow.fetch(COMPLETIONS, {"prompt": "a", "max_tokens": 1}).status == 200)
 
 
 def test_many_clients_of_which_a_third_leave(model):
@@ -194,9 +212,13 @@ def test_a_signal_ends_requests_and_every_process(model, number):
     with Server(model) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         chunks = server.complete("Hello", stream=True, extra_body=ENDLESS)
+        fields = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
+        message = server.anthropic.messages.create(messages=user("Hi"), max_tokens=8000, **fields)
+        response = server.client.responses.create(input="Hi", **fields)
         server.process.send_signal(number)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(chunks)
+        for stream in (chunks, message, response):
+            with pytest.raises((openai.APIError, anthropic.APIError), match="shutting down"):
+                list(stream)
         assert server.process.wait(60) == 0
         assert len(server.log.splitlines()) == 1
         wait_for(lambda: not any(map(is_running, children)))

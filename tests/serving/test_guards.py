@@ -10,10 +10,10 @@ import pytest
 from starlette.requests import Request
 
 from deltafin_pipe.serving.access import plan_access
-from deltafin_pipe.serving.app import read_body
 from deltafin_pipe.serving.protocol.errors import ApiError
+from deltafin_pipe.serving.uploads import Uploads
 from support.cli import refusal
-from support.server import CHAT, COMPLETIONS, Server, user
+from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, user
 
 KEY = {"Authorization": "Bearer sesame"}
 PAGE = "http://localhost:3000"
@@ -37,6 +37,23 @@ def test_a_key_guards_all_but_health(guarded):
     client = guarded.client.with_options(api_key="sesame")
     assert client.chat.completions.create(model="any", messages=user("Hi"), max_tokens=1).choices
     assert "sesame" not in guarded.log
+
+
+def test_every_route_is_behind_the_same_guards(guarded):
+    counts = (f"{MESSAGES}/count_tokens", f"{RESPONSES}/input_tokens")
+    body = {"messages": user("Hi"), "input": "Hi", "tokens": [], "max_tokens": 1}
+    body["max_output_tokens"] = 1
+    for path in (MESSAGES, RESPONSES, *counts, "/tokenize", "/detokenize"):
+        for headers, padding, status in (
+            ({"x-api-key": "sesame"}, "", 200),
+            ({"x-api-key": "sesam"}, "", 401),
+            ({"Host": "evil.example", **KEY}, "", 403),
+            (KEY, " " * 1000, 413),
+        ):
+            response = guarded.fetch(path, body | {"padding": padding}, headers)
+            assert response.status == status
+            in_anthropics_form = json.loads(response.data).get("type") == "error"
+            assert in_anthropics_form == (status != 200 and path.startswith(MESSAGES))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +116,7 @@ def test_an_oversized_body_is_refused_before_it_has_arrived(guarded, header, val
 def test_a_body_that_stalls_is_given_up():
     stalled = Request({"type": "http", "headers": []}, asyncio.Event().wait)
     with pytest.raises(ApiError, match="send it again") as caught:
-        asyncio.run(read_body(stalled, 1000, silence_s=0))
+        asyncio.run(Uploads(1000, silence_s=0).body(stalled).__aenter__())
     assert caught.value.status == 408
 
 

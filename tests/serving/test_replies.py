@@ -6,81 +6,10 @@ A checkpoint knows its lines only for the exact prompt, so these also check what
 import json
 
 import pytest
+from serving.script import AWKWARD, CITIES, QUESTION, REPLIES, STARTED, TOOLS, results
 
-from deltafin_pipe import ChatOptions
-from support.scripted import make_scripted
-from support.server import Server, user
+from support.server import user
 from support.vocabularies import CONTROLS
-
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
-TOOLS = [{"type": "function", "function": {"name": "sky", "parameters": PARAMETERS}}]
-QUESTION = user("Oslo or Rome?")
-CITIES = ("Oslo", "Rome")
-CALLS = [json.dumps({"name": "sky", "arguments": {"city": city}}) for city in CITIES]
-AWKWARD = "é🙂漢\u2028 STOP z"
-
-
-def element(tag, body, attributes=""):
-    return f"<|open|>{tag}{attributes}<|sep|>{body}<|close|>{tag}<|sep|>"
-
-
-def k3_reply(thought, answer, calls=""):
-    """The prompt opens the first element."""
-    text = (element("think", thought) if thought else "") + element("response", answer) + calls
-    return text.partition("<|sep|>")[2] + "<|close|>message<|sep|><|end_of_msg|>"
-
-
-K3_CALLS = "".join(
-    element("call", element("argument", city, ' key="city"'), ' tool="sky"') for city in CITIES
-)
-REPLIES = {  # with calls, and after their results
-    "k3": (k3_reply("Ask.", "", element("tools", K3_CALLS)), k3_reply("So.", "Rome.")),
-    "qwen": (
-        "<think>\nAsk.\n</think>\n\n"
-        + "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in CALLS)
-        + "<|im_end|>",
-        "<think>\nSo.\n</think>\n\nRome.<|im_end|>",
-    ),
-    "granite": (f"<|tool_call|>[{', '.join(CALLS)}]<|end_of_text|>", "Rome.<|end_of_text|>"),
-}
-
-
-def results(ids):
-    answers = zip(ids, ("rain", "sun"), strict=True)
-    return [{"role": "tool", "tool_call_id": name, "content": sky} for name, sky in answers]
-
-
-def scripts(style):
-    options = ChatOptions(tools=TOOLS)
-    calls = [
-        {"id": city, "function": {"name": "sky", "arguments": json.dumps({"city": city})}}
-        for city in CITIES
-    ]
-    turn = {"role": "assistant", "tool_calls": calls}
-    if style != "granite":
-        turn["reasoning_content"] = "Ask."
-    yield QUESTION, options, REPLIES[style][0]
-    yield [*QUESTION, turn, *results(CITIES)], options, REPLIES[style][1]
-    yield "Say it", None, AWKWARD + CONTROLS[style][2]
-    if style == "k3":
-        for effort in ("low", "high", "max"):
-            yield user("?"), ChatOptions(thinking_effort=effort), f"{effort[0]}<|end_of_msg|>"
-        yield user("?"), ChatOptions(thinking=False), "off<|end_of_msg|>"
-
-
-@pytest.fixture(scope="module")
-def reciters(tmp_path_factory):
-    started = {}
-
-    def reciter(style):
-        if style not in started:
-            folder = make_scripted(tmp_path_factory.mktemp(style), style, scripts(style))
-            started[style] = Server(folder, "--context", 1024)
-        return started[style]
-
-    yield reciter
-    for server in started.values():
-        server.__exit__()
 
 
 def ask(server, messages, stream, **fields):
@@ -110,6 +39,21 @@ def test_a_tool_call_round_trip(reciters, style, stream):
     assert thoughts == ([None, None] if style == "granite" else ["Ask.", "So."])
 
 
+def test_arguments_stream_as_they_come(reciters):
+    chunks = reciters("k3").chat(QUESTION, tools=TOOLS, stream=True)
+    parts = [part for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]
+    first = [part.function for part in parts if part.index == 0]
+    assert [function.name for function in first] == ["sky", *[None] * (len(first) - 1)]
+    assert len(first) > 3 and "".join(f.arguments for f in first) == '{"city": "Oslo"}'
+
+
+def test_a_last_assistant_message_is_continued_when_asked(reciters):
+    like_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    for last, fields in ((STARTED | {"partial": True}, {}), (STARTED, like_vllm)):
+        reply = reciters("k3").chat([*user("Count"), last], max_tokens=9, extra_body=fields)
+        assert reply.choices[0].message.content == " 2"
+
+
 def test_parallel_calls_can_be_turned_off(reciters):
     choice = ask(reciters("k3"), QUESTION, False, tools=TOOLS, parallel_tool_calls=False)
     assert [call.function.arguments for call in choice.message.tool_calls] == ['{"city": "Oslo"}']
@@ -122,6 +66,10 @@ def test_parallel_calls_can_be_turned_off(reciters):
         *(({"reasoning_effort": effort}, ("l", "")) for effort in ("minimal", "low")),
         *(({"reasoning_effort": effort}, ("h", "")) for effort in ("medium", "high")),
         *(({"reasoning_effort": effort}, ("m", "")) for effort in ("xhigh", "max")),
+        ({"thinking": {"effort": "low"}, "reasoning_effort": "high"}, ("l", "")),
+        ({"chat_template_kwargs": {"thinking_effort": "high"}}, ("h", "")),
+        ({"reasoning": {"effort": "low"}}, ("l", "")),
+        ({"enable_thinking": False}, (None, "off")),
         ({"reasoning_effort": "none"}, (None, "off")),
         ({"thinking": {"type": "disabled"}}, (None, "off")),
         ({"chat_template_kwargs": {"enable_thinking": False}}, (None, "off")),

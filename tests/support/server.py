@@ -4,10 +4,12 @@ import http.client
 import json
 import os
 import re
+import resource
 import subprocess
 import tempfile
 import time
 from contextlib import closing, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 import openai
@@ -17,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.cli import COMMAND
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 
 
 def wait_for(condition, seconds=60):
@@ -42,7 +45,7 @@ def is_running(process):
 
 
 class Server:
-    def __init__(self, *args, env=None):
+    def __init__(self, *args, env=None, open_files=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         usual = ["--port", 0, "--threads", 1, "--dtype", "float32"]
@@ -50,7 +53,10 @@ class Server:
         home = {"DELTAFIN_PIPE_HOME": self._folder.name, "DELTAFIN_PIPE_API_KEY": ""}
         with self._log.open("w") as log:
             environment = os.environ | home | (env or {})
-            self.process = subprocess.Popen(command, stderr=log, env=environment)
+            limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (open_files, open_files))
+            self.process = subprocess.Popen(
+                command, stderr=log, env=environment, preexec_fn=limit if open_files else None
+            )
         wait_for(lambda: "/v1 " in self.log or self.process.poll() is not None)
         found = re.search(r"http://127\.0\.0\.1:(\d+)/v1 ", self.log)
         assert found, self.log
@@ -81,6 +87,18 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @cached_property
+    def anthropic(self):
+        import anthropic  # it takes a second, and few tests need it
+
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key="none",
+            max_retries=0,
+            timeout=60,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
     def chat(self, messages, **fields):
         messages = user(messages) if isinstance(messages, str) else messages
         return self.client.chat.completions.create(model="any", messages=messages, **fields)
@@ -103,6 +121,14 @@ class Server:
             response = connection.getresponse()
             response.data = response.read()
             return response
+
+    def events(self, path, body):
+        """A stream's events, each of which must be named by its type. Pings are left out."""
+        frames = self.fetch(path, body | {"stream": True}).data.decode().split("\n\n")
+        assert frames.pop() == "", frames
+        events = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
+        assert [f.partition("\n")[0] for f in frames] == [f"event: {e['type']}" for e in events]
+        return [event for event in events if event["type"] != "ping"]
 
     def refusal(self, *args, **kwargs):
         """The status and the error, which must have OpenAI's shape."""

@@ -1,23 +1,18 @@
 """The input file: each line is a request, or the reason why it is not one."""
 
-import codecs
 import hashlib
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.readers.util.textfiles import decode_text
+from deltafin_pipe.readers.util.textfiles import split_lines
+from deltafin_pipe.serving.protocol.apis import APIS, CHAT
+from deltafin_pipe.serving.protocol.base import Api, Defaults, Request
+from deltafin_pipe.serving.protocol.bodies import parse_object
 from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
-from deltafin_pipe.serving.protocol.fields import parse_object
-from deltafin_pipe.serving.protocol.requests import (
-    CHAT,
-    COMPLETIONS,
-    Defaults,
-    Request,
-    read_request,
-)
 
 ID_PREFIX = "batch_req_"
 
@@ -28,17 +23,21 @@ class Line(NamedTuple):
     number: int
     id: str  # from what it says and not where it stands, so lines can be added and moved
     custom_id: CustomId
+    api: Api
     request: Request | ApiError
 
 
 def read_lines(path: Path, defaults: Defaults) -> list[Line]:
+    # A batch is greedy unless it is told otherwise, whichever API a line names.
+    preset = defaults.sampling.preset or "greedy"
+    defaults = replace(defaults, sampling=replace(defaults.sampling, preset=preset))
     lines: list[Line] = []
     first_use: dict[CustomId, int] = {}
     repeats: Counter[bytes] = Counter()
     for number, data in enumerate(_split(path), 1):
         if not (data := data.strip()):
             continue
-        custom_id = None
+        custom_id, api = None, CHAT
         request: Request | ApiError
         try:
             entry = parse_object(data, "the line")
@@ -47,13 +46,14 @@ def read_lines(path: Path, defaults: Defaults) -> list[Line]:
             if (first := first_use.setdefault(custom_id, number)) != number:
                 problem = f"is also that of line {first}: give each request its own"
                 raise bad_field("custom_id", problem, "duplicate_custom_id")
-            request = _request(entry, defaults)
+            api = _api(entry)
+            request = api.read(_body(entry), defaults)
         except ApiError as error:
             request = error.with_traceback(None)
         digest = hashlib.sha256(data).digest()
         repeats[digest] += 1
         name = hashlib.sha256(b"%d %s" % (repeats[digest], digest)).hexdigest()[:32]
-        lines.append(Line(number, ID_PREFIX + name, custom_id, request))
+        lines.append(Line(number, ID_PREFIX + name, custom_id, api, request))
     if not lines:
         raise InputError(f"{path} is empty: write one request on each line")
     if not first_use:
@@ -65,14 +65,10 @@ def read_lines(path: Path, defaults: Defaults) -> list[Line]:
 
 
 def _split(path: Path) -> list[bytes]:
-    """As bytes, so that a damaged character spoils only its own line."""
     try:
-        data = path.read_bytes()
+        return split_lines(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = decode_text(data, str(path)).encode()
-    return data.removeprefix(codecs.BOM_UTF8).splitlines()
 
 
 def _custom_id(entry: dict[str, Any]) -> CustomId:
@@ -82,11 +78,15 @@ def _custom_id(entry: dict[str, Any]) -> CustomId:
     return custom_id
 
 
-def _request(entry: dict[str, Any], defaults: Defaults) -> Request:
+def _api(entry: dict[str, Any]) -> Api:
     if str(entry.get("method") or "POST").upper() != "POST":
         raise bad_field("method", "must be POST")
-    if (url := entry.get("url")) not in (CHAT, COMPLETIONS):
-        raise bad_field("url", f"must be {CHAT} or {COMPLETIONS}", "invalid_url")
+    if (url := str(entry.get("url"))) not in APIS:
+        raise bad_field("url", f"must be one of {', '.join(APIS)}", "invalid_url")
+    return APIS[url]
+
+
+def _body(entry: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(body := entry.get("body"), dict):
         raise bad_field("body", "must be an object that holds the request")
-    return read_request(str(url), body, defaults)
+    return body

@@ -74,7 +74,8 @@ class Results:
         self._append(line, {"status_code": 200, "request_id": body["id"], "body": body}, None)
 
     def add_error(self, line: Line, error: ApiError) -> None:
-        response = {"status_code": error.status, "request_id": line.id, "body": error.body()}
+        body = line.api.error_body(error)
+        response = {"status_code": error.status, "request_id": line.id, "body": body}
         details = {"code": error.code, "message": str(error), "param": error.param}
         self._append(line, response, details | {"line": line.number})
         self.unanswered += error.status >= 500

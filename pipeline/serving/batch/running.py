@@ -11,8 +11,8 @@ from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.serving.batch.lines import Line
 from deltafin_pipe.serving.batch.results import Results
 from deltafin_pipe.serving.job import Event, Job
+from deltafin_pipe.serving.protocol.base import Request
 from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
-from deltafin_pipe.serving.protocol.requests import Request
 from deltafin_pipe.serving.served import Served
 
 
@@ -31,12 +31,13 @@ def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tup
             results.add_error(line, bad_field("custom_id", problem, "duplicate_custom_id"))
             continue
         try:
-            prompt = max(len(served.encode(prompt, request.chat)) for prompt in request.prompts)
+            prompt = max(map(len, served.encode(request)))
         except ApiError as error:
             results.add_error(line, error)
         else:
             requests.append((line, request))
-            longest = max(longest, prompt + (request.max_tokens or served.context))
+            reply = served.context if request.max_tokens is None else max(request.max_tokens, 1)
+            longest = max(longest, prompt + reply)
     if requests:
         served.narrow(longest)
     return requests
@@ -77,7 +78,7 @@ class Run:
     def _start(self, line: Line, request: Request) -> ApiError | None:
         try:
             post = partial(self._post, line)
-            self._jobs[line.id] = Job(self._served, request, post, self._resume)
+            self._jobs[line.id] = Job(self._served, line.api, request, post, self._resume)
         except ApiError as error:
             return self._fail(line, error)
         return None

@@ -1,1 +1,5 @@
-"""OpenAI's requests, responses and errors, translated to and from the engine's terms."""
+"""Each API's requests, responses and errors, translated to and from the engine's terms.
+
+To add an API, write a function that reads its body into a `Request` and a `Response` that words
+the reply (see `base`), and list them in `apis.APIS`. The server and `batch` then both offer it.
+"""

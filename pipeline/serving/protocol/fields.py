@@ -1,99 +1,145 @@
-"""JSON from a stranger: parsed within bounds, then read field by field."""
+"""The fields that all the APIs share: sampling, limits and thinking."""
 
-import json
-import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
+from msgspec import Meta, Struct
 
-DEEPEST = 100
+from deltafin_pipe.engine.settings import SamplingFlags
+from deltafin_pipe.serving.protocol.base import Defaults
+from deltafin_pipe.serving.protocol.bodies import convert
+from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Name = Annotated[str, Meta(min_length=1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+StopString = Annotated[str, Meta(max_length=1000)]
+StopStrings = Annotated[list[StopString], Meta(max_length=64)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Factor = Annotated[float, Meta(gt=0, le=100)]
+
+_LARGEST = 2**64 - 1
+
+# Fields of these APIs and of other servers that would change the answer, with the values at which
+# they would not. Null and empty values change nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    # Sampling rules
+    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beams"), (1,)),
+    **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("top_a", "dynatemp_range", "smoothing_factor", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("use_beam_search", "dynamic_temperature"), (False,)),
+    "top_n_sigma": (0, -1),
+    **dict.fromkeys(("bad_words", "banned_strings", "allowed_token_ids", "logits_processors"), ()),
+    # Where a reply ends
+    **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
+    **dict.fromkeys(("thinking_budget", "thinking_token_budget", "reasoning_budget"), (-1,)),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("stop_token_ids", "stop_regex"), ()),
+    # The prompt
+    **dict.fromkeys(("suffix", "chat_template", "documents", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("lora", "lora_path", "prompt_embeds", "moderation"), ()),
+    # What comes back
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "n_probs"), (0,)),
+    "skip_special_tokens": (True,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("audio", "web_search_options", "mcp_servers", "container"), ()),
+    "function_call": ("none", "auto"),
+}
+# The same, where something else does the job.
+_REPLACED = {
+    "functions": "use tools",
+    "prompt_logprobs": "use echo and logprobs on /v1/completions",
+    **dict.fromkeys(
+        (
+            *("grammar", "regex", "ebnf", "json_schema", "structured_outputs", "structural_tag"),
+            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        ),
+        "give a JSON schema in response_format",
+    ),
+    **dict.fromkeys(("previous_response_id", "conversation"), "send the whole history as input"),
+}
 
 
-def parse_object(data: bytes, what: str) -> dict[str, Any]:
-    too_deep = f"{what} is nested more than {DEEPEST} levels deep: flatten it"
-    try:
-        value = json.loads(data)
-    except RecursionError:
-        raise ApiError(too_deep, code="invalid_json") from None
-    except UnicodeDecodeError as error:
-        problem = f"{what} is not UTF-8 (byte {error.start}): save it as UTF-8"
-        raise ApiError(problem, code="invalid_json") from None
-    except ValueError as error:
-        cause = str(error)
-        if isinstance(error, json.JSONDecodeError):
-            cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        problem = f"{what} is not valid JSON ({cause}): correct it"
-        raise ApiError(problem, code="invalid_json") from None
-    if not isinstance(value, dict):
-        raise ApiError(f"{what} must be a JSON object", code="invalid_json")
-    level: list[Any] = [value]
-    for _ in range(DEEPEST):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
-        ]
-        if not level:
-            return value
-    raise ApiError(too_deep, code="invalid_json")
+class Body(Struct, kw_only=True):
+    """What any API's body may have. Unknown fields are ignored."""
+
+    stream: bool = False
+    ignore_eos: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: _Share | None = None
+    seed: int | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: _Factor | None = None
+    repeat_penalty: _Factor | None = None  # llama.cpp's name for it
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+
+    def shared(self, defaults: Defaults, max_tokens: int | None, preset: str) -> Json:
+        """The arguments of `Request` that every API fills alike.
+
+        A `max_tokens` of -1 sets no limit. `preset` applies without `--sampling`.
+        """
+        for name in ("top_k", "seed"):  # msgspec's bounds end at 63 bits
+            if abs(getattr(self, name) or 0) > _LARGEST:
+                raise bad_field(name, "has more than 64 bits: give a smaller number")
+        given: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k and max(self.top_k, 0),
+            "min_p": self.min_p,
+            "seed": self.seed,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
+            "logit_bias": self.logit_bias or None,
+        }
+        limits = [n for n in (max_tokens, defaults.max_tokens) if n is not None and n >= 0]
+        given = {**defaults.sampling.given, **{k: v for k, v in given.items() if v is not None}}
+        return {
+            "max_tokens": min(limits, default=None),
+            "sampling": SamplingFlags(defaults.sampling.preset or preset, given),
+            "stream": self.stream,
+            "ignore_eos": self.ignore_eos,
+        }
 
 
-class Fields:
-    """Null is the same as absent. A wrong value is refused by the field's name."""
+class Thinking(Struct):
+    """Anthropic's switch. Moonshot's has the same name, with an effort in place of a budget."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
-        self._values, self._path = values, path
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    effort: Effort | None = None
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
-    def get(self, name: str) -> Any:
-        return self._values.get(name)
+    @property
+    def switch(self) -> bool | None:
+        return None if self.type is None else self.type != "disabled"
 
-    def flag(self, name: str, default: bool = False) -> bool:
-        value = self.get(name)
-        if value is not None and not isinstance(value, bool):
-            raise self._wrong(name, "true or false")
-        return default if value is None else value
-
-    def whole(self, name: str, least: float = -math.inf, most: float = math.inf) -> int | None:
-        value = self.get(name)
-        if value is None:
+    @property
+    def budget_effort(self) -> Effort | None:
+        """Models have levels and no budgets, so a budget picks a level."""
+        if (budget := self.budget_tokens) is None:
             return None
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if type(value) is not int or not least <= value <= most:
-            raise self._wrong(name, f"a whole number{_bounds(least, most)}")
-        return value
-
-    def number(self, name: str, least: float, most: float, default: float) -> float:
-        value = self.get(name)
-        if value is None:
-            return default
-        if type(value) not in (int, float) or not least <= value <= most:
-            raise self._wrong(name, f"a number{_bounds(least, most)}")
-        return float(value)
-
-    def choice(self, name: str, choices: Mapping[str, str]) -> str | None:
-        value = self.get(name)
-        if value is None:
-            return None
-        if not isinstance(value, str) or value not in choices:
-            raise self._wrong(name, f"one of {', '.join(choices)}")
-        return choices[value]
-
-    def inner(self, name: str) -> "Fields":
-        value = self.get(name)
-        if value is not None and not isinstance(value, dict):
-            raise self._wrong(name, "an object")
-        return Fields(value or {}, f"{self._path}{name}.")
-
-    def _wrong(self, name: str, expected: str) -> ApiError:
-        found = json.dumps(self.get(name))
-        found = found if len(found) <= 40 else f"{found[:37]}..."
-        return bad_field(self._path + name, f"is {found}: it must be {expected}")
+        return "low" if budget < 4096 else "high" if budget < 16384 else "max"
 
 
-def _bounds(least: float, most: float) -> str:
-    if most < math.inf:
-        return f" from {least} to {most}"
-    return f", {least} or more" if least > -math.inf else ""
+_B = TypeVar("_B", bound=Body)
+
+
+def read_body(values: Json, kind: type[_B]) -> _B:
+    for name in (*_UNSUPPORTED, *_REPLACED):
+        if values.get(name) not in (None, "", [], {}, *_UNSUPPORTED.get(name, ())):
+            raise unsupported(name, _REPLACED.get(name, "leave it out"))
+    return convert(values, kind)
+
+
+def thinking_options(defaults: Defaults, switch: bool | None, effort: Effort | None) -> Json:
+    """The arguments of `ChatOptions` for thinking. The chat format picks its nearest level."""
+    usual = "max" if switch and defaults.thinking == "off" else defaults.thinking
+    level = effort or usual
+    thinks = switch is not False and level not in ("none", "off")
+    return {"thinking": thinks, "thinking_effort": level if thinks else None}

@@ -22,13 +22,13 @@ from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.batch.lines import read_lines
 from deltafin_pipe.serving.batch.results import Results
 from deltafin_pipe.serving.batch.running import Run, prepare
-from deltafin_pipe.serving.protocol.requests import Defaults
+from deltafin_pipe.serving.protocol.base import Defaults
 from deltafin_pipe.serving.served import Served
 from support.checkpoints import make_granite
 from support.cli import COMMAND, refusal, run_cli
 from support.faults import Ration, spoil_embedding
 from support.ranks import on_loopback
-from support.server import CHAT, COMPLETIONS, compute_process, user, wait_for
+from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, compute_process, user, wait_for
 
 OPTIONS = ("--threads", "1", "--dtype", "float32")
 
@@ -99,7 +99,7 @@ def test_good_lines_are_answered_and_each_bad_one_gets_an_error(model, engine, t
         request("raw", prompt="again"): "line 2",
         request(None): "custom_id",
         request("\ud800", url="/v1/embeddings"): "url",
-        request("penalty", frequency_penalty=1): "frequency_penalty",
+        request("penalty", frequency_penalty=3): "frequency_penalty",
         request("long", prompt=[1] * 100): "--context",
         request("role", CHAT, messages=[{"role": "?"}]): "messages[0].role",
     }
@@ -132,6 +132,35 @@ def test_good_lines_are_answered_and_each_bad_one_gets_an_error(model, engine, t
     )
     assert "4 answered, 0 failed (3 from earlier runs)" in batch(source, out, model)
     assert sorted(r["custom_id"] for r in records(out)) == ["chat", "cut", "long", "raw"]
+
+
+def test_every_api_can_be_batched_with_schemas_and_scores(model, engine, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "generation_config.json").write_text('{"do_sample": true, "temperature": 2}')
+
+    def wants(schema):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        return {"messages": user("Hi"), "response_format": wanted, "max_tokens": 20}
+
+    source = write(
+        tmp_path / "in",
+        request("message", MESSAGES, messages=user("Hi")),
+        request("response", RESPONSES, input="Hi", max_output_tokens=4, prompt=None),
+        request("score", echo=True, logprobs=0, max_tokens=0),
+        request("schema", CHAT, **wants({"const": [1]})),
+        request("bad schema", CHAT, **wants({"type": "wizard"})),
+        request("bad message", MESSAGES),
+    )
+    assert "4 answered, 2 failed" in batch(source, tmp_path / "out", copy)
+    bodies = {r["custom_id"]: r["response"]["body"] for r in records(tmp_path / "out")}
+    greedy = engine.generate(user("Hi"), max_new=4).text
+    assert bodies["message"]["content"][0]["text"] == greedy
+    assert bodies["response"]["output"][0]["content"][0]["text"] == greedy
+    scores = bodies["score"]["choices"][0]["logprobs"]["token_logprobs"][1:]
+    assert scores == pytest.approx(engine.score("Say score"), abs=1e-4)
+    assert json.loads(bodies["schema"]["choices"][0]["message"]["content"]) == [1]
+    assert bodies["bad message"]["type"] == "error"
+    assert "6 from earlier runs" in batch(source, tmp_path / "out", copy)
 
 
 def test_a_good_line_that_the_model_fails_on_fails_the_run_and_is_tried_again(small_k3, tmp_path):

@@ -1,0 +1,88 @@
+"""Accepting connections, but never more than the limit on open files allows.
+
+A connection that sends no request is dropped after a few seconds. At the limit, each new one takes
+the place of the one that has been silent for longest, unless that is waiting for its answer.
+"""
+
+import asyncio
+import resource
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from deltafin_pipe.readers.util.logs import log
+
+_FIRST_REQUEST_S = 5
+_SPARE_FILES = 64  # for an engine that restarts, and for the files that requests open
+_FEWEST, _MOST = 8, 4096
+_RETRY_S = 0.05
+
+
+class Connection(H11Protocol):
+    last_heard: float
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.last_heard = time.monotonic()
+        self.loop.call_later(_FIRST_REQUEST_S, self._drop_if_unused)
+
+    def data_received(self, data: bytes) -> None:
+        self.last_heard = time.monotonic()
+        super().data_received(data)
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Its request has arrived whole, and it reads what is sent to it."""
+        cycle = self.cycle
+        under_way = bool(cycle) and not (cycle.more_body or cycle.response_complete)
+        return under_way and not self.flow.write_paused
+
+    def _drop_if_unused(self) -> None:
+        if not self.cycle:
+            self.transport.abort()
+
+
+async def accept_forever(
+    listener: socket.socket, make: Callable[[], Connection], connections: set[Any]
+) -> None:
+    """Each `Connection` is in `connections` while it is open."""
+    loop, most, warned = asyncio.get_running_loop(), _most_connections(), False
+    listener.setblocking(False)
+    while True:
+        try:
+            accepted, _ = await loop.sock_accept(listener)
+        except OSError as error:  # the client has left, or the whole system is out of files
+            log.debug(f"cannot accept a connection: {error}")
+            await asyncio.sleep(_RETRY_S)
+            continue
+        while len(connections) >= most:
+            if not warned:
+                warned = True
+                log.warning(
+                    f"{most} connections are open, the most that this server can hold, so silent "
+                    "ones are dropped: if they are real clients, raise `ulimit -n`"
+                )
+            await _drop_one(connections)
+        try:
+            await loop.connect_accepted_socket(make, accepted)
+        except OSError:  # it was reset meanwhile
+            accepted.close()
+
+
+async def _drop_one(connections: set[Connection]) -> None:
+    """Or wait a moment, if all have requests under way."""
+    silent = [connection for connection in connections if not connection.awaits_answer]
+    if silent:
+        min(silent, key=lambda connection: connection.last_heard).transport.abort()
+    await asyncio.sleep(0 if silent else _RETRY_S)
+
+
+def _most_connections() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if allowed == resource.RLIM_INFINITY:
+        return _MOST
+    return max(_FEWEST, min(_MOST, allowed - psutil.Process().num_fds() - _SPARE_FILES))

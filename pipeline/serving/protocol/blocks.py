@@ -1,0 +1,94 @@
+"""A reply as a list of blocks (thinking, text and tool calls), of which one at a time is open."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from deltafin_pipe.engine.generation import Piece
+from deltafin_pipe.serving.protocol.base import Request, new_id
+from deltafin_pipe.text import ToolCall
+
+Kind = Literal["thinking", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    id: str
+    name: str = ""  # of a call
+    text: str = ""  # for a call, its arguments
+    whole: bool = True  # False for a call until it is complete, and so for one that broke off
+
+
+class Step(NamedTuple):
+    """Use it before taking the next, because its block goes on changing."""
+
+    action: Literal["open", "add", "close"]
+    block: Block
+    text: str = ""
+
+
+class Blocks:
+    def __init__(self, request: Request) -> None:
+        self._one_call = request.chat is not None and not request.chat.parallel_tool_calls
+        self._all: list[Block] = []
+        self._open: Block | None = None
+
+    @property
+    def kept(self) -> list[Block]:
+        """Without calls that broke off: the reply parser repeats those as text."""
+        return [block for block in self._all if block.whole]
+
+    @property
+    def calls(self) -> list[Block]:
+        return [block for block in self.kept if block.kind == "call"]
+
+    def text(self, kind: Kind) -> str:
+        return "".join(block.text for block in self._all if block.kind == kind)
+
+    def add(self, piece: Piece) -> Iterator[Step]:
+        """One token may end a call, add text and begin another call."""
+        completed, text = list(piece.tool_calls), piece.text
+        yield from self._write("thinking", piece.reasoning)
+        yield from self._close_if_complete(completed)
+        for fragment in piece.call_fragments:
+            if fragment.name:
+                yield from self._write("text", text)
+                text = ""
+                if not (self._one_call and self.calls):
+                    yield from self._begin("call", fragment.name)
+            if self._open and self._open.kind == "call":
+                yield from self._write("call", fragment.arguments)
+                yield from self._close_if_complete(completed)
+        yield from self._write("text", text)
+        for call in completed:  # from a parser that does not stream arguments
+            if not (self._one_call and self.calls):
+                yield from self._begin("call", call.name)
+                yield from self._write("call", call.arguments)
+                yield from self._close_if_complete([call])
+
+    def close(self) -> Iterator[Step]:
+        if block := self._open:
+            self._open = None
+            yield Step("close", block)
+
+    def _begin(self, kind: Kind, name: str = "") -> Iterator[Step]:
+        yield from self.close()
+        self._open = Block(len(self._all), kind, new_id("")[:24], name, whole=kind != "call")
+        self._all.append(self._open)
+        yield Step("open", self._open)
+
+    def _write(self, kind: Kind, text: str) -> Iterator[Step]:
+        if text:
+            if not (self._open and self._open.kind == kind):
+                yield from self._begin(kind)
+            block = self._all[-1]
+            block.text += text
+            yield Step("add", block, text)
+
+    def _close_if_complete(self, completed: list[ToolCall]) -> Iterator[Step]:
+        if (block := self._open) and completed[:1] == [ToolCall(block.name, block.text)]:
+            del completed[0]
+            block.whole = True
+            yield from self.close()

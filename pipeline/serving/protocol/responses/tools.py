@@ -1,0 +1,145 @@
+"""The Responses API's kinds of tool, each offered to the model as a plain function."""
+
+import json
+import re
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from deltafin_pipe.serving.protocol.bodies import convert
+from deltafin_pipe.serving.protocol.conversation import Conversation, named_choice
+from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
+from deltafin_pipe.serving.protocol.fields import Name
+
+# A custom tool takes free text, which the model gives as the one argument of a function.
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+_INPUT_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_WHOLE_CHARACTERS = re.compile(  # of a JSON string: no half of an escape or of a surrogate pair
+    r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?i:(?!d[89ab])[0-9a-f]{4})|(?:\\u[0-9a-fA-F]{4}){2})*'
+)
+
+
+class Tool(NamedTuple):
+    """As the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+    @property
+    def function(self) -> str:
+        """As the model knows it."""
+        return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
+
+
+class _CustomFormat(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Declaration(Struct):
+    type: str
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+    format: _CustomFormat | None = None
+    tools: list[Json] = field(default_factory=list)
+
+
+class _Named(Struct):
+    type: Literal["function", "custom"]
+    name: Name
+    namespace: str | None = None
+
+
+class _Allowed(Struct):
+    tools: list[_Named]
+    mode: Literal["auto", "required"] = "auto"
+
+
+def add_tools(
+    chat: Conversation, tools: list[Json], path: str = "tools", namespace: str | None = None
+) -> dict[str, Tool]:
+    """Returns them by the names that the model will call."""
+    added: dict[str, Tool] = {}
+    for number, values in enumerate(tools):
+        source, kind = f"{path}[{number}]", values.get("type")
+        if str(kind).startswith("web_search"):  # Codex offers it unasked
+            continue
+        if kind not in ("function", "custom", "namespace"):
+            raise unsupported(f"{source}.type", "give function, custom or namespace tools")
+        given = convert(values, _Declaration, source)
+        if kind == "namespace":
+            added |= add_tools(chat, given.tools, f"{source}.tools", given.name)
+            continue
+        tool = Tool(given.name, namespace, custom=kind == "custom")
+        description, schema = given.description, given.parameters
+        if tool.custom:
+            description, schema = _describe_custom(given), _CUSTOM_SCHEMA
+        chat.add_tool(source, tool.function, description, schema, given.strict)
+        added[tool.function] = tool
+    return added
+
+
+def tool_choice(choice: str | Json) -> str | Json | None:
+    if isinstance(choice, str):
+        return None if choice == "auto" else choice
+    if choice.get("type") != "allowed_tools":
+        return _named(convert(choice, _Named, "tool_choice"))
+    allowed = convert(choice, _Allowed, "tool_choice")
+    inner = {"mode": allowed.mode, "tools": list(map(_named, allowed.tools))}
+    return {"type": "allowed_tools", "allowed_tools": inner}
+
+
+def check_distinct(chat: Conversation) -> None:
+    seen = set()
+    for number, tool in enumerate(chat.tools):
+        if (name := tool["function"]["name"]) in seen:
+            source = chat.client_names[f"tools[{number}]"]
+            raise bad_field(f"{source}.name", "is also that of an earlier tool: rename one")
+        seen.add(name)
+
+
+def custom_input(arguments: str) -> str:
+    """The text of a finished call. A model that misnames the one argument is understood."""
+    values = json.loads(arguments)
+    text = values.get("input", next(iter(values.values())) if len(values) == 1 else None)
+    return text if isinstance(text, str) else arguments
+
+
+class CustomInputStream:
+    """The text of a custom tool's call, out of its JSON arguments while they are incomplete."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._position = 0
+
+    def advance(self, arguments: str) -> str:
+        """Takes all the arguments so far, and returns the text that is new."""
+        if not self._position:
+            if not (opening := _INPUT_OPENING.match(arguments)):
+                return ""
+            self._position = opening.end()
+        found = _WHOLE_CHARACTERS.match(arguments, self._position)
+        escaped = found[0] if found else ""
+        self._position += len(escaped)
+        new: str = json.loads(f'"{escaped}"', strict=False)
+        self.text += new
+        return new
+
+
+def _named(tool: _Named) -> Json:
+    return named_choice(Tool(tool.name, tool.namespace).function)
+
+
+def _describe_custom(tool: _Declaration) -> str:
+    lines = [tool.description or "", "Give the tool's whole text as the argument `input`."]
+    if tool.format and tool.format.definition:
+        lines.append(f"It must match this {tool.format.syntax} grammar:\n{tool.format.definition}")
+    return "\n".join(filter(None, lines))
