@@ -18,15 +18,18 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 @click.option("--backend", type=click.Choice(["auto", "mlx", "native"]), default="auto")
 @click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto")
 @click.option("--trunk", type=click.Choice(["exact", "int8"]), default="exact")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--quick", is_flag=True, help="Leave out the trial runs of the backend.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for a bug report.")
 @log_options
 def command(model: str | None, drives: tuple[Drive, ...], as_json: bool, **options: Any) -> int:
     """Check the model, the drives and this machine.
 
-    It downloads and changes nothing, and exits with 1 if a check fails. Its options mean what they
-    do for run. To check the weights' checksums, use verify.
+    It also proves the backend on a tiny synthetic K3, and times one layer at K3's true widths,
+    which plan then uses. It takes up to a minute, downloads nothing, and exits with 1 if a check
+    fails. Its options mean what they do for run. To check the weights' checksums, use verify.
     """
     from deltafin_pipe.tools.doctor.examine import examine
+    from deltafin_pipe.tools.doctor.versions import describe_system
 
     findings = []
     for finding in examine(model, drives, **options):
@@ -38,7 +41,8 @@ def command(model: str | None, drives: tuple[Drive, ...], as_json: bool, **optio
                 click.echo(f"{'':<21}To fix: {finding.remedy}")
     failed = any(finding.status == "fail" for finding in findings)
     if as_json:
-        click.echo(json.dumps({"ok": not failed, "checks": [f._asdict() for f in findings]}))
+        checks = [finding._asdict() for finding in findings]
+        click.echo(json.dumps({"ok": not failed, "checks": checks, "system": describe_system()}))
     elif not any(finding.check == "model" for finding in findings):
         click.echo("No model was checked: name one, or a --drive that holds one.")
     return int(failed)

@@ -10,23 +10,22 @@ from deltafin_pipe.readers.ipc.child import Child, child_main
 from deltafin_pipe.readers.ipc.messages import Failed
 from deltafin_pipe.readers.ipc.ring import Ring, create_ring
 from deltafin_pipe.readers.util.errors import EngineError
-from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import PAGE
 
-_DEADLINE_S = 120  # a GPU's first kernels are compiled
+_DEADLINE_S = 120
 
 
 class Probed(NamedTuple):
     hardware: Hardware
-    device: str = ""  # as the backend names it
+    gpu: dict[str, str | int]  # as MLX describes it
     aliases: bool | None = None  # whether Metal reads the ring in place
 
 
-def probe(backend: str, dtype: str, exercise: bool = False) -> Probed:
-    """What a run would choose. With `exercise`, the backend also starts and computes."""
+def probe(backend: str, dtype: str, details: bool = False) -> Probed:
+    """What a run would choose, and with `details`, what its GPU is and can do."""
     child = Child("backend", __name__)
     try:
-        child.channel.send((backend, dtype, exercise))
+        child.channel.send((backend, dtype, details))
         if not select.select([child.channel], [], [], _DEADLINE_S)[0]:
             raise EngineError(f"the backend did not start in {_DEADLINE_S} s: check the GPU")
         answer: Probed | Failed = child.channel.receive()
@@ -44,32 +43,23 @@ def _serve(parent: Channel) -> None:
     from deltafin_pipe.compute.backends.choose import choose_hardware
     from deltafin_pipe.planning import probe
 
-    backend, dtype, exercise = parent.receive()
+    backend, dtype, details = parent.receive()
     hardware = choose_hardware(backend, dtype)
-    parent.send(probe._exercise(hardware) if exercise else probe.Probed(hardware))
+    details = details and hardware.device != "cpu"
+    parent.send(probe._describe_gpu(hardware) if details else probe.Probed(hardware, {}))
 
 
-def _exercise(hardware: Hardware) -> Probed:
-    import numpy as np
+def _describe_gpu(hardware: Hardware) -> Probed:
+    import mlx.core as mx
 
-    from deltafin_pipe.compute.backends.choose import make_backend
+    from deltafin_pipe.compute.backends.mlx.handover import AliasedSlots
 
-    log.settings = log.settings._replace(level="error")  # its warnings are our findings
+    if hardware.device != "metal":
+        return Probed(hardware, mx.device_info())
     spec = create_ring(1, PAGE)
     ring = Ring(spec)
     os.close(spec.fd)
-    ops, values = make_backend(hardware, ring, 1), np.linspace(-2, 2, 64, dtype=np.float32)[None]
-    (found,) = ops.to_host(ops.sigmoid_gate(ops.activations(values), ops.activations(values)))
-    if not np.allclose(found, values / (1 + np.exp(-values)), atol=0.05):
-        raise EngineError(
-            f"the {hardware.backend} backend computes wrong values on {ops.device}: reinstall "
-            "deltafin-pipe, or choose another --backend"
-        )
-    if hardware.device != "metal":
-        return Probed(hardware, ops.device)
-    from deltafin_pipe.compute.backends.mlx.handover import AliasedSlots
-
-    return Probed(hardware, ops.device, AliasedSlots(ring).works())
+    return Probed(hardware, mx.device_info(), AliasedSlots(ring).works())
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ from contextlib import suppress
 
 import psutil
 
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning import layer_time
 from deltafin_pipe.planning.tuning_file import with_tuning
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.tools.doctor import mac, storage, system
-from deltafin_pipe.tools.doctor.findings import Finding
+from deltafin_pipe.tools.doctor import layer, mac, proof, storage, system, trial
+from deltafin_pipe.tools.doctor.findings import Finding, failure
 
 _USUAL_RING = 1 << 30
 
@@ -23,6 +25,7 @@ def examine(
     dtype: str = "auto",
     trunk: str = "exact",
     memory: int | None = None,
+    quick: bool = False,
 ) -> Iterator[Finding]:
     model, findings = storage.check_model(name, [d for d in drives if d.path.is_dir()])
     yield from findings
@@ -56,3 +59,23 @@ def examine(
     if model and platform.system() == "Darwin":
         for drive, files in zip(model.drives, model.placement.files, strict=True):
             yield mac.check_spotlight(drive.path, files)
+    if hardware and not quick:
+        yield from _try_backend(hardware)
+
+
+def _try_backend(hardware: Hardware) -> Iterator[Finding]:
+    # The findings are gathered first, since the caller must not run within the scratch folder.
+    with trial.scratch_folder() as folder:
+        findings = list(proof.prove(hardware, folder))
+    yield from findings
+    too_slow = hardware.backend == "mlx" and hardware.device == "cpu"
+    if too_slow or any(finding.status == "fail" for finding in findings):
+        return
+    with trial.scratch_folder() as folder:
+        times, finding = layer.check_layer(hardware, folder)
+    yield finding
+    try:
+        for packed, measured in times.items():
+            layer_time.save(hardware, packed, measured)
+    except OSError as error:
+        yield failure(layer.CHECK, error)._replace(status="warn")

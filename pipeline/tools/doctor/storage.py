@@ -24,11 +24,8 @@ def check_model(name: str | None, drives: Sequence[Drive]) -> tuple[Model | None
             return None, []
         codec = load_codec(model.folder, model.config)
         absent = gather([drive.path for drive in model.drives]).absent
-    except DeltafinError as error:
+    except (DeltafinError, OSError) as error:
         return None, [failure("model", error)]
-    except OSError as error:
-        detail = f"cannot read {error.filename} ({error.strerror})"
-        return None, [Finding("model", "fail", detail, "check its drive and permissions")]
     whole = "complete" if model.experts is None else "complete, as one rank's share"
     findings = [Finding("model", "ok", f"{model.name} is {whole} ({model.family.name})")]
     findings = _check_text(codec) or findings

@@ -38,14 +38,17 @@ def check_wheels() -> Finding:
 
 def check_backend(backend: str, dtype: str) -> tuple[Probed | None, Finding]:
     try:
-        found = probe(backend, dtype, exercise=True)
+        found = probe(backend, dtype, details=True)
     except DeltafinError as error:
         return None, failure("backend", error)
     hardware = found.hardware
-    detail = f"{hardware.backend} on {found.device}, in {hardware.dtype}"
+    gpu = f" ({found.gpu['device_name']})" if "device_name" in found.gpu else ""
+    detail = f"{hardware.backend} on {hardware.device}{gpu}, in {hardware.dtype}"
+    figures = {**hardware._asdict(), "gpu": found.gpu}
     if hardware.backend == "mlx" and hardware.device == "cpu":
-        return found, Finding("backend", "warn", f"{detail}, is slow", "use the native backend")
-    return found, Finding("backend", "ok", detail)
+        remedy = "use the native backend"
+        return found, Finding("backend", "warn", f"{detail}, is slow", remedy, figures)
+    return found, Finding("backend", "ok", detail, None, figures)
 
 
 def check_kernels(hardware: Hardware | None) -> Finding:

@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 def problems(*args, **options):
     """By check, as one text each."""
-    done = run_cli("doctor", *args, "--json", **options)
+    done = run_cli("doctor", *args, "--quick", "--json", **options)
     assert "Traceback" not in done.stderr
     found = json.loads(done.stdout)
     bad = [check for check in found["checks"] if check["status"] != "ok"]
@@ -47,7 +47,7 @@ def test_a_sound_model_passes_and_the_main_process_never_imports_mlx(model, tmp_
         if sys.orig_argv[1:3] == ["-m", "deltafin_pipe"]:
             sys.modules["mlx"] = None
     """
-    done = run_cli("doctor", model, "--backend", "mlx", env=with_startup(tmp_path, code))
+    done = run_cli("doctor", model, "--quick", "--backend", "mlx", env=with_startup(tmp_path, code))
     assert (done.returncode, done.stderr) == (0, "")
     for check in ("model", "drive", "direct I/O", "open files", "memory", "shared memory"):
         assert f"ok    {check}" in done.stdout
