@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -99,7 +100,8 @@ def _run(experiment: Experiment, rig: Rig, logs: Path) -> str | None:
     click.echo(f"\n{experiment.name}")
     log = Log(partial, rig.aliases)
     settings = rig.config[experiment.name]
-    log.write("settings", **settings, models=rig.config["models"], in_memory=rig.in_memory)
+    shared = {"models": rig.config["models"], "in_memory": rig.in_memory, "commit": _commit()}
+    log.write("settings", **settings, **shared)
     try:
         experiment.run(rig, settings, log)
     except (DeltafinError, OSError) as error:
@@ -110,6 +112,14 @@ def _run(experiment: Experiment, rig: Rig, logs: Path) -> str | None:
         return "; ".join(problems)
     partial.replace(logs / f"{experiment.name}.jsonl")
     return None
+
+
+def _commit() -> str:
+    asked = ["git", "-C", str(HERE), "rev-parse", "--short", "HEAD"]
+    try:
+        return subprocess.check_output(asked, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
 
 
 if __name__ == "__main__":

@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 import click
 
-from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.planning.tables import table
+from deltafin_pipe.tools.bench import conditions, tables
+from deltafin_pipe.tools.bench.charts import draw
 from deltafin_pipe.tools.bench.log import read_log
 from deltafin_pipe.tools.bench.results import Results
-from suite import published
-from suite.charts import draw
 from suite.parts import Experiment, Logged, Page, Section
 
 _TITLES: dict[Page, str] = {"PREFILL": "Prefill", "DECODE": "Decode", "SCALING": "Scaling"}
 _PREFACE = (
     "Written by `k3-public-bench/run.py` from its logs; do not edit it. Terms and floors are "
     "[defined there](../k3-public-bench/README.md). A figure is the median of its runs, with the "
-    "lowest and the highest. None of them is of real Kimi K3 weights."
+    "lowest and the highest. A ratio is taken within each of five rounds or more, and is *level* "
+    "with an aim that lies within its spread. None of these figures is of real Kimi K3 weights; "
+    "[PEERS.md](PEERS.md) has others' that are."
 )
 
 
@@ -32,7 +34,7 @@ class _Entry(NamedTuple):
 
     @property
     def basis(self) -> str:
-        return "; ".join(self.section.basis or tables.conditions(self.results))
+        return "; ".join(self.section.basis or conditions.basis(self.results))
 
 
 def write_pages(
@@ -47,9 +49,9 @@ def write_pages(
         _Entry(section, paths[e.name], results)
         for e in experiments
         if (results := found.get(e.name))
-        for section in e.report(Logged(results, results.of_type("settings")[0], found))
+        for section in e.report(Logged(results, results.of_type("settings")[0]))
     ]
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "charts").mkdir(parents=True, exist_ok=True)
     for page in _TITLES:
         absent = [e for e in experiments if e.page == page and e.by_default and e.name not in found]
         text = _page(page, [entry for entry in entries if entry.section.page == page], absent)
@@ -59,7 +61,7 @@ def write_pages(
             draw(entry.section.chart, entry.basis, folder / _chart_name(entry))
         for target in entry.section.targets if entry.experiment == announce else ():
             verdict = target.verdict.strip("*")
-            click.echo(f"  {verdict}: {target.what}: {target.show(target.found)} ({target.wanted})")
+            click.echo(f"  {verdict}: {target.what}: {tables.times(target.found)}, {target.wanted}")
 
 
 def _log_of(name: str, logs: Path) -> Path | None:
@@ -77,12 +79,13 @@ def _page(page: Page, entries: Sequence[_Entry], absent: Sequence[Experiment]) -
     if len(machines) == 1:
         parts.append(f"Measured on {machines[0]}.")
     rows = [
-        [t.what, t.wanted, t.show(t.found), t.verdict, _short_basis(entry)]
+        [t.what, t.wanted, tables.times(t.found), t.verdict, _short_basis(entry)]
         for entry in entries
         for t in entry.section.targets
+        if t.found
     ]
     if rows:
-        parts += ["## Targets", tables.table(["", "Target", "Measured", "", "Basis"], rows)]
+        parts += ["## Aims", table(["", "Aim", "Measured", "", "Basis"], rows)]
     for entry in entries:
         parts += [f"## {entry.section.title}", f"*{entry.basis[:1].upper()}{entry.basis[1:]}.*"]
         parts += entry.section.paragraphs
@@ -92,7 +95,7 @@ def _page(page: Page, entries: Sequence[_Entry], absent: Sequence[Experiment]) -
         parts.append(_source(entry, len(machines) > 1))
     if absent:
         parts += ["## Not run", "\n".join(f"- `{e.name}`: {e.summary}" for e in absent)]
-    return "\n\n".join([*parts, *published.SECTIONS.get(page, ())]) + "\n"
+    return "\n\n".join(parts) + "\n"
 
 
 def _short_basis(entry: _Entry) -> str:
@@ -100,19 +103,15 @@ def _short_basis(entry: _Entry) -> str:
 
 
 def _machine(entry: _Entry) -> str:
-    found = entry.results.of_type("machine")[0]
-    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-    return (
-        f"{found['cpu']}, {found['cores']} cores, {tables.size(found['memory_bytes'])} of memory, "
-        f"{found['system']} ({versions})"
-    )
+    return conditions.machine(entry.results)
 
 
 def _source(entry: _Entry, with_machine: bool) -> str:
     checks = [run["logits"] for run in entry.results.of_type("run") if run["logits"]]
-    date = entry.results.of_type("machine")[0]["date"][:10]
+    commit = entry.results.of_type("settings")[0]["commit"]
     said = [
-        f"`run.py {entry.experiment}`, {date}: [log](../k3-public-bench/logs/{entry.log.name})."
+        f"`run.py {entry.experiment}` at commit `{commit}`: "
+        f"[log](../k3-public-bench/logs/{entry.log.name})."
     ]
     if with_machine:
         said.append(f"Measured on {_machine(entry)}.")
@@ -120,6 +119,4 @@ def _source(entry: _Entry, with_machine: bool) -> str:
         said.append("**This experiment did not finish.**")
     if compared := len(checks) - checks.count("reference"):
         said.append(f"Logits matched the reference run's in {checks.count('same')} of {compared}.")
-    elif checks:
-        said.append("Each request ran once, so its logits were compared with nothing.")
     return " ".join(said)

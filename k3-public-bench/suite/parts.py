@@ -1,11 +1,11 @@
 """What an experiment is, and the parts of the sections that it writes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench.charts import Chart
 from deltafin_pipe.tools.bench.log import Log
-from deltafin_pipe.tools.bench.results import Results, Spread
+from deltafin_pipe.tools.bench.results import Results, Spread, side_of
 from suite.config import Table
 from suite.rig import Rig
 
@@ -14,34 +14,23 @@ OURS, LLAMA = "deltafin-pipe", "llama.cpp"
 
 
 class Target(NamedTuple):
+    """An aim for a ratio from `paired`. It is met only if every pair meets it."""
+
     what: str
-    found: float | None
-    least: float | None = None
-    most: float | None = None
-    show: Callable[[float | None], str] = tables.times
+    found: Spread | None
+    aim: float
+    at_most: bool = False
 
     @property
     def wanted(self) -> str:
-        bounds = (("≥", self.least), ("≤", self.most))
-        return ", ".join(
-            f"{sign} {self.show(bound)}" for sign, bound in bounds if bound is not None
-        )
+        return f"{'≤' if self.at_most else '≥'} {self.aim:.2f}×"
 
     @property
     def verdict(self) -> str:
         if self.found is None:
-            return "not measured"
-        low = self.least is not None and self.found < self.least
-        high = self.most is not None and self.found > self.most
-        return "**missed**" if low or high else "met"
-
-
-class Chart(NamedTuple):
-    """Bars: for each series, a value for each label."""
-
-    unit: str
-    labels: Sequence[str]
-    series: Mapping[str, Sequence[Spread | float | None]]
+            return "too few rounds"
+        side = side_of(self.found, self.aim) * (-1 if self.at_most else 1)
+        return ("level", "met", "**missed**")[side]
 
 
 class Section(NamedTuple):
@@ -54,11 +43,10 @@ class Section(NamedTuple):
 
 
 class Logged(NamedTuple):
-    """An experiment's log, the settings that it was made with, and the other experiments' logs."""
+    """An experiment's log, and the settings that it was made with."""
 
     results: Results
     settings: Table
-    others: Mapping[str, Results]
 
     @property
     def folders(self) -> str:
@@ -77,7 +65,3 @@ class Experiment(NamedTuple):
 
 def granite(rig: Rig) -> object:
     return rig.granite
-
-
-def arms_chart(results: Results, names: Sequence[str], key: str, unit: str) -> Chart:
-    return Chart(unit, names, {"": [results[name].spread(key) for name in names]})

@@ -1,6 +1,5 @@
 """What experiments are given: the models, prepared once, and the jobs that they share."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -77,10 +76,18 @@ class Rig:
         return self._gguf(self.wide(), self.wide().name)
 
     def k3(self) -> Path:
+        """Every expert is a link to one file, and is read and computed as if it were its own."""
         preset, layers, experts = (self.config["models"][f"k3_{key}"] for key in _K3_KEYS)
         config = k3_config(preset, num_hidden_layers=layers, num_experts=experts)
-        name = f"{preset}-{layers}-layers-{experts}-experts"
-        return self._once(name, 0, lambda to: write_checkpoint(to, config, linked=True))
+
+        def write(folder: Path) -> None:
+            write_checkpoint(folder, config, linked=True)
+            first, *others = sorted((folder / deltafin.EXPERTS).iterdir())
+            for file in others:
+                file.unlink()
+                file.hardlink_to(first)
+
+        return self._once(f"{preset}-{layers}-layers-{experts}-like-experts", 0, write)
 
     @property
     def _stem(self) -> str:
@@ -115,35 +122,9 @@ class Rig:
             yield Path(folder)
 
     @contextmanager
-    def mirrors(self, count: int) -> Iterator[list[Path]]:
-        """Folders that each hold all of Granite, as links to one copy."""
+    def granite_in_memory(self) -> Iterator[Path]:
         with self.scratch(weight_bytes(self.granite.folder)) as root:
-            folders = [root / f"drive{number + 1}" for number in range(count)]
-            shutil.copytree(self.granite.folder, folders[0])
-            for folder in folders[1:]:
-                shutil.copytree(folders[0], folder, copy_function=os.link)
-            yield folders
-
-    @contextmanager
-    def k3_in_memory(self) -> Iterator[Path]:
-        """The trunk stays on disk. Every expert keeps its name and size, and is read as its own."""
-        source, count = self.k3(), self.config["models"]["k3_expert_files"]
-        if not count:
-            yield source
-            return
-        files = sorted((source / deltafin.EXPERTS).iterdir())
-        with self.scratch(count * files[0].stat().st_size) as root:
-            for part in source.iterdir():
-                if part.name != deltafin.EXPERTS:
-                    (root / part.name).symlink_to(part)
-            experts = root / deltafin.EXPERTS
-            experts.mkdir()
-            for number, file in enumerate(files):
-                if number < count:
-                    shutil.copyfile(file, experts / file.name)
-                else:
-                    os.link(experts / files[number % count].name, experts / file.name)
-            yield root
+            yield Path(shutil.copytree(self.granite.folder, root / "drive1"))
 
     # Jobs
 
@@ -160,10 +141,10 @@ class Rig:
         gguf = str(fields.pop("gguf", None) or self.gguf())
         return LlamaJob(gguf=gguf, prompt=prompt, new=new, threads=self.threads, **fields)
 
-    def readers(self, job: EngineJob, name: str = READERS, repeats: int | None = None) -> Arm:
-        verify = job.options.get("verify_reads", False)
+    def readers(self, job: EngineJob, name: str = READERS) -> Arm:
+        verify = job.options.get("verify_reads", True)
         alone = ReadersJob(model=job.model, drives=job.drives, verify=verify)
-        return Arm(name, alone, repeats=repeats)
+        return Arm(name, alone)
 
     def run(self, arms: Sequence[Arm], settings: Table, log: Log) -> None:
         run_arms(arms, settings["repeats"], log, announce)

@@ -1,8 +1,7 @@
 """`deltafin-pipe bench`."""
 
-import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,29 +10,25 @@ from typing import Any
 import click
 
 from deltafin_pipe.checkpoint.model import Model, open_model, read_config
-from deltafin_pipe.cli.options import SIZE, Parsed, drive_option, group, log_options
+from deltafin_pipe.cli.options import SIZE, drive_option, group, log_options, pack_option
 from deltafin_pipe.cli.progress import progress_bar
+from deltafin_pipe.cli.tune import counts, list_of
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.kernels import choose_isa
 from deltafin_pipe.planning import limits
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import EngineError, InputError
 from deltafin_pipe.readers.util.units import format_size, parse_size
-from deltafin_pipe.tools.bench import ladder, peers, tables
+from deltafin_pipe.tools.bench import ladder, peers
 from deltafin_pipe.tools.bench.arms import run_arms
 from deltafin_pipe.tools.bench.jobs import KernelsJob
-from deltafin_pipe.tools.bench.log import Log
+from deltafin_pipe.tools.bench.log import Log, describe_drive, read_log
+from deltafin_pipe.tools.bench.outputs import Outputs
 from deltafin_pipe.tools.bench.prompts import RUNS_OF_RECORD, Prompts
 from deltafin_pipe.tools.bench.replay import replay as replay_trace
-from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.bench.results import FEWEST_PAIRS, Results
 from deltafin_pipe.tools.bench.sweep import Request, Sweep, kernels_arm, peer_arms, sweep_arms
 from deltafin_pipe.tools.synth.presets import k3_config
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 0 < len(text.lstrip("0")) < 10):
-        raise InputError(f"{text!r} is not a count: write whole numbers above 0, like 64,512")
-    return int(text)
 
 
 def _switch(text: str) -> bool:
@@ -42,25 +37,26 @@ def _switch(text: str) -> bool:
     return text == "on"
 
 
-def _several(name: str, parse: Callable[[str], object], auto: bool = False) -> Parsed:
-    def parse_all(text: str) -> list[object]:
-        words = (word.strip() for word in text.split(","))
-        return list(dict.fromkeys(None if auto and w == "auto" else parse(w) for w in words))
-
-    return Parsed(f"{name},...", parse_all)
-
-
-_COUNTS, _COUNTS_OR_AUTO = _several("n", _count), _several("n", _count, auto=True)
+_COUNTS, _COUNTS_OR_AUTO = counts(10**9), counts(10**9, auto=True)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
-_output_options = group(
-    click.option(
-        "--out", type=click.Path(path_type=Path), help="Keep the raw log in this new file."
-    ),
-    click.option("--json", "as_json", is_flag=True, help="Print the raw log instead of tables."),
+_NEW_FILE = click.Path(path_type=Path)
+_show_options = group(
+    click.option("--csv", type=_NEW_FILE, help="Write each arm's figures to this new file."),
+    click.option("--chart", type=_NEW_FILE, help="Draw a chart in this new .svg or .png file."),
     log_options,
 )
-_repeats = click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
+_output_options = group(
+    click.option("--out", type=_NEW_FILE, help="Keep the raw log in this new file."),
+    click.option("--json", "as_json", is_flag=True, help="Print the raw log instead of tables."),
+    _show_options,
+)
+_repeats = click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=FEWEST_PAIRS,
+    help=f"Rounds. A ratio needs {FEWEST_PAIRS}, which is the default.",
+)
 _threads = click.option("--threads", type=click.IntRange(1, 256), help="[default: one a core]")
 _model_options = group(
     click.argument("model", required=False),
@@ -70,7 +66,14 @@ _model_options = group(
     click.option("--backend", type=click.Choice(["auto", "mlx", "native"]), default="auto"),
     click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto"),
     click.option("--trunk", type=click.Choice(["exact", "int8"]), default="exact"),
-    click.option("--verify-reads", is_flag=True, help="As for run."),
+    pack_option,
+    click.option(
+        "--draft",
+        type=click.Choice(["off", "auto", "lookup"]),
+        default="off",
+        help="As for run, but off by default.",
+    ),
+    click.option("--verify-reads/--no-verify-reads", default=True, help="As for run."),
     _threads,
     _repeats,
 )
@@ -78,9 +81,9 @@ _sweep_options = group(
     click.option("--prefill-rows", type=_COUNTS_OR_AUTO, default="auto", help="Like auto,64."),
     click.option("--readers", type=_COUNTS_OR_AUTO, default="auto", help="For every drive."),
     click.option(
-        "--cache", type=_several("size", parse_size, auto=True), default="auto", help="Like 0,8GB."
+        "--cache", type=list_of("size", parse_size, auto=True), default="auto", help="Like 0,8GB."
     ),
-    click.option("--predict", type=_several("on|off", _switch), default="on", help="Like on,off."),
+    click.option("--predict", type=list_of("on|off", _switch), default="on", help="Like on,off."),
     click.option(
         "--peer",
         "peer_names",
@@ -117,7 +120,7 @@ def prefill(
     opened = open_model(model, drives)
     prompts = Prompts(opened, prompt_file)
     requests = [Request(f"{n} tokens", prompts.of_length(n), 1) for n in prompt_tokens]
-    _sweep(opened, requests, tables.prefill_table, **options)
+    _sweep(opened, requests, **options)
 
 
 @command.command()
@@ -150,7 +153,7 @@ def decode(
         else:
             text = texts.get(new, RUNS_OF_RECORD[-1][0])
             requests.append(Request(f"{new} new", prompts.encode(text), new))
-    _sweep(opened, requests, tables.decode_table, **options)
+    _sweep(opened, requests, **options)
 
 
 @command.command("drives")
@@ -169,8 +172,6 @@ def drives_command(
     whole_experts: bool,
     in_place: bool,
     repeats: int,
-    out: Path | None,
-    as_json: bool,
     **options: Any,
 ) -> None:
     """The ladder: speed from one drive, from two, and so on, with no cache.
@@ -181,21 +182,19 @@ def drives_command(
         raise click.UsageError("name the drives with --drive, the fastest first")
     if in_place and whole_experts:
         raise click.UsageError("--whole-experts needs new stores: leave out --in-place")
+    outputs = _take_outputs(options)
     opened = open_model(model, drives if in_place else ())
     request = Request("", Prompts(opened, prompt_file).of_length(prompt_tokens), new_tokens)
 
-    def show(results: Results) -> str:
-        return "\n\n".join(tables.ladder_table(results, phase) for phase in ("decode", "prefill"))
-
-    with _logged(out, as_json, show, opened) as log, ExitStack() as stack:
+    with _logged(outputs, drives) as log, ExitStack() as stack:
         if in_place:
             rungs = ladder.rungs_in_place(opened, drives)
         else:
             whole = range(2, len(drives) + 1) if whole_experts else ()
             stage = partial(progress_bar, in_bytes=True)
             rungs = stack.enter_context(ladder.placed_rungs(opened, drives, whole, stage))
-        with progress_bar("Measuring") as report:
-            ladder.run_ladder(opened, rungs, request, options, repeats, log, report)
+        with progress_bar("Measuring") as progress:
+            ladder.run_ladder(opened, rungs, request, options, repeats, log, progress)
 
 
 @command.command()
@@ -211,8 +210,7 @@ def kernels(
     weights: int,
     threads: int | None,
     repeats: int,
-    out: Path | None,
-    as_json: bool,
+    **options: Any,
 ) -> None:
     """The native kernels, beside memory bandwidth, NumPy and MLX.
 
@@ -225,44 +223,44 @@ def kernels(
     threads = threads or limits.usable_cores()
     job = KernelsJob(shape=(form.rows, form.cols), weight_bytes=weights, rows=rows, threads=threads)
 
-    def show(results: Results) -> str:
-        title = f"{form.rows:,} x {form.cols:,} on {threads} threads of {choose_isa()}"
-        arm = results["kernels"]
-        return "\n\n".join([title, tables.vector_table(arm), tables.product_table(arm)])
-
-    with _logged(out, as_json, show) as log, progress_bar("Measuring") as report:
-        run_arms([kernels_arm(job)], repeats, log, report)
+    with _logged(_take_outputs(options)) as log, progress_bar("Measuring") as progress:
+        run_arms([kernels_arm(job)], repeats, log, progress)
 
 
 @command.command()
 @click.argument("traces", nargs=-1, required=True, type=_FILE)
 @click.option("--slots", type=_COUNTS, help="For each layer.  [default: 1/2 to 8 tokens' worth]")
 @_output_options
-def replay(
-    traces: tuple[Path, ...], slots: list[int] | None, out: Path | None, as_json: bool
-) -> None:
+def replay(traces: tuple[Path, ...], slots: list[int] | None, **options: Any) -> None:
     """Cache hits on routing traces, beside LRU and the optimum.
 
     A trace has one token a line, with each layer's experts: {"layers": [[3, 17], [5, 9]]}
     """
-
-    def show(results: Results) -> str:
-        return "\n\n".join(
-            f"{r['trace']}: {r['tokens']:,} tokens, {r['layers']} layers, {r['top_k']} experts "
-            f"each\n\n{tables.replay_table(r)}"
-            for r in results.of_type("replay")
-        )
-
     replayed = [replay_trace(trace, slots) for trace in traces]
-    with _logged(out, as_json, show) as log:
+    with _logged(_take_outputs(options)) as log:
         for record in replayed:
             log.write("replay", **record)
+
+
+@command.command()
+@click.argument("log", type=_FILE)
+@_show_options
+def report(log: Path, csv: Path | None, chart: Path | None) -> None:
+    """Show a log that --out kept, and write its CSV or chart."""
+    outputs = Outputs(csv=csv, chart=chart)
+    try:
+        results = Results(read_log(log))
+        click.echo(outputs.text(results))
+        outputs.write(results)
+    except (LookupError, TypeError, AttributeError):
+        raise InputError(f"{log} is damaged: run the benchmark again") from None
+    for problem in results.problems():
+        click.echo(f"Failed: {problem}")
 
 
 def _sweep(
     model: Model,
     requests: Sequence[Request],
-    show: Callable[[Results], str],
     *,
     prefill_rows: list[int | None],
     readers: list[int | None],
@@ -271,10 +269,9 @@ def _sweep(
     peer_names: tuple[str, ...],
     gguf: Path | None,
     repeats: int,
-    out: Path | None,
-    as_json: bool,
     **options: Any,
 ) -> None:
+    outputs = _take_outputs(options)
     arms = sweep_arms(model, requests, Sweep(prefill_rows, readers, cache, predict), options)
     with ExitStack() as stack:
         folder = model.folder if "mlx-lm" in peer_names else None
@@ -288,23 +285,25 @@ def _sweep(
             gguf = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
             write_gguf(model.folder, gguf)
         arms += peer_arms(requests, options["threads"], gguf, folder)
-        with _logged(out, as_json, show, model) as log, progress_bar("Measuring") as report:
-            run_arms(arms, repeats, log, report)
+        with _logged(outputs, model.drives) as log, progress_bar("Measuring") as progress:
+            run_arms(arms, repeats, log, progress)
+
+
+def _take_outputs(options: dict[str, Any]) -> Outputs:
+    """What is left of `options` is the engine's."""
+    return Outputs(**{name: options.pop(name) for name in ("out", "as_json", "csv", "chart")})
 
 
 @contextmanager
-def _logged(
-    out: Path | None, as_json: bool, show: Callable[[Results], str], model: Model | None = None
-) -> Iterator[Log]:
+def _logged(outputs: Outputs, drives: Sequence[Drive] = ()) -> Iterator[Log]:
     """Shows what was measured, and then fails if any run did."""
-    log = Log(out)
+    log = Log(outputs.out)
+    for drive in drives:
+        if drive.path.is_dir():
+            log.write("drive", **describe_drive(drive.path), limit=drive.limit)
     yield log
     results = Results(log.records)
-    if as_json:
-        click.echo("\n".join(map(json.dumps, log.records)))
-    else:
-        if model:
-            click.echo(f"{model.name}: {'; '.join(tables.conditions(results))}\n")
-        click.echo(show(results))
+    click.echo(outputs.text(results))
+    outputs.write(results)
     if problems := results.problems():
         raise EngineError(problems[0])

@@ -2,15 +2,36 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import click
 
-from deltafin_pipe.cli.options import RATE, SIZE, Parsed, drive_option, log_options
+from deltafin_pipe.checkpoint.model import read_config
+from deltafin_pipe.cli.options import (
+    RATE,
+    SIZE,
+    Parsed,
+    drive_option,
+    group,
+    log_options,
+    pack_option,
+)
+from deltafin_pipe.cli.tune import counts, list_of
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.planning.projection import Link, machine, text
+from deltafin_pipe.planning.projection.drives import Drives, find_drives
+from deltafin_pipe.planning.projection.facts import Facts, facts
+from deltafin_pipe.planning.projection.outlook import Setup, outlook
+from deltafin_pipe.planning.projection.presets import PRESETS, USUAL
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import parse_size
 
-_COUNT = click.IntRange(1, 2**31)
+_MOST_ROWS = 100
 
 
 def _positive(text: str) -> float:
@@ -22,52 +43,82 @@ def _positive(text: str) -> float:
     raise InputError(f"{text!r} is not a number above 0: write it like 0.5")
 
 
-_NUMBER = Parsed("number", _positive)
+_NUMBER, _COUNT = Parsed("number", _positive), click.IntRange(1, 2**31)
+_SIZES = list_of("size", parse_size)
+
+_machine_options = group(
+    drive_option,
+    click.option(
+        "--drive-count", type=counts(64), help="The first N drives; more repeat the last."
+    ),
+    click.option(
+        "--machine",
+        "preset",
+        type=click.Choice(list(PRESETS), case_sensitive=False),
+        help="Sets the device, the memory and the speed of compute.  [default: this machine]",
+    ),
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "cpu", "metal", "cuda"]),
+        default="auto",
+        help="metal is a Mac. auto is the machine's.",
+    ),
+    click.option("--ram", type=_SIZES, help="The machine's memory, like 128GiB or 64GiB,128GiB."),
+    click.option("--memory", type=_SIZES, help="The budget, as for run.  [default: from --ram]"),
+    click.option("--gpu-memory", type=_SIZES, help="A CUDA card's memory, or a Mac's wired limit."),
+    click.option("--memory-bandwidth", type=RATE, help="At which kernels read weights."),
+    click.option("--tflops", type=_NUMBER, help="That matrix products reach."),
+    click.option("--host-time", type=_NUMBER, metavar="MS", help="For each layer of a pass."),
+    click.option("--machines", type=click.IntRange(1, 256), default=1, help="Each like this one."),
+    click.option("--link-bandwidth", type=RATE, default="10Gb/s", show_default=True),
+    click.option("--link-latency", type=_NUMBER, metavar="MS", default="0.2", show_default=True),
+    click.option("--backend", type=click.Choice(["auto", "mlx", "native"]), default="auto"),
+    click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto"),
+)
+
+# These are the keyword arguments of `project`.
+_work_options = group(
+    click.option(
+        "--trunk", type=click.Choice(["exact", "int8"]), default="exact", help="As for run."
+    ),
+    pack_option,
+    click.option(
+        "--cache", type=SIZE, help="Experts kept for reuse.  [default: the rest of memory]"
+    ),
+    click.option("--predict/--no-predict", default=True, help="Prediction takes some memory."),
+    click.option("--prefill-rows", type=_COUNT, metavar="N", help="Rows a pass."),
+    click.option(
+        "--prompt-tokens", "prompt", type=_COUNT, metavar="N", default=512, show_default=True
+    ),
+    click.option("--max-new", type=_COUNT, metavar="N", default=256, show_default=True),
+    click.option("--context", type=_COUNT, metavar="N", help="Tokens reserved for each sequence."),
+    click.option("--sequences", type=_COUNT, metavar="N", default=1, help="That decode together."),
+)
 
 
 @click.command()
 @click.argument("model")
-@drive_option
-@click.option("--ram", type=SIZE, help="The machine's memory, like 128GiB.  [default: this one's]")
-@click.option("--memory", type=SIZE, help="The budget, as for run.  [default: what --ram allows]")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "metal", "cuda"]),
-    default="auto",
-    help="metal is a Mac. auto is this machine's.",
-)
-@click.option("--gpu-memory", type=SIZE, help="A CUDA card's memory, or a Mac's wired limit.")
-@click.option("--backend", type=click.Choice(["auto", "mlx", "native"]), default="auto")
-@click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto")
-@click.option("--trunk", type=click.Choice(["exact", "int8"]), default="exact", help="As for run.")
-@click.option("--cache", type=SIZE, help="Experts kept for reuse.  [default: the rest of memory]")
-@click.option("--predict/--no-predict", default=True, help="Prediction takes some memory.")
-@click.option("--prefill-rows", type=_COUNT, metavar="N", help="Rows a pass.")
-@click.option("--prompt-tokens", "prompt", type=_COUNT, metavar="N", default=512, show_default=True)
-@click.option("--max-new", type=_COUNT, metavar="N", default=256, show_default=True)
-@click.option("--context", type=_COUNT, metavar="N", help="Tokens reserved for each sequence.")
-@click.option("--sequences", type=_COUNT, metavar="N", default=1, help="That decode together.")
-@click.option("--memory-bandwidth", type=RATE, help="At which kernels read weights.")
-@click.option("--tflops", type=_NUMBER, help="That matrix products reach.")
-@click.option("--machines", type=click.IntRange(1, 256), default=1, help="Each with these drives.")
-@click.option("--link-bandwidth", type=RATE, default="1.25GB/s", show_default=True)
-@click.option("--link-latency", type=_NUMBER, metavar="MS", default="0.2", show_default=True)
+@_machine_options
+@_work_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @log_options
 def command(
     model: str,
     drives: tuple[Drive, ...],
-    ram: int | None,
-    memory: int | None,
+    drive_count: list[int] | None,
+    preset: str | None,
     device: str,
-    gpu_memory: int | None,
-    backend: str,
-    dtype: str,
+    ram: list[int] | None,
+    memory: list[int] | None,
+    gpu_memory: list[int] | None,
     memory_bandwidth: int | None,
     tflops: float | None,
+    host_time: float | None,
     machines: int,
     link_bandwidth: int,
     link_latency: float,
+    backend: str,
+    dtype: str,
     as_json: bool,
     **work: Any,
 ) -> None:
@@ -75,23 +126,77 @@ def command(
 
     MODEL is a folder, a config.json or a Hub id. A drive need not exist if it has a speed, as in
     --drive ssd1,limit=7GB/s. Other drives are taken as tuned, or else measured.
-    """
-    from deltafin_pipe.checkpoint.model import read_config
-    from deltafin_pipe.compute.families import load_family
-    from deltafin_pipe.planning.projection import Compute, Link, Target, machine, project, report
 
+    Lists of memory sizes or drive counts give a table, with a row for each combination.
+    """
     family = load_family(read_config(model))
-    hardware = machine.choose_target(device, backend, dtype, ram, gpu_memory)
-    budget = machine.choose_budget(hardware, memory, ram)
-    speeds = machine.drive_speeds(model, drives)
-    target = Target(
-        hardware=hardware,
-        budget=budget,
-        rates=[speed.rate for speed in speeds],
-        compute=Compute(memory_bandwidth, tflops and tflops * 1e12),
-        machines=machines,
-        link=Link(link_bandwidth, link_latency / 1e3),
+    setup = _machine(preset, device, backend, dtype, find_drives(model, drives))
+    given = {
+        "bandwidth": memory_bandwidth,
+        "flops": tflops and tflops * 1e12,
+        "layer_s": host_time and host_time / 1e3,
+    }
+    compute, link = (
+        machine.with_given(setup.compute, **given),
+        Link(link_bandwidth, link_latency / 1e3),
     )
-    asked = {key: work[key] for key in ("trunk", "prompt", "sequences")}
-    facts = report.facts(family, target, speeds, project(family, target, **work), **asked)
-    click.echo(json.dumps({"model": model, **facts}) if as_json else "\n".join(report.lines(facts)))
+    setup = replace(setup, compute=compute, machines=machines, link=link)
+    if drive_count and not setup.drives.speeds:
+        raise InputError(
+            "--drive-count needs a drive to count: add one, like --drive a,limit=7GB/s"
+        )
+
+    lists = {"ram": ram, "memory": memory, "gpu_memory": gpu_memory, "drives": drive_count}
+    setup = _with(
+        setup, {name: values[0] for name, values in lists.items() if values and not values[1:]}
+    )
+    if swept := {name: values for name, values in lists.items() if values and values[1:]}:
+        points = _sweep(family, setup, swept, work)
+        click.echo(json.dumps({"model": model, "sweep": points}) if as_json else text.sweep(points))
+    else:
+        found = facts(family, outlook(family, setup, work), work)
+        click.echo(json.dumps({"model": model, **found}) if as_json else text.report(found))
+
+
+def _machine(name: str | None, device: str, backend: str, dtype: str, drives: Drives) -> Setup:
+    if name is None:
+        hardware = machine.choose_backend(device, backend, dtype)
+        here = device == "auto"
+        compute = machine.own_compute(hardware) if here else machine.preset_compute(USUAL[device])
+        return Setup(hardware=hardware, compute=compute, drives=drives)
+    preset = PRESETS[name]
+    if device not in ("auto", preset.device):
+        raise InputError(f"--machine {name} runs on {preset.device}: leave out --device {device}")
+    return Setup(
+        hardware=machine.choose_backend(preset.device, backend, dtype),
+        compute=machine.preset_compute(name),
+        drives=drives,
+        ram=preset.ram,
+        gpu_memory=preset.gpu_memory,
+    )
+
+
+def _with(setup: Setup, values: Mapping[str, int]) -> Setup:
+    changes: dict[str, Any] = dict(values)
+    if "drives" in values:
+        changes["drives"] = setup.drives.first(values["drives"])
+    return replace(setup, **changes)
+
+
+def _sweep(
+    family: Family, setup: Setup, swept: Mapping[str, Sequence[int]], work: Mapping[str, Any]
+) -> list[Facts]:
+    """A combination that is refused gets a row that says so, unless all of them are."""
+    if (count := math.prod(map(len, swept.values()))) > _MOST_ROWS:
+        raise InputError(f"the lists make {count:,} rows: give at most {_MOST_ROWS}")
+    points: list[Facts] = []
+    for combination in product(*swept.values()):
+        values = dict(zip(swept, combination, strict=True))
+        try:
+            found = facts(family, outlook(family, _with(setup, values), work), work)
+        except InputError as error:
+            found = {"error": str(error)}
+        points.append({"swept": values, **found})
+    if all("error" in point for point in points):
+        raise InputError(points[-1]["error"])
+    return points

@@ -1,6 +1,7 @@
 """`tune`: find the reader count and read size that suit each drive."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -12,11 +13,23 @@ from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.logs import log
 
 
-def _counts(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and len(part) < 4 and 1 <= int(part) <= 256 for part in parts):
-        raise InputError(f"{text!r} is not a list of counts from 1 to 256: write it like 1,2,4")
-    return list(map(int, parts))
+def list_of(name: str, parse: Callable[[str], object], auto: bool = False) -> Parsed:
+    """Repeated values count once. With `auto`, that word is allowed, and gives None."""
+
+    def parse_all(text: str) -> list[object]:
+        words = (word.strip() for word in text.split(","))
+        return list(dict.fromkeys(None if auto and w == "auto" else parse(w) for w in words))
+
+    return Parsed(f"{name},...", parse_all)
+
+
+def counts(most: int, auto: bool = False) -> Parsed:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= most):
+            raise InputError(f"{text!r} is not a count from 1 to {most:,}: write a list like 1,2,4")
+        return int(text)
+
+    return list_of("n", parse, auto)
 
 
 def _sizes(text: str) -> list[int | None]:
@@ -35,10 +48,10 @@ def _sizes(text: str) -> list[int | None]:
 @drive_option
 @click.option(
     "--readers",
-    type=Parsed("counts", _counts),
+    type=counts(256),
     default="1,2,4,8,16,32",
     show_default=True,
-    help="Reader counts to try.",
+    help="Reader counts to try, beside the default of 4.",
 )
 @click.option(
     "--read-sizes",
@@ -100,7 +113,7 @@ def command(
         results = sweep.sweep(meter, grids, rounds, progress)
 
     if not as_json:
-        click.echo("\n".join(report.lines(tuned, results)))
+        click.echo(report.text(tuned, results))
     file: Path | None = None
     if not dry_run:
         for drive in (tuned[number] for number in results if tuned[number].limit):

@@ -3,11 +3,10 @@ import os
 
 import pytest
 
-from deltafin_pipe.planning import tuning_file
-from deltafin_pipe.planning.projection.machine import drive_speeds
-from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning import layer_time
+from deltafin_pipe.planning.projection.machine import own_compute
 from deltafin_pipe.tools.synth.presets import k3_config
-from support.checkpoints import make_k3
 from support.cli import refusal, run_cli, run_json
 
 MAC = ["--device", "metal", "--ram", "128GiB"]
@@ -25,7 +24,7 @@ def test_a_config_and_drives_that_do_not_exist_are_enough(config):
     options = "--trunk", "int8", "--cache", "0", "--memory", "120GB"
     done = run_cli("plan", config, *MAC, *DRIVES, *options)
     assert (done.returncode, done.stderr) == (0, "")
-    for text in ("Projected, not measured", "25.8 GB", "0.80 tok/s", "Reads alone", "lossy"):
+    for text in ("Projected, not measured", "25.8 GB", "drives 1.25 s", "m5-max", "lossy"):
         assert text in done.stdout
     assert "more than Metal may use" in done.stdout
 
@@ -36,8 +35,9 @@ def test_json_has_a_budget_beyond_this_machine_and_a_cluster(config):
     assert 699e9 < sum(found["memory"]["parts"].values()) <= found["memory"]["budget"] == 700e9
     step = found["decode"]["step"]
     assert step["link_s"] > 92 * 2e-3
-    seconds = step["read_s"] + step["compute_s"] + step["link_s"]
-    assert found["decode"]["tok_s"] == pytest.approx(8 / seconds)
+    assert step["seconds"] <= step["read_s"] + step["compute_s"] + step["link_s"]
+    assert found["decode"]["tok_s"] == pytest.approx(8 / step["seconds"])
+    assert found["compute"]["flops"] == 10e12
     assert any("link" in line for line in found["assumptions"])
 
 
@@ -62,26 +62,50 @@ def test_a_hub_id_needs_only_its_config(config, tmp_path):
     assert found["decode"]["tok_s"] is found["prefill"]["ttft_s"] is None
 
 
-def test_rates_are_given_or_tuned_or_measured(config, tmp_path, monkeypatch):
-    monkeypatch.setattr("deltafin_pipe.planning.projection.machine._SCRATCH", 1)
-    tuned, blank = Drive(tmp_path / "tuned"), Drive(tmp_path / "blank")
-    tuned.path.mkdir()
-    blank.path.mkdir()
-    tuning_file.save({tuned.path: tuning_file.Tuned(rate=3e9, rate_together=2e9)})
-    found = drive_speeds(str(config), [Drive(tmp_path / "none", limit=1e9), tuned, blank])
-    assert [speed.source for speed in found] == ["given", "tuned", "measured"]
-    assert [speed.rate for speed in found[:2]] == [1e9, 2e9]
-    assert found[2].rate > 0
-    assert not list(blank.path.iterdir())
-    assert drive_speeds(str(config), [tuned])[0].rate == 3e9
+def test_compute_is_counted_and_a_preset_sets_the_whole_machine(config):
+    named, described = (run_json("plan", config, *DRIVES, *m) for m in (["--machine=M5-Max"], MAC))
+    assert named == described
+    assert named["decode"]["tok_s"] < 1 / named["decode"]["step"]["read_s"]
+    slower = run_json("plan", config, *DRIVES, "--machine", "m1-max", "--ram", "128GiB")
+    assert slower["decode"]["tok_s"] < named["decode"]["tok_s"]
 
 
-def test_a_models_own_folder_is_measured_without_writing(tmp_path, monkeypatch):
-    monkeypatch.setattr("deltafin_pipe.planning.projection.machine._SECONDS", 0.05)
-    monkeypatch.delattr("deltafin_pipe.stores.speed.measure")
-    (speed,) = drive_speeds(str(make_k3(tmp_path)), [])
-    assert (speed.drive.path, speed.source) == (tmp_path, "measured")
-    assert speed.rate > 0
+def test_this_machine_computes_as_doctor_measured():
+    hardware = Hardware("native", "float32", "cpu")
+    assert "until `doctor`" in own_compute(hardware).source
+    layer_time.save(hardware, False, layer_time.LayerTime(0.05, 1.0, 128, 30e9, 2e11))
+    compute = own_compute(hardware)
+    assert compute.flops == 2e11
+    assert compute.layer_s + 0.05 * 30e9 / compute.bandwidth == pytest.approx(0.05)
+
+
+def test_the_bottleneck_and_the_best_change_follow_the_machine(config):
+    def verdict(*options):
+        found = run_json("plan", config, "--machine", "server", *options)
+        return found["decode"]["step"]["bottleneck"], found["changes"][0]["change"]
+
+    assert verdict("--drive=a,limit=1GB/s", "--cache=0") == ("drives", "another drive of 1.00 GB/s")
+    slow_memory = verdict(*DRIVES, "--memory-bandwidth", "20GB/s")
+    assert slow_memory == ("memory bandwidth", "a CPU and memory twice as fast")
+    assert verdict(*DRIVES, "--ram", "96GiB")[1] == "twice the memory"
+
+
+def test_lists_are_swept_and_each_row_is_that_plan(config):
+    options = ["--machine=m5-max", *DRIVES, "--ram", "2GiB,128GiB", "--drive-count", "1,3"]
+    small, _, one, three = run_json("plan", config, *options)["sweep"]
+    assert "needs at least" in small["error"]
+    assert [drive["rate"] for drive in three["drives"]] == [13.6e9, 7.1e9, 7.1e9]
+    assert one["decode"] == run_json("plan", config, *MAC, *DRIVES[:2])["decode"]
+    rows = [line for line in run_cli("plan", config, *options).stdout.splitlines() if "GiB" in line]
+    assert ["does not fit" in row for row in rows] == [True, True, False, False]
+    assert f"| {three['decode']['tok_s']:.2f} " in rows[-1]
+
+
+def test_rates_in_bits_are_an_eighth(config):
+    options = ["--machines=2", "--drive=a,limit=40Gb/s", "--link-bandwidth=10Gb/s"]
+    found = run_json("plan", config, *MAC, *options)
+    assert found["drives"][0]["rate"] == 5e9
+    assert any("at 1.25 GB/s" in line for line in found["assumptions"])
 
 
 @pytest.mark.parametrize(
@@ -95,6 +119,10 @@ def test_a_models_own_folder_is_measured_without_writing(tmp_path, monkeypatch):
         (["--drive", "ssd", "--drive", "./ssd"], "twice"),
         (["--gpu-memory", "0"], "is 0"),
         (["--tflops", "nan"], "above 0"),
+        (["--ram", "128"], "like 128GB"),
+        (["--machine", "h200"], "runs on cuda"),
+        (["--drive-count", "1,2"], "needs a drive"),
+        (["--memory", "1GB,2GB"], "needs at least"),
     ],
 )
 def test_bad_input_gets_one_line(config, options, said):

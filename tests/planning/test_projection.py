@@ -10,7 +10,7 @@ from deltafin_pipe.checkpoint.model import read_config
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.planning.projection import Compute, Link, Target, project, routing
-from deltafin_pipe.planning.projection.machine import choose_budget, choose_target
+from deltafin_pipe.planning.projection.machine import choose_budget, with_memory
 from deltafin_pipe.tools.synth.presets import k3_config
 from support.checkpoints import make_granite
 
@@ -24,7 +24,7 @@ def k3():
 
 
 def mac(ram=128 * 2**30, **changes):
-    hardware = choose_target("metal", "auto", "auto", ram, None)
+    hardware = with_memory(Hardware("mlx", "bfloat16", "metal"), ram, None)
     return Target(
         hardware=hardware, budget=choose_budget(hardware, None, ram), **{"rates": RATES} | changes
     )
@@ -68,11 +68,34 @@ def test_a_prompt_past_the_budget_takes_several_passes(k3):
 
 
 def test_compute_adds_to_decode_and_overlaps_prefill(k3):
-    free = project(k3, mac(), trunk="int8")
-    slow = project(k3, mac(compute=Compute(bandwidth=500e9, flops=1e12)), trunk="int8")
+    compute = Compute(bandwidth=500e9, flops=1e12, layer_s=1e-3)
+    free = project(k3, mac(), trunk="int8", predict=False)
+    slow = project(k3, mac(compute=compute), trunk="int8", predict=False)
     assert 1 / slow.tok_s == pytest.approx(1 / free.tok_s + slow.step.compute_s)
+    assert slow.step.host_s == pytest.approx(0.093)
     # About 104 billion weights take part in each token.
-    assert slow.ttft_s == slow.prefill.compute_s == pytest.approx(512 * 2 * 104e9 / 1e12, rel=0.02)
+    assert slow.prefill.arithmetic_s == pytest.approx(512 * 2 * 104e9 / 1e12, rel=0.02)
+    assert slow.prefill.compute_s < slow.ttft_s < 1.01 * slow.prefill.compute_s
+
+
+def test_prediction_hides_only_part_of_the_shorter_of_reads_and_compute(k3):
+    for bandwidth in (20e9, 500e9):
+        step = project(k3, mac(compute=Compute(bandwidth)), trunk="int8").step
+        shorter, longer = sorted([step.read_s, step.compute_s])
+        assert longer + 0.25 * shorter < step.seconds < longer + 0.5 * shorter
+
+
+def test_a_card_cannot_outrun_its_copies(k3):
+    card = Hardware("mlx", "bfloat16", "cuda", 148 * 10**9)
+    target = Target(hardware=card, budget=10**10, rates=RATES, compute=Compute(copy_rate=10e9))
+    assert project(k3, target, cache=0).tok_s == pytest.approx(10e9 / (92 * 16 * EXPERT))
+
+
+def test_a_macs_budget_leaves_out_what_macos_has_wired():
+    ram = 128 * 2**30
+    usual, raised = (with_memory(mac().hardware, ram, limit) for limit in (None, ram))
+    assert usual.device_bytes == pytest.approx(115.4e9, rel=1e-3)
+    assert choose_budget(raised, None, ram) == pytest.approx(0.95 * (120.3e9 - 4.3e9), rel=1e-3)
 
 
 def test_two_machines_wait_for_the_busier_and_for_the_link(k3):

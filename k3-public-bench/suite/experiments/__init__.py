@@ -1,7 +1,7 @@
 """Every experiment, in the order in which they run and are shown."""
 
 from suite.experiments import (
-    against_peers,
+    against_llama,
     batches,
     drives,
     k3,
@@ -12,6 +12,6 @@ from suite.experiments import (
 )
 from suite.parts import Experiment
 
-_MODULES = (against_peers, k3, kernels, prediction, replay, drives, batches, machines)
+_MODULES = (k3, against_llama, kernels, prediction, replay, drives, batches, machines)
 
 EXPERIMENTS: dict[str, Experiment] = {e.name: e for module in _MODULES for e in module.EXPERIMENTS}

@@ -2,17 +2,15 @@
 
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.readers.util.units import parse_size
-from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench import conditions, tables
 from deltafin_pipe.tools.bench.jobs import KernelsJob
 from deltafin_pipe.tools.bench.log import Log
-from deltafin_pipe.tools.bench.results import ratio
+from deltafin_pipe.tools.bench.results import Spread, paired
 from deltafin_pipe.tools.bench.sweep import kernels_arm
 from deltafin_pipe.tools.synth.presets import k3_config
 from suite.config import Table
-from suite.parts import Chart, Experiment, Logged, Section, Target
+from suite.parts import Experiment, Logged, Section, Target
 from suite.rig import Rig
-
-_KINDS = {"MXFP4": "mxfp4", "bfloat16": "bf16"}
 
 
 def run(rig: Rig, settings: Table, log: Log) -> None:
@@ -28,40 +26,41 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
 
 def report(logged: Logged) -> list[Section]:
     arm = logged.results["kernels"]
-    (rows, cols), counts = arm.job["shape"], list(map(str, arm.job["rows"]))
+    (rows, cols), most = arm.job["shape"], str(max(arm.job["rows"]))
     basis = ["synthetic weights"]
-    shape = (
-        f"Matrices of {rows:,} × {cols:,}, on {arm.job['threads']} threads of {arm.runs[0]['isa']}"
+    text = (
+        f"Matrices of {rows:,} × {cols:,}, on {arm.job['threads']} threads of "
+        f"{arm.runs[0]['isa']}, cycling through {tables.size(arm.median('mxfp4', 'pool_bytes'))} "
+        "of weights."
     )
-    cycled = (
-        f"{shape}, cycling through {tables.size(arm.median('mxfp4', 'pool_bytes'))} of weights."
-    )
-    ours = arm.median("mxfp4", "matvec_rate")
-    of_memory, over_mlx = (ratio(ours, arm.median("mxfp4", k)) for k in ("memory_rate", "mlx_rate"))
-    vector_targets = [
-        Target("MXFP4 matrix-vector: of memory bandwidth", of_memory, 0.7, show=tables.percent),
-        Target("MXFP4 matrix-vector: over MLX's CPU kernel", over_mlx, 25),
-    ]
-    vectors = [f"{cycled} MLX's CPU kernel uses one thread.", tables.vector_table(arm)]
-    product_targets = [
+
+    def over(form: str, key: str, *other: str) -> Spread | None:
+        return paired(arm.series(form, key), arm.series(*other))
+
+    one_row = [
         Target(
-            f"{name} product, {n} rows: of NumPy's float32",
-            ratio(arm.median(kind, n), arm.median("numpy", n)),
+            "Packed over bfloat16, one row", over("packed", "weights_s", "bf16", "weights_s"), 1.15
+        ),
+        Target(
+            "FP8, one row: of memory bandwidth",
+            over("fp8", "matvec_rate", "fp8", "memory_rate"),
+            0.6,
+        ),
+        Target(
+            "MXFP4, one row: of memory bandwidth",
+            over("mxfp4", "matvec_rate", "mxfp4", "memory_rate"),
             0.7,
-            show=tables.percent,
-        )
-        for name, kind in _KINDS.items()
-        for n in counts
+        ),
     ]
-    products = [f"{cycled} NumPy has as many threads.", tables.product_table(arm)]
-    series = {
-        name: [ratio(arm.median(kind, n), 1e9) for n in counts]
-        for name, kind in (_KINDS | {"NumPy, float32": "numpy"}).items()
-    }
-    chart = Chart("GFLOP/s", [f"{n} rows" for n in counts], series)
+    many = [Target(f"Packed over bfloat16, {most} rows", over("packed", most, "bf16", most), 0.95)]
+    vectors = [f"{text} MLX's CPU kernel uses one thread.", tables.vector_table(arm)]
+    products = [
+        " ".join([text, *conditions.peer_kernels(logged.results)]),
+        tables.product_table(arm),
+    ]
     return [
-        Section("DECODE", "The matrix-vector kernels", vectors, vector_targets, None, basis),
-        Section("PREFILL", "The kernels for many rows", products, product_targets, chart, basis),
+        Section("DECODE", "The kernels for one row", vectors, one_row, basis=basis),
+        Section("PREFILL", "The kernels for many rows", products, many, basis=basis),
     ]
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from deltafin_pipe.cluster import HOSTFILE, RANK
 from deltafin_pipe.planning.projection.routing import busiest_share
+from deltafin_pipe.planning.tables import table
 from deltafin_pipe.readers.util.units import parse_rate
-from deltafin_pipe.tools.bench import tables
+from deltafin_pipe.tools.bench import conditions, tables
 from deltafin_pipe.tools.bench.arms import Arm
 from deltafin_pipe.tools.bench.log import Log
-from deltafin_pipe.tools.bench.results import ratio
+from deltafin_pipe.tools.bench.results import paired
 from suite.config import Table
 from suite.parts import Experiment, Logged, Section, Target, granite
 from suite.rig import Rig
@@ -55,10 +56,8 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
 
 
 def report(logged: Logged) -> list[Section]:
-    results, settings, _ = logged
+    results, settings = logged
     one, two = results[_ONE], results[_TWO]
-    prefill = ratio(one.median("ttft_s"), two.median("ttft_s"))
-    decode = ratio(two.median("steady_tok_s"), one.median("steady_tok_s"))
     rows = [
         [arm.name, *(tables.spread(arm.spread(key)) for key in ("ttft_s", "steady_tok_s"))]
         for arm in (one, two)
@@ -68,15 +67,21 @@ def report(logged: Logged) -> list[Section]:
         f"Both ranks ran on one machine and met over loopback, so a real link's cost is missing. "
         f"Granite with no cache, and for each rank one drive limited to {settings['limit']}: a "
         f"prompt of {settings['tokens']} tokens, and {steps} step{'s' * (steps > 1)} of decode.",
-        tables.table(["", "Seconds to the first token", "Steady tok/s"], rows),
+        table(["", "Seconds to the first token", "Steady tok/s"], rows),
         "A layer waits for the rank that owns more of its chosen experts. On average that allows "
-        f"decode {tables.times(two.facts['allowed'])}, and more if prediction uses the wait.",
+        f"decode {two.facts['allowed']:.2f} times the speed, and more if prediction uses the wait.",
     ]
     targets = [
-        Target("Two ranks over one, prefill", prefill, 1.8),
-        Target("Two ranks over one, decode", decode, 1.45),
+        Target(
+            "Two ranks over one, prefill", paired(one.series("ttft_s"), two.series("ttft_s")), 1.8
+        ),
+        Target(
+            "Two ranks over one, decode",
+            paired(one.series("decode_s"), two.series("decode_s")),
+            1.45,
+        ),
     ]
-    basis = ["loopback", *tables.conditions(results)]
+    basis = ["loopback", *conditions.basis(results)]
     return [Section("SCALING", "Two ranks on loopback", paragraphs, targets, basis=basis)]
 
 

@@ -5,10 +5,8 @@ from deltafin_pipe.tools.bench import tables
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.tools.bench.replay import replay
 from suite.config import Table
-from suite.parts import Chart, Experiment, Logged, Section
+from suite.parts import Experiment, Logged, Section
 from suite.rig import Rig
-
-_POLICIES = {"this cache": "ours", "LRU per layer": "lru", "optimum": "optimum"}
 
 
 def _routes(rig: Rig) -> None:
@@ -28,20 +26,8 @@ def report(logged: Logged) -> list[Section]:
         origin = logged.settings["origins"].get(trace["trace"], f"`{trace['trace']}`")
         shape = f"{trace['tokens']} tokens, {trace['layers']} layers, {trace['top_k']} experts each"
         paragraphs += [f"{origin}. {shape}.", tables.replay_table(trace)]
-    longest = max(traces, key=lambda trace: trace["tokens"])
-    series = {name: [100 * r for r in longest["hit_rates"][key]] for name, key in _POLICIES.items()}
-    labels = [f"{slots} slots" for slots in longest["slots"]]
-    chart = Chart(f"Hits on the {longest['tokens']}-token trace, %", labels, series)
-    return [
-        Section(
-            "DECODE",
-            "The cache on recorded routes",
-            paragraphs,
-            (),
-            chart,
-            ["real routing, replayed"],
-        )
-    ]
+    basis = ["real routing, replayed"]
+    return [Section("DECODE", "The cache on recorded routes", paragraphs, basis=basis)]
 
 
 EXPERIMENTS = [

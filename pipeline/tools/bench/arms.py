@@ -12,11 +12,17 @@ from typing import Any
 import msgspec
 
 from deltafin_pipe.readers.util.errors import EngineError
-from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job
+from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, PeerJob
 from deltafin_pipe.tools.bench.log import Log
 
 Report = Callable[[float, float, str], None]
 """Takes the runs done, their total, and the arm that is next."""
+
+# Variables that choose a numeric library's kernels or threads, and so could hold a peer back.
+_PEER_SETTINGS = (
+    *("OPENBLAS_", "GOTO_", "MKL_", "BLIS_", "VECLIB_", "NVPL_", "NPY_"),
+    *("OMP_", "GOMP_", "KMP_", "GGML_", "LLAMA_", "MLX_"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,8 @@ class Arm:
     readers      the arm whose rates give this one's read floor
     in_memory    the arm whose times are this one's compute floor
     facts        anything else that a report needs to know of it
-    repeats      at most so many, for an arm that is slow or hardly varies
+    repeats      at most so many, for an arm that enters no ratio
     before       is called before each of its runs
-    after        is called after each, and gives more figures
     """
 
     name: str
@@ -38,22 +43,22 @@ class Arm:
     facts: Mapping[str, Any] = field(default_factory=dict)
     repeats: int | None = None
     before: Callable[[], None] | None = None
-    after: Callable[[], Figures] = dict
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None = None) -> None:
-    """A run that fails is logged, and its arm is not tried again.
+    """Each round runs every arm once. A run that fails is logged, and its arm is dropped.
 
     The first run of each request is its reference, and the logits of the others are held to it.
     """
     for arm in arms:
         floors = {"readers": arm.readers, "in_memory": arm.in_memory}
-        log.write("arm", name=arm.name, job=_describe(arm.job), facts=arm.facts, **floors)
-    turns = [arm for turn in range(repeats) for arm in arms if turn < (arm.repeats or repeats)]
+        job, cleared = _describe(arm.job), _cleared(arm.job)
+        log.write("arm", name=arm.name, job=job, facts=arm.facts, cleared=cleared, **floors)
+    turns = [(n, arm) for n in range(repeats) for arm in arms if n < (arm.repeats or repeats)]
     references: dict[object, str] = {}
     failed: set[str] = set()
-    for done, arm in enumerate(turns):
+    for done, (number, arm) in enumerate(turns):
         if arm.name in failed:
             continue
         if report:
@@ -62,21 +67,31 @@ def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None 
             arm.before()
         began = time.monotonic()
         try:
-            figures = run_job(arm.job, arm.environment) | arm.after()
+            figures = run_job(arm.job, arm.environment)
         except EngineError as error:
             failed.add(arm.name)
             log.write("failure", arm=arm.name, reason=str(error))
             continue
         logits = _check(arm.job, figures, references) if isinstance(arm.job, EngineJob) else None
-        log.write("run", arm=arm.name, wall_s=time.monotonic() - began, logits=logits, **figures)
+        wall_s = time.monotonic() - began
+        log.write("run", arm=arm.name, round=number, wall_s=wall_s, logits=logits, **figures)
+
+
+def _cleared(job: Job) -> list[str]:
+    """The variables of our own environment that the job does not get."""
+    if not isinstance(job, PeerJob):
+        return []
+    return sorted(name for name in os.environ if name.startswith(_PEER_SETTINGS))
 
 
 def run_job(job: Job, environment: Mapping[str, str] | None = None) -> Figures:
+    cleared = _cleared(job)
+    inherited = {name: value for name, value in os.environ.items() if name not in cleared}
     done = subprocess.run(
         [sys.executable, "-P", "-m", "deltafin_pipe.tools.bench.worker"],
         input=msgspec.json.encode((time.monotonic(), job)),
         capture_output=True,
-        env={**os.environ, **(environment or {})},
+        env={**inherited, **(environment or {})},
     )
     if done.returncode < 0:
         raise EngineError(f"it was killed by signal {-done.returncode}: check that memory suffices")

@@ -13,7 +13,10 @@ class _Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class EngineJob(_Job, frozen=True, kw_only=True, tag="deltafin-pipe"):
-    """One greedy request for each prompt, all at once. Stop tokens are ignored."""
+    """One greedy request for each prompt, all at once. Stop tokens are ignored.
+
+    Drafts are off unless `options` turn them on: their gain depends on the text.
+    """
 
     model: str | None
     prompts: list[list[int]]
@@ -22,8 +25,6 @@ class EngineJob(_Job, frozen=True, kw_only=True, tag="deltafin-pipe"):
     options: dict[str, Any] = {}  # of Engine
     warm: bool = False  # make the same request once before, so that its experts are cached
     profile: bool = False  # trace the run, and sum the time of each operation
-    watch_memory: bool = False
-    token_times: bool = False  # by `time.monotonic`
 
 
 class LlamaJob(_Job, frozen=True, kw_only=True, tag="llama.cpp"):
@@ -35,6 +36,7 @@ class LlamaJob(_Job, frozen=True, kw_only=True, tag="llama.cpp"):
     flash_attention: bool = True
     batch: int = 512
     kv_type: str = "f16"
+    mapped: bool = True  # or else the file is read into memory of its own
     gpu_layers: int = 0
 
 
@@ -52,7 +54,7 @@ class ReadersJob(_Job, frozen=True, kw_only=True, tag="readers"):
     model: str | None
     drives: list[str] = []
     seconds: float = 1.0  # for each of the two
-    verify: bool = False
+    verify: bool = True
 
 
 class KernelsJob(_Job, frozen=True, kw_only=True, tag="kernels"):
@@ -64,7 +66,10 @@ class KernelsJob(_Job, frozen=True, kw_only=True, tag="kernels"):
     against_mlx: bool = True
 
 
-Job = EngineJob | LlamaJob | MlxLmJob | ReadersJob | KernelsJob
+PeerJob = LlamaJob | MlxLmJob | KernelsJob
+"""The jobs that time someone else's code."""
+
+Job = EngineJob | ReadersJob | PeerJob
 
 
 def token_figures(

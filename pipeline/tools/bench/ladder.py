@@ -11,11 +11,9 @@ import msgspec
 
 from deltafin_pipe.checkpoint.finding import gather, recalled
 from deltafin_pipe.checkpoint.model import Model, checkpoint_root, open_model
-from deltafin_pipe.compute import kernels
-from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.planning import limits
-from deltafin_pipe.planning.projection import Compute, Target, project
+from deltafin_pipe.planning.projection import Target, project
+from deltafin_pipe.planning.projection.machine import choose_backend, own_compute
 from deltafin_pipe.planning.tuning_file import with_tuning
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError
@@ -23,13 +21,10 @@ from deltafin_pipe.stores.placing import check_targets, place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.progress import Stage, no_stages
 from deltafin_pipe.tools.bench.arms import Arm, Report, run_arms
-from deltafin_pipe.tools.bench.jobs import EngineJob, KernelsJob, ReadersJob
+from deltafin_pipe.tools.bench.jobs import EngineJob, ReadersJob
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.tools.bench.results import Results
-from deltafin_pipe.tools.bench.sweep import Request, drive_text, kernels_arm
-
-_KERNEL_BYTES = 1 << 28
-_KERNEL_ROWS = 128
+from deltafin_pipe.tools.bench.sweep import Request, drive_text, fits_in_memory
 
 
 class Rung(NamedTuple):
@@ -101,66 +96,44 @@ def run_ladder(
     log: Log,
     report: Report | None = None,
 ) -> None:
-    """Also logs what `plan` projects for each rung, given the kernels' speed in this run."""
-    arms = []
+    """Also logs what `plan` projects for each rung."""
+    asked: dict[str, Any] = {"model": model.name, "prompts": [request.prompt], "new": request.new}
+    arms, in_memory = [], None
+    if fits_in_memory(model, options.get("memory")):
+        in_memory, own = "in memory", list(map(drive_text, model.drives))
+        arms.append(Arm(in_memory, EngineJob(**asked, drives=own, options={**options}, warm=True)))
     for rung in rungs:
         log_manifests(log, rung.name, rung.drives)
         drives, alone = list(map(drive_text, rung.drives)), f"{rung.name}, readers alone"
         rates = [drive.limit or 0 for drive in rung.drives]
         facts = {"placement": rung.placement, "limits": rates if all(rates) else None}
-        job = EngineJob(
-            model=model.name,
-            prompts=[request.prompt],
-            new=request.new,
-            drives=drives,
-            options={**options, "cache": 0},
-        )
-        verify = options.get("verify_reads", False)
+        job = EngineJob(**asked, drives=drives, options={**options, "cache": 0})
+        verify = options.get("verify_reads", True)
         arms.append(Arm(alone, ReadersJob(model=model.name, drives=drives, verify=verify)))
-        arms.append(Arm(rung.name, job, alone, facts=facts))
-    if kernels.available():
-        arms.append(_kernels_arm(model.family, options.get("threads")))
+        arms.append(Arm(rung.name, job, alone, in_memory, facts=facts))
     run_arms(arms, repeats, log, report)
-    _log_projections(model.family, request, log)
+    _log_projections(model.family, request, options, log)
 
 
-def _kernels_arm(family: Family, threads: int | None) -> Arm:
-    form = family.expert_form.gate
-    job = KernelsJob(
-        shape=(form.rows, -(-form.cols // 32) * 32),
-        weight_bytes=min(_KERNEL_BYTES, family.layout.expert_slabs * family.layout.expert_bytes),
-        rows=[_KERNEL_ROWS],
-        threads=threads or limits.usable_cores(),
-        seconds=0.2,
-        against_mlx=False,
-    )
-    return replace(kernels_arm(job), repeats=1)
-
-
-def _log_projections(family: Family, request: Request, log: Log) -> None:
+def _log_projections(
+    family: Family, request: Request, options: Mapping[str, Any], log: Log
+) -> None:
     results = Results(log.records)
-    kind = "bf16" if family.expert_form.gate.encoding.kind == "float" else "mxfp4"
-    speeds = [results["kernels"].median(kind, key) for key in ("matvec_rate", str(_KERNEL_ROWS))]
     for arm in results:
         if not arm.runs or arm.facts.get("placement") in (None, "whole experts"):
             continue
         stats = arm.runs[0]["stats"]
-        native = stats["backend"] == "native"
-        target = Target(
-            hardware=Hardware(
-                stats["backend"], stats["dtype"], "cpu" if native else stats["device"]
-            ),
-            budget=stats["memory"]["budget"],
-            rates=arm.facts["limits"]
-            or list(filter(None, [results[arm.readers].median("prefill_rate")])),
-            compute=Compute(*speeds) if native else Compute(),
+        hardware = choose_backend("auto", stats["backend"], stats["dtype"])
+        rates = arm.facts["limits"] or [results[arm.readers].median("prefill_rate") or 0]
+        compute, budget = own_compute(hardware), stats["memory"]["budget"]
+        found = project(
+            family,
+            Target(hardware=hardware, budget=budget, rates=rates, compute=compute),
+            prompt=len(request.prompt),
+            max_new=request.new,
+            trunk=stats["trunk"],
+            pack=options.get("pack", "auto"),
+            cache=0,
         )
-        work = {"prompt": len(request.prompt), "max_new": request.new, "cache": 0}
-        found = project(family, target, trunk=stats["trunk"], **work)  # type: ignore[arg-type]
-        log.write(
-            "projection",
-            name=arm.name,
-            tok_s=found.tok_s,
-            ttft_s=found.ttft_s,
-            compute=target.compute._asdict(),
-        )
+        used = {"bandwidth": compute.bandwidth, "flops": compute.flops, "source": compute.source}
+        log.write("projection", name=arm.name, tok_s=found.tok_s, ttft_s=found.ttft_s, compute=used)

@@ -52,9 +52,12 @@ class Log:
 def read_log(path: Path) -> list[Record]:
     """A last line that was cut short is left out."""
     try:
-        return [json.loads(line) for line in read_text(path).split("\n")[:-1]]
-    except json.JSONDecodeError:
-        raise InputError(f"{path} is not a benchmark's log: delete it, and run again") from None
+        records = [json.loads(line) for line in read_text(path).split("\n")[:-1]]
+        if [record["type"] for record in records][:1] == ["machine"]:
+            return records
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise InputError(f"{path} is not a benchmark's log: give a file that `bench --out` wrote")
 
 
 def describe_machine() -> Record:
@@ -73,6 +76,21 @@ def describe_machine() -> Record:
         "load_average": os.getloadavg()[0],
         "versions": versions,
     }
+
+
+def describe_drive(path: Path) -> Record:
+    """The volume that holds a folder."""
+    folder = path.resolve()
+    mounts = (m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint))
+    mount = max(reversed(list(mounts)), key=lambda m: len(m.mountpoint), default=None)
+    found: Record = {"path": str(path), "bytes": psutil.disk_usage(str(path)).total}
+    if mount:
+        found |= {"device": mount.device, "file_system": mount.fstype}
+        block = Path("/sys/class/block", Path(mount.device).name)
+        for file in (block / "device/model", block / "../device/model"):  # a disk, or a partition
+            with suppress(OSError):
+                found["model"] = file.read_text().strip()
+    return found
 
 
 def _cpu_name() -> str:

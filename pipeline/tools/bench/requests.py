@@ -14,7 +14,6 @@ from deltafin_pipe.engine.engine import Engine
 from deltafin_pipe.engine.generation import Generation, Result
 from deltafin_pipe.readers.util.errors import EngineError, InputError
 from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, token_figures
-from deltafin_pipe.tools.bench.memory import watch_memory
 from deltafin_pipe.tools.bench.profile import profile
 
 
@@ -27,7 +26,7 @@ class _Answer(NamedTuple):
 
 def measure_engine(job: EngineJob, launched: float) -> Figures:
     count, longest = len(job.prompts), max(map(len, job.prompts))
-    options = dict(job.options)
+    options = {"draft": "off", **job.options}
     if count > 1:
         options |= {
             "sequences": count,
@@ -37,7 +36,6 @@ def measure_engine(job: EngineJob, launched: float) -> Figures:
     with ExitStack() as stack:
         if job.profile:
             options["trace"] = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trace")
-        peak = stack.enter_context(watch_memory()) if job.watch_memory else None
         with Engine(job.model, job.drives, **options) as engine:
             engine.load(longest * count, job.new)
             for _ in range(1 + job.warm):
@@ -47,10 +45,6 @@ def measure_engine(job: EngineJob, launched: float) -> Figures:
         figures = _describe(first, launched, expert_bytes)
         if count > 1:
             figures |= _describe_batch(answers)
-        if peak:
-            figures["peak_memory_bytes"] = peak()
-        if job.token_times:
-            figures["token_times"] = list(first.times)
         if job.profile:
             phases = {"prefill": (first.asked, first.times[0])}
             phases["decode"] = (first.times[0], first.times[-1])

@@ -1,12 +1,16 @@
-"""Reading a log: each arm's medians, their spread, and its floors."""
+"""Reading a log: each arm's medians and their spread, its floors, and ratios between arms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
 from deltafin_pipe.tools.bench.log import Record
 
 PHASE_SECONDS = {"prefill": "ttft_s", "decode": "decode_s"}
+FEWEST_PAIRS = 5
+
+Series = Mapping[int, float]
+"""One figure, by the round in which it was measured."""
 
 
 class Spread(NamedTuple):
@@ -16,15 +20,38 @@ class Spread(NamedTuple):
 
 
 class Floors(NamedTuple):
-    """In seconds, for a whole phase."""
+    """In seconds, for a whole phase. Each is measured in runs of its own, or is empty."""
 
-    reads: float | None
-    compute: float | None
-    in_memory: bool  # compute was timed in a run of its own, and not as this run's busy time
+    reads: Series
+    compute: Series
 
     @property
-    def larger(self) -> float | None:
-        return max(self.reads or 0, self.compute or 0) or None
+    def larger(self) -> Series:
+        return {
+            n: max(seconds, self.compute[n])
+            for n, seconds in self.reads.items()
+            if n in self.compute
+        }
+
+
+def spread_of(values: Iterable[float]) -> Spread | None:
+    values = list(values)
+    return Spread(median(values), min(values), max(values)) if values else None
+
+
+def _divide(part: Series, whole: Series) -> Series:
+    return {number: value / whole[number] for number, value in part.items() if whole.get(number)}
+
+
+def paired(part: Series, whole: Series) -> Spread | None:
+    """The ratio within each round, since a machine drifts between rounds. None from too few."""
+    ratios = _divide(part, whole)
+    return spread_of(ratios.values()) if len(ratios) >= FEWEST_PAIRS else None
+
+
+def side_of(found: Spread, target: float) -> int:
+    """1 if every pair is above the target, -1 if every pair is below it, and 0 if it is level."""
+    return (found.low > target) - (found.high < target)
 
 
 class Measured:
@@ -38,6 +65,7 @@ class Measured:
         self.in_memory: str | None = arm["in_memory"]
         own = [record for record in records if record.get("arm") == self.name]
         runs = [record for record in own if record["type"] == "run"]
+        runs = [{"round": number, **run} for number, run in enumerate(runs)]
         self.runs = [run for run in runs if run["logits"] != "differs"]
         self.problems: list[str] = [r["reason"] for r in own if r["type"] == "failure"]
         if wrong := len(runs) - len(self.runs):
@@ -46,10 +74,12 @@ class Measured:
                 "count: run `deltafin-pipe verify`, and report it if the weights are sound"
             )
 
-    def spread(self, *path: str) -> Spread | None:
+    def series(self, *path: str) -> Series:
         """Of the figure at that path of keys."""
-        values = [value for run in self.runs if (value := _follow(run, path)) is not None]
-        return Spread(median(values), min(values), max(values)) if values else None
+        return {run["round"]: v for run in self.runs if (v := _follow(run, path)) is not None}
+
+    def spread(self, *path: str) -> Spread | None:
+        return spread_of(self.series(*path).values())
 
     def median(self, *path: str) -> float | None:
         spread = self.spread(*path)
@@ -76,10 +106,12 @@ class Results:
         return [f"{arm.name}: {problem}" for arm in self for problem in arm.problems]
 
     def floors(self, arm: Measured, phase: str) -> Floors:
-        rate = self[arm.readers].median(f"{phase}_rate")
-        compute = self[arm.in_memory].median(PHASE_SECONDS[phase])
-        reads = ratio(arm.median(f"{phase}_useful_bytes"), rate)
-        return Floors(reads, compute or arm.median(f"{phase}_busy_s"), compute is not None)
+        rates = self[arm.readers].series(f"{phase}_rate")
+        reads = _divide(arm.series(f"{phase}_useful_bytes"), rates)
+        return Floors(reads, self[arm.in_memory].series(PHASE_SECONDS[phase]))
+
+    def over_floor(self, arm: Measured, phase: str) -> Spread | None:
+        return paired(arm.series(PHASE_SECONDS[phase]), self.floors(arm, phase).larger)
 
 
 def ratio(part: float | None, whole: float | None) -> float | None:

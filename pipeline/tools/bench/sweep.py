@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.planning import limits
-from deltafin_pipe.planning.memory import default_budget
+from deltafin_pipe.planning.memory import run_budget
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.units import format_size
 from deltafin_pipe.tools.bench.arms import Arm
@@ -34,14 +34,18 @@ class Sweep(NamedTuple):
 
 def drive_text(drive: Drive) -> str:
     """As `--drive` takes it."""
-    options = {"readers": drive.readers, "limit": drive.limit, "read_size": drive.read_size}
-    return ",".join([str(drive.path), *(f"{k}={v:.0f}" for k, v in options.items() if v)])
+    options = [
+        drive.readers and f"readers={drive.readers}",
+        drive.limit and f"limit={drive.limit:.0f}B/s",
+        drive.read_size and f"read_size={drive.read_size}",
+    ]
+    return ",".join([str(drive.path), *(option for option in options if isinstance(option, str))])
 
 
 def fits_in_memory(model: Model, memory: int | None) -> bool:
     layout = model.family.layout
     needed = layout.trunk_bytes + layout.expert_slabs * layout.slot_bytes + _BESIDE_WEIGHTS
-    return needed <= (memory or default_budget(limits.available_memory()))
+    return needed <= run_budget(memory, limits.available_memory())
 
 
 def sweep_arms(
@@ -54,7 +58,7 @@ def sweep_arms(
     for request, rows, readers, cache, predict in product(requests, *sweep):
         drives = [drive_text(replace(d, readers=readers or d.readers)) for d in model.drives]
         alone = _name("readers alone", readers and f"{readers} readers")
-        verify = options.get("verify_reads", False)
+        verify = options.get("verify_reads", True)
         floors[alone] = Arm(alone, ReadersJob(model=model.name, drives=drives, verify=verify))
 
         asked = {"model": model.name, "prompts": [request.prompt], "new": request.new}

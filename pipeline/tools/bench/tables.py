@@ -1,20 +1,22 @@
-"""Results as Markdown tables, padded so that they also read well on a terminal."""
+"""Results as tables."""
 
 from collections.abc import Sequence
 
+from deltafin_pipe.planning.tables import table
 from deltafin_pipe.readers.util.units import format_size
 from deltafin_pipe.tools.bench.log import Record
-from deltafin_pipe.tools.bench.results import PHASE_SECONDS, Measured, Results, Spread, ratio
+from deltafin_pipe.tools.bench.results import (
+    Measured,
+    Results,
+    Spread,
+    paired,
+    ratio,
+    side_of,
+    spread_of,
+)
 
-_ENCODINGS = {"mxfp4": "MXFP4", "bf16": "bfloat16"}
-_BUSY_NOTE = "\n\n† Compute's busy time in that same run, summed over its layers."
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+_FORMS = {"mxfp4": "MXFP4", "bf16": "bfloat16", "packed": "packed bfloat16", "fp8": "FP8"}
+_SHORTEST_PROFILED = 0.01  # of a phase
 
 
 def number(value: float | None, unit: float = 1) -> str:
@@ -35,35 +37,35 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
-def times(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}×"
+def times(found: Spread | None) -> str:
+    """A ratio from `paired`."""
+    return "-" if found is None else f"{found.median:.2f}× ({found.low:.2f}–{found.high:.2f})"
 
 
 def size(value: float | None) -> str:
     return "-" if value is None else format_size(value)
 
 
-def _requests(results: Results) -> list[Measured]:
+def requests(results: Results) -> list[Measured]:
     return [arm for arm in results if "new" in arm.job]
 
 
 def _floor_cells(results: Results, arm: Measured, phase: str) -> list[str]:
     """Seconds for the prefill, and for each token of decode."""
-    if not arm.readers:
-        return ["-"] * 3
-    floors, steps = results.floors(arm, phase), arm.job["new"] - 1 if phase == "decode" else 1
-    return [
-        number(ratio(floors.reads, steps)),
-        number(ratio(floors.compute, steps)) + ("" if floors.in_memory else "†"),
-        times(ratio(arm.median(PHASE_SECONDS[phase]), floors.larger)),
-    ]
+    steps = arm.job["new"] - 1 if phase == "decode" else 1
+    floors = (spread_of(floor.values()) for floor in results.floors(arm, phase))
+    seconds = [number(floor.median if floor else None, steps) for floor in floors]
+    return [*seconds, times(results.over_floor(arm, phase))]
+
+
+def without_blanks(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Leaves out the columns in which nothing was measured."""
+    kept = [n for n in range(len(header)) if not n or any(row[n] != "-" for row in rows)]
+    return table([header[n] for n in kept], [[row[n] for n in kept] for row in rows])
 
 
 def _with_floors(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    if all(row[-1] == "-" for row in rows):
-        return table(header, [row[:-3] for row in rows])
-    text = table([*header, "Read floor, s", "Compute floor, s", "Over larger floor"], rows)
-    return text + (_BUSY_NOTE if "†" in text else "")
+    return without_blanks([*header, "Read floor, s", "Compute floor, s", "Over larger floor"], rows)
 
 
 def prefill_table(results: Results, arms: Sequence[Measured] | None = None) -> str:
@@ -76,7 +78,7 @@ def prefill_table(results: Results, arms: Sequence[Measured] | None = None) -> s
             size(arm.median("prefill_bytes")),
             *_floor_cells(results, arm, "prefill"),
         ]
-        for arm in arms or _requests(results)
+        for arm in arms or requests(results)
     ]
     return _with_floors(["Arm", "Runs", "First token, s", "Prompt tok/s", "Read"], rows)
 
@@ -92,7 +94,7 @@ def decode_table(results: Results, arms: Sequence[Measured] | None = None) -> st
             size(ratio(arm.median("decode_bytes"), arm.job["new"] - 1)),
             *_floor_cells(results, arm, "decode"),
         ]
-        for arm in arms or _requests(results)
+        for arm in arms or requests(results)
     ]
     header = ["Arm", "Runs", "Steady tok/s", "Inclusive tok/s", "Cache hits", "Read a token"]
     return _with_floors(header, rows)
@@ -114,43 +116,60 @@ def ladder_table(results: Results, phase: str) -> str:
             percent(ratio(arm.median(f"{phase}_useful_rate"), sum(arm.facts["limits"] or ()))),
             *_floor_cells(results, arm, phase),
         ]
-        for arm in _requests(results)
+        for arm in requests(results)
+        if "placement" in arm.facts
     ]
     header = [phase.capitalize(), "Runs", title, "Projected", "Useful MB/s", "Of the limits"]
     return _with_floors(header, rows)
 
 
+def peer_table(results: Results, key: str) -> str | None:
+    """Each peer beside this engine with the same request in memory, or failing that, streamed."""
+    ours = [arm for arm in requests(results) if arm.job["kind"] == "deltafin-pipe"]
+    ours.sort(key=lambda arm: not arm.job["warm"])
+    rows = []
+    for peer in (arm for arm in requests(results) if arm not in ours):
+        same = (a for a in ours if all(a.job[k] == peer.job[k] for k in ("prompts_sha256", "new")))
+        if (arm := next(same, None)) and (found := paired(arm.series(key), peer.series(key))):
+            verdict = ("level", "faster", "slower")[side_of(found, 1)]
+            rows.append([arm.name, peer.name, times(found), verdict])
+    return table(["This engine", "Peer", "Speed over the peer's", ""], rows) if rows else None
+
+
+def forms(arm: Measured) -> dict[str, str]:
+    """The keys and names of the weights' forms that a kernels arm measured."""
+    figures = arm.runs[0].items() if arm.runs else ()
+    keys = (key for key, found in figures if isinstance(found, dict) and "matvec_rate" in found)
+    return {key: _FORMS.get(key, key) for key in keys}
+
+
 def vector_table(arm: Measured) -> str:
-    vectors = [
+    rows = [
         [
             name,
-            spread(arm.spread(kind, "matvec_rate"), 1e9),
-            spread(arm.spread(kind, "memory_rate"), 1e9),
-            percent(ratio(arm.median(kind, "matvec_rate"), arm.median(kind, "memory_rate"))),
-            spread(arm.spread(kind, "mlx_rate"), 1e9),
-            times(ratio(arm.median(kind, "matvec_rate"), arm.median(kind, "mlx_rate"))),
+            spread(arm.spread(form, "matvec_rate"), 1e9),
+            spread(arm.spread(form, "memory_rate"), 1e9),
+            times(paired(arm.series(form, "matvec_rate"), arm.series(form, "memory_rate"))),
+            times(paired(arm.series(form, "weights_s"), arm.series("bf16", "weights_s")))
+            if form != "bf16"
+            else "-",
+            spread(arm.spread(form, "mlx_rate"), 1e9),
         ]
-        for kind, name in _ENCODINGS.items()
+        for form, name in forms(arm).items()
     ]
-    header = [
-        "One row",
-        "Weights, GB/s",
-        "Memory, GB/s",
-        "Of memory",
-        "MLX's CPU, GB/s",
-        "Over MLX",
-    ]
-    return table(header, vectors)
+    header = ["One row", "Weights, GB/s", "Memory, GB/s", "Of memory", "Speed over bfloat16"]
+    return without_blanks([*header, "MLX's CPU, GB/s"], rows)
 
 
 def product_table(arm: Measured) -> str:
-    products = []
-    for rows in map(str, arm.job["rows"]):
-        products.append([rows, spread(arm.spread("numpy", rows), 1e9)])
-        for kind in _ENCODINGS:
-            share = ratio(arm.median(kind, rows), arm.median("numpy", rows))
-            products[-1] += [spread(arm.spread(kind, rows), 1e9), percent(share)]
-    return table(["Rows", "NumPy, GFLOP/s", "MXFP4", "Of NumPy", "bfloat16", "Of NumPy"], products)
+    rows = []
+    for count in map(str, arm.job["rows"]):
+        numpy = arm.series("numpy", count)
+        rows.append([count, "NumPy, float32", spread(arm.spread("numpy", count), 1e9), "-"])
+        for form, name in forms(arm).items():
+            over = times(paired(arm.series(form, count), numpy))
+            rows.append([count, name, spread(arm.spread(form, count), 1e9), over])
+    return without_blanks(["Rows", "Weights", "GFLOP/s", "Over NumPy"], rows)
 
 
 def replay_table(replayed: Record) -> str:
@@ -159,25 +178,11 @@ def replay_table(replayed: Record) -> str:
     return table(["Slots a layer", "This cache", "LRU per layer", "Optimum"], rows)
 
 
-def profile_table(arm: Measured) -> str:
+def profile_table(arm: Measured, phase: str) -> str:
     """Of the arm's first run."""
-    phases = arm.runs[0]["profile"]
-    rows = []
-    for name in dict.fromkeys([*phases["prefill"], *phases["decode"]]):
-        rows.append([f"`{name}`"])
-        for seconds in phases.values():
-            share = ratio(seconds.get(name), sum(seconds.values()))
-            rows[-1] += [number(seconds.get(name), 1e-3), percent(share)]
-    return table(["Operation", "Prefill, ms", "Share", "Decode, ms", "Share"], rows)
-
-
-def conditions(results: Results) -> list[str]:
-    """What was real and what was not, by the engine's own account of its runs."""
-    stats = [run["stats"] for arm in results for run in arm.runs if "stats" in run]
-    drives = [drive for found in stats for drive in found["drives"]]
-    said = ["synthetic weights" if found["synthetic"] else "real weights" for found in stats]
-    said += [f"{s['backend']} backend on {s['device']}, {s['dtype']}" for s in stats]
-    said += ["lossy int8 trunk" for found in stats if found["trunk"] == "int8"]
-    said += ["rate-limited drives" for drive in drives if drive["limit"]]
-    said += ["buffered reads" for drive in drives if drive["direct_io"] is False]
-    return list(dict.fromkeys(said))
+    seconds = arm.runs[0]["profile"][phase]
+    total = sum(seconds.values())
+    shown = {f"`{name}`": s for name, s in seconds.items() if s >= _SHORTEST_PROFILED * total}
+    shown["all the rest"] = total - sum(shown.values())
+    rows = [[name, number(s), percent(s / total)] for name, s in shown.items()]
+    return table(["Operation", "Seconds", "Share"], rows)

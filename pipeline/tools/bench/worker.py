@@ -6,7 +6,15 @@ import sys
 import msgspec
 
 from deltafin_pipe.readers.util.errors import DeltafinError
-from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, LlamaJob, MlxLmJob, ReadersJob
+from deltafin_pipe.tools.bench.jobs import (
+    EngineJob,
+    Figures,
+    Job,
+    LlamaJob,
+    MlxLmJob,
+    PeerJob,
+    ReadersJob,
+)
 
 
 def measure(job: Job, launched: float) -> Figures:
@@ -32,12 +40,23 @@ def measure(job: Job, launched: float) -> Figures:
     return measure_kernels(job)
 
 
+def _numeric_libraries() -> list[Figures]:
+    """Each BLAS and OpenMP library in use, with its threads and the kernel that it chose."""
+    from threadpoolctl import threadpool_info
+
+    wanted = ("internal_api", "version", "architecture", "num_threads")
+    return [{key: library.get(key) for key in wanted} for library in threadpool_info()]
+
+
 def main() -> None:
     launched, job = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[float, Job])
     with os.fdopen(os.dup(1), "wb") as out:
         os.dup2(2, 1)  # whatever a library prints
         try:
-            out.write(msgspec.json.encode(measure(job, launched)))
+            figures = measure(job, launched)
+            if isinstance(job, PeerJob):
+                figures["libraries"] = _numeric_libraries()
+            out.write(msgspec.json.encode(figures))
         except DeltafinError as error:
             sys.exit(str(error))
 

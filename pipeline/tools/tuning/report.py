@@ -6,10 +6,18 @@ from statistics import median
 from typing import Any
 
 from deltafin_pipe.planning.meter import Setting
+from deltafin_pipe.planning.tables import table
 from deltafin_pipe.planning.tuning_file import Tuned, format_read_size
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.util.units import format_size
-from deltafin_pipe.tools.tuning.sweep import Rates, Swept
+from deltafin_pipe.readers.util.units import format_rate
+from deltafin_pipe.tools.bench.tables import times
+from deltafin_pipe.tools.tuning.sweep import TOLERANCE, Rates, Swept, Trial
+
+_MARKS = (
+    "* is the chosen setting, d the default, and - one that was not tried.\n"
+    "A rate is a median. ± is half the range of its samples; with none, it was measured once.\n"
+    "A gain is the median of pairs measured in turns, with the lowest and the highest."
+)
 
 
 def to_save(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[Path, Tuned]:
@@ -30,6 +38,11 @@ def facts(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[str, An
     def points(rates: Rates) -> list[dict[str, Any]]:
         return [{**s._asdict(), "rate": median(r), "samples": r} for s, r in rates.items()]
 
+    def trial(found: Trial | None) -> dict[str, Any] | None:
+        if found is None:
+            return None
+        return {**found.challenger._asdict(), "gain": found.gain._asdict(), "won": found.won}
+
     return {
         "layers": sum(swept.finished_last for swept in results.values()),
         "drives": [
@@ -40,6 +53,9 @@ def facts(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[str, An
                 "rate": median(swept.alone[swept.chosen]),
                 "rate_together": swept.rate_together,
                 "finished_last": swept.finished_last,
+                "default": swept.default._asdict(),
+                "trial_alone": trial(swept.trial_alone),
+                "trial_together": trial(swept.trial_together),
                 "alone": points(swept.alone),
                 "together": points(swept.together),
             }
@@ -48,51 +64,77 @@ def facts(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[str, An
     }
 
 
-def lines(drives: Sequence[Drive], results: Mapping[int, Swept]) -> list[str]:
-    text = []
+def text(drives: Sequence[Drive], results: Mapping[int, Swept]) -> str:
+    paragraphs = []
     for number, swept in results.items():
         limited = ", under its limit=" if drives[number].limit else ""
-        text += [f"{drives[number].path} alone{limited}", *_grid(swept.alone, swept.best_alone), ""]
+        paragraphs += [
+            f"{drives[number].path} alone{limited}",
+            _grid(swept.alone, swept.best_alone, swept.default),
+            _verdict(swept.trial_alone, "the default"),
+        ]
     for number, swept in results.items():
         if swept.together:
-            title = f"All drives together, as {drives[number].path} varies"
-            text += [title, *_grid(swept.together, swept.chosen), ""]
-    layers = sum(swept.finished_last for swept in results.values())
-    rows = [["Drive", "Readers", "Read size", "Alone", "Together", "Finished last"]]
-    for number, swept in results.items():
-        rows.append(
-            [
-                str(drives[number].path),
-                str(swept.chosen.readers),
-                format_read_size(swept.chosen.read_size),
-                _rate(median(swept.alone[swept.chosen])),
-                _rate(swept.rate_together),
-                f"{swept.finished_last / max(1, layers):.0%} of {layers:,} layers",
+            paragraphs += [
+                f"All drives together, as {drives[number].path} varies",
+                _grid(swept.together, swept.chosen, swept.default),
+                _verdict(swept.trial_together, "its setting alone"),
             ]
-        )
-    return text + _table(rows if len(results) > 1 else [row[:4] for row in rows])
+    return "\n\n".join([*paragraphs, _MARKS, _summary(drives, results)])
 
 
-def _grid(rates: Rates, chosen: Setting) -> list[str]:
+def _grid(rates: Rates, chosen: Setting, default: Setting) -> str:
     def cell(setting: Setting) -> str:
-        if setting not in rates:
-            return "- "
-        return _rate(median(rates[setting])) + ("*" if setting == chosen else " ")
+        if not (samples := rates.get(setting)):
+            return "-"
+        middle = median(samples)
+        spread = f" ±{(max(samples) - min(samples)) / 2 / middle:.0%}" if samples[1:] else ""
+        marks = " d" * (setting == default) + " *" * (setting == chosen)
+        return f"{format_rate(middle)}{spread}{marks}"
 
     sizes = sorted({s.read_size for s in rates}, key=lambda size: (size is not None, -(size or 0)))
-    rows = [["Readers", *(f"{format_read_size(size)} " for size in sizes)]]
-    for count in sorted({setting.readers for setting in rates}):
-        rows.append([str(count), *(cell(Setting(count, size)) for size in sizes)])
-    return [f"  {line}" for line in _table(rows)]
+    counts = sorted({setting.readers for setting in rates})
+    rows = [[count, *(cell(Setting(count, size)) for size in sizes)] for count in counts]
+    return table(["Readers", *map(format_read_size, sizes)], rows)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for first, *cells in rows
+def _verdict(trial: Trial | None, holder: str) -> str:
+    if trial is None:
+        return f"Nothing was more than {TOLERANCE:.0%} faster than {holder}, so that is kept."
+    readers, size = trial.challenger
+    found = f"Measured again, readers={readers} with {format_read_size(size)} reads gave"
+    outcome = "so it is chosen" if trial.won else f"which is within the noise, so {holder} is kept"
+    return f"{found} {times(trial.gain)} the speed of {holder}, {outcome}."
+
+
+def _summary(drives: Sequence[Drive], results: Mapping[int, Swept]) -> str:
+    layers = sum(swept.finished_last for swept in results.values())
+    rows = [
+        [
+            drives[number].path,
+            swept.chosen.readers,
+            format_read_size(swept.chosen.read_size),
+            format_rate(median(swept.alone[swept.chosen])),
+            _gain(swept),
+            format_rate(swept.rate_together),
+            f"{swept.finished_last / max(1, layers):.0%} of {layers:,} layers",
+        ]
+        for number, swept in results.items()
     ]
+    header = [
+        "Drive",
+        "Readers",
+        "Read size",
+        "Alone",
+        "Over the default",
+        "Together",
+        "Finished last",
+    ]
+    shown = len(header) if len(results) > 1 else header.index("Together")
+    return table(header[:shown], [row[:shown] for row in rows])
 
 
-def _rate(rate: float) -> str:
-    return f"{format_size(rate)}/s"
+def _gain(swept: Swept) -> str:
+    trials = {"alone": swept.trial_alone, "together": swept.trial_together}
+    gains = [f"{times(trial.gain)} {how}" for how, trial in trials.items() if trial and trial.won]
+    return "the default is kept" if swept.chosen == swept.default else ", then ".join(gains)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from deltafin_pipe.planning.meter import Setting
 from deltafin_pipe.planning.readers_alone import Reading
-from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
+from deltafin_pipe.tools.bench.results import FEWEST_PAIRS, Spread
 
 TOLERANCE = 0.03  # within this of the best, the cheaper setting wins
 _CONTENDER = 0.8  # of the best; slower settings are not measured again
@@ -23,11 +24,28 @@ Rates = dict[Setting, list[float]]
 """Bytes a second, for each time that a setting was measured."""
 
 
+class Trial(NamedTuple):
+    """A sweep's winner against the setting that it would replace, in pairs of fresh measurements.
+
+    The best of many noisy figures is always too high, so the sweep's own cannot decide that.
+    """
+
+    challenger: Setting
+    gain: Spread
+
+    @property
+    def won(self) -> bool:
+        return self.gain.low > 1 + TOLERANCE
+
+
 @dataclass(frozen=True)
 class Swept:
+    default: Setting
     alone: Rates
+    trial_alone: Trial | None  # against the default; None if nothing seemed faster
     best_alone: Setting
     together: Rates  # of all drives, as this one's setting varies; empty if it is the only one
+    trial_together: Trial | None  # against `best_alone`
     chosen: Setting
     rate_together: float  # this drive's part
     finished_last: int
@@ -36,14 +54,16 @@ class Swept:
 def grid(
     drive: Drive, largest_read: int, readers: Sequence[int], sizes: Sequence[int | None]
 ) -> list[Setting]:
-    """Cheapest first. What the drive's own options fix is not swept."""
+    """The default, and then the others, cheapest first. What the drive's options fix stays."""
     cuts = {size if size and size < largest_read else None for size in sizes}
     ordered = sorted(cuts, key=lambda size: -(size or largest_read))
-    return [
+    others = (
         Setting(count, size)
         for count in ([drive.readers] if drive.readers else sorted(set(readers)))
         for size in ([drive.read_size] if drive.read_size else ordered)
-    ]
+    )
+    default = Setting(drive.readers or DEFAULT_READERS, drive.read_size)
+    return list(dict.fromkeys([default, *others]))
 
 
 def sweep(
@@ -52,6 +72,7 @@ def sweep(
     rounds: int,
     report: Callable[[float, float], None] = lambda done, total: None,
 ) -> dict[int, Swept]:
+    """Each drive's grid begins with its default."""
     stages = len(grids) * (2 if len(grids) > 1 else 1)
 
     def progress(stage: int, part: float) -> None:
@@ -59,10 +80,11 @@ def sweep(
 
     alone: dict[int, Rates] = {}
     best: dict[int, Setting] = {}
+    trials: dict[tuple[int, str], Trial | None] = {}
     for stage, (drive, settings) in enumerate(grids.items()):
         measure = partial(meter.alone, drive)
         alone[drive] = _race(settings, measure, rounds, partial(progress, stage))
-        best[drive] = _choose(alone[drive])
+        best[drive], trials[drive, "alone"] = _choose(alone[drive], measure)
 
     chosen, together = dict(best), {drive: Rates() for drive in grids}
     if len(grids) > 1:
@@ -70,14 +92,17 @@ def sweep(
             nearby = _neighbours(best[drive], settings)
             measure = partial(_vary, meter, chosen, drive)
             together[drive] = _race(nearby, measure, rounds, partial(progress, stage))
-            chosen[drive] = _choose(together[drive])
+            chosen[drive], trials[drive, "together"] = _choose(together[drive], measure)
 
     final = [meter.together(chosen) for _ in range(rounds)]
     return {
         drive: Swept(
+            grids[drive][0],
             alone[drive],
+            trials[drive, "alone"],
             best[drive],
             together[drive],
+            trials.get((drive, "together")),
             chosen[drive],
             median(reading.drive_bytes[drive] / reading.seconds for reading in final),
             sum(reading.finished_last[drive] for reading in final),
@@ -101,23 +126,35 @@ def _race(
     running = list(settings)
     for number in range(rounds):
         for done, setting in enumerate(running, 1):
-            reading = measure(setting)
-            rates[setting].append(sum(reading.drive_bytes) / reading.seconds)
+            rates[setting].append(_rate(measure(setting)))
             progress((number + done / len(running)) / rounds)
         top = max(map(median, rates.values()))
         running = [s for s in reversed(running) if max(rates[s]) >= _CONTENDER * top] or running
     return rates
 
 
-def _choose(rates: Rates) -> Setting:
-    """The first that is nearly the best."""
-    top = max(map(median, rates.values()))
-    return next(setting for setting in rates if median(rates[setting]) >= (1 - TOLERANCE) * top)
+def _rate(reading: Reading) -> float:
+    return sum(reading.drive_bytes) / reading.seconds
+
+
+def _choose(rates: Rates, measure: Callable[[Setting], Reading]) -> tuple[Setting, Trial | None]:
+    """The first setting stays, unless the cheapest of the fastest beats it in a trial."""
+    holder, top = next(iter(rates)), max(map(median, rates.values()))
+    challenger = next(s for s in rates if median(rates[s]) >= (1 - TOLERANCE) * top)
+    if challenger == holder:
+        return holder, None
+    gains = []
+    for number in range(FEWEST_PAIRS):
+        order = (holder, challenger) if number % 2 else (challenger, holder)
+        pair = {setting: _rate(measure(setting)) for setting in order}
+        gains.append(pair[challenger] / pair[holder])
+    trial = Trial(challenger, Spread(median(gains), min(gains), max(gains)))
+    return challenger if trial.won else holder, trial
 
 
 def _neighbours(best: Setting, settings: Sequence[Setting]) -> list[Setting]:
     """The best alone comes first, and so stays unless another clearly beats it."""
-    counts = [setting for setting in settings if setting.read_size == best.read_size]
+    counts = sorted(setting for setting in settings if setting.read_size == best.read_size)
     at = counts.index(best)
     sizes = [setting for setting in settings if setting.readers == best.readers]
     return list(dict.fromkeys([best, *counts[max(0, at - 1) : at + 2], *sizes]))

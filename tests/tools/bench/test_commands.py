@@ -1,10 +1,18 @@
+import csv
 import json
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 from deltafin_pipe.compute import kernels
+from deltafin_pipe.tools.bench.log import read_log
+from deltafin_pipe.tools.bench.outputs import Outputs
 from deltafin_pipe.tools.bench.results import Results
 from support.cli import refusal, run_cli
+
+PUBLIC_LOGS = Path(__file__).parents[3] / "k3-public-bench/logs"
 
 
 def bench(*args):
@@ -24,8 +32,8 @@ def test_a_sweep_interleaves_its_arms_and_holds_them_to_the_run_in_memory(granit
     assert warm["prefill_useful_bytes"] == 0
     assert cold["prefill_bytes"] >= cold["routed_bytes"] > 3 * cold["distinct_bytes"]
     floors = results.floors(results[names[2]], "prefill")
-    assert floors.reads > 0
-    assert floors.in_memory
+    assert floors.reads[1] > 0
+    assert floors.compute[0] == warm["ttft_s"]
 
 
 def test_the_ladder_uses_each_rungs_drives_and_leaves_them_empty(granite, tmp_path):
@@ -45,11 +53,46 @@ def test_the_ladder_uses_each_rungs_drives_and_leaves_them_empty(granite, tmp_pa
 
 
 @pytest.mark.skipif(not kernels.available(), reason="the native kernels are not built")
-def test_kernels_are_timed_at_the_models_shape(granite):
-    arm = bench("kernels", granite, "--weights", "100kB", "--rows", 9, "--repeats", 1)["kernels"]
+def test_numpy_gets_its_own_choice_of_kernel(granite, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Prescott")
+    results = bench("kernels", granite, "--weights", "100kB", "--rows", 9, "--repeats", 1)
+    arm = results["kernels"]
     assert arm.job["shape"] == [80, 192]
     assert arm.median("mxfp4", "pool_bytes") >= 100_000
     assert min(arm.median("mxfp4", "mlx_rate"), arm.median("numpy", "9")) > 0
+    assert "OPENBLAS_CORETYPE" in results.of_type("arm")[0]["cleared"]
+    if sys.platform == "linux":
+        (blas,) = (lib for lib in arm.runs[0]["libraries"] if lib["internal_api"] == "openblas")
+        assert blas["architecture"] not in (None, "Prescott", "Katmai")
+        assert blas["num_threads"] == 1
+
+
+def test_a_saved_log_renders_as_the_run_did_with_a_csv_and_a_chart(granite, tmp_path):
+    pytest.importorskip("matplotlib")
+    model = shutil.copytree(granite, tmp_path / "=1+$a$|b")
+    asked = ("decode", model.name, "--new-tokens", 3, "--repeats", 1, "--threads", 1)
+    fresh = run_cli("bench", *asked, "--out", "log", cwd=tmp_path)
+    again = run_cli("bench", "report", "log", "--csv", "c.csv", "--chart", "c.svg", cwd=tmp_path)
+    assert (fresh.returncode, again.returncode, again.stdout) == (0, 0, fresh.stdout)
+    for said in ("Machine: ", " cores, ", "Drives: ", model.name, "A ratio needs 5 rounds"):
+        assert said in fresh.stdout
+    assert "×" not in fresh.stdout
+    with (tmp_path / "c.csv").open() as file:
+        rows = {(row["arm"], row["figure"]): row for row in csv.DictReader(file)}
+    row, arm = rows["3 new", "steady_tok_s"], Results(read_log(tmp_path / "log"))["3 new"]
+    assert float(row["median"]) == arm.median("steady_tok_s")
+    assert not any(cell.startswith("=") for cell in row.values())
+    assert "3 new, in memory" in (tmp_path / "c.svg").read_text()
+    assert "name a new file" in refusal("bench", *asked, "--csv", "c.csv", cwd=tmp_path)
+    assert "not a benchmark's log" in refusal("bench", "report", tmp_path / "c.csv")
+
+
+@pytest.mark.parametrize("log", sorted(PUBLIC_LOGS.glob("*.jsonl")), ids=lambda log: log.stem)
+def test_each_published_log_renders(log, tmp_path):
+    outputs, results = Outputs(csv=tmp_path / "c.csv"), Results(read_log(log))
+    outputs.write(results)
+    assert outputs.text(results).count("\n|") > 2
+    assert len(outputs.csv.read_text().splitlines()) > 2
 
 
 @pytest.mark.parametrize(
@@ -57,6 +100,7 @@ def test_kernels_are_timed_at_the_models_shape(granite):
     [
         (("prefill", "--prompt-tokens", "8,0"), "'0' is not a count"),
         (("prefill", "--prompt-tokens", "9000"), "does not fit the model's context"),
+        (("prefill", "--chart", "chart.txt"), ".svg or .png"),
         (("decode", "--new-tokens", "1"), "must be 2 or more"),
         (("drives", "--drive", "/no/such/drive"), "is not a folder"),
     ],

@@ -12,7 +12,7 @@ from deltafin_pipe.tools.bench.jobs import EngineJob, LlamaJob
 from deltafin_pipe.tools.bench.log import Log, read_log
 from deltafin_pipe.tools.bench.profile import profile
 from deltafin_pipe.tools.bench.requests import expert_uses
-from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.bench.results import Results, paired
 from support.checkpoints import make_granite
 from support.oracle import reference_greedy
 
@@ -33,25 +33,36 @@ def test_a_run_with_other_logits_does_not_count_and_a_failure_stops_only_its_arm
     assert changed.startswith("changed: the logits of 1 of its runs differ")
 
 
-def test_floors_come_from_the_other_arms_medians():
-    def arm(name, readers=None, in_memory=None):
+def logged(**arms):
+    """Each arm is its floors' names and its runs' figures."""
+    records = []
+    for name, (readers, in_memory, runs) in arms.items():
         floors = {"readers": readers, "in_memory": in_memory}
-        return {"type": "arm", "name": name, "job": {}, "facts": {}, **floors}
+        records += [{"type": "arm", "name": name, "job": {}, "facts": {}, **floors}]
+        records += [{"type": "run", "arm": name, "logits": None, **figures} for figures in runs]
+    return Results(records)
 
-    def run(name, **figures):
-        return {"type": "run", "arm": name, "logits": None, **figures}
 
-    results = Results(
-        [
-            *(arm("disk"), arm("warm"), arm("fits", "disk", "warm"), arm("large", "disk")),
-            *(run("disk", prefill_rate=rate) for rate in (10, 500, 20)),
-            run("warm", ttft_s=3),
-            *(run(name, prefill_useful_bytes=100, prefill_busy_s=7) for name in ("fits", "large")),
-        ]
+def test_floors_come_from_other_arms_and_never_from_the_run_itself():
+    runs = [{"ttft_s": 6, "prefill_useful_bytes": 100, "prefill_busy_s": 6}] * 5
+    results = logged(
+        disk=(None, None, [{"prefill_rate": rate} for rate in (20, 50, 25, 25, 25)]),
+        warm=(None, None, [{"ttft_s": 3}] * 5),
+        fits=("disk", "warm", runs),
+        large=("disk", None, runs),
     )
-    assert results["disk"].spread("prefill_rate") == (20, 10, 500)
-    assert results.floors(results["fits"], "prefill") == (5, 3, True)
-    assert results.floors(results["large"], "prefill").larger == 7
+    assert results.over_floor(results["fits"], "prefill") == (1.5, 1.2, 2)
+    assert results.floors(results["large"], "prefill").reads[0] == 5
+    assert results.over_floor(results["large"], "prefill") is None
+
+
+def test_a_ratio_needs_five_pairs_and_pairs_runs_of_one_round():
+    drifting = [{"s": 2.0**number} for number in range(6)]
+    spoilt = [{"s": 3 * run["s"]} for run in drifting]
+    spoilt[1]["logits"] = "differs"
+    results = logged(a=(None, None, drifting), b=(None, None, spoilt), c=(None, None, spoilt[:5]))
+    assert paired(results["b"].series("s"), results["a"].series("s")) == (3, 3, 3)
+    assert paired(results["c"].series("s"), results["a"].series("s")) is None
 
 
 def test_routes_imply_each_expert_once_a_pass():

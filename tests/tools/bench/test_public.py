@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from deltafin_pipe.tools.bench.results import Spread
 from support.oracle import reference_logits
 
 ROOT = Path(__file__).parents[3]
@@ -32,15 +33,19 @@ def toy(granite, tmp_path):
 
 
 def test_a_named_experiment_is_logged_and_reported_though_another_fails(toy, tmp_path):
-    done = run_py("replay", "k3-rows", *toy)
+    done = run_py("replay", "k3-prefill", *toy)
     assert done.returncode == 1
     assert done.stderr.strip().endswith("give one with --routes FILE")
-    assert str(tmp_path) not in (tmp_path / "logs/k3-rows.jsonl").read_text()
+    assert str(tmp_path) not in (tmp_path / "logs/k3-prefill.jsonl").read_text()
     page = (tmp_path / "PREFILL.md").read_text()
-    for said in ("Synthetic weights", "**reduced widths**", "not measured", "- `cold`"):
+    for said in (
+        "Synthetic weights",
+        "**reduced widths**",
+        "- `cold`",
+        "reference run's in 1 of 1",
+    ):
         assert said in page
-    assert (tmp_path / "charts/prefill-k3-rows.svg").exists()
-    assert not list((tmp_path / "memory").iterdir())
+    assert (tmp_path / "charts/prefill-k3-prefill.svg").exists()
 
 
 @pytest.mark.parametrize("change", ["ladder.limit=3", "decode.new=many"])
@@ -54,6 +59,23 @@ def test_the_published_pages_are_what_the_logs_give(tmp_path):
     assert run_py("--report", "--results", tmp_path).returncode == 0
     for page in PAGES:
         assert (tmp_path / page).read_text() == (ROOT / "results" / page).read_text()
+
+
+@pytest.mark.parametrize(
+    ("found", "at_most", "verdict"),
+    [
+        ((2.2, 2.1, 2.3), False, "met"),
+        ((2.2, 1.9, 2.3), False, "level"),
+        ((1.8, 1.7, 1.9), False, "**missed**"),
+        ((1.8, 1.7, 1.9), True, "met"),
+        ((1.8, 1.7, 2.1), True, "level"),
+    ],
+)
+def test_an_aim_within_the_spread_is_level(found, at_most, verdict, monkeypatch):
+    monkeypatch.syspath_prepend(SUITE)
+    from suite.parts import Target
+
+    assert Target("", Spread(*found), 2.0, at_most).verdict == verdict
 
 
 def test_widened_experts_give_the_same_logits(granite, tmp_path, monkeypatch):
@@ -75,4 +97,3 @@ def test_every_experiment_of_record_runs(toy, tmp_path):
     assert done.returncode == 0, done.stderr
     text = "".join((tmp_path / page).read_text() for page in PAGES)
     assert "## Not run" not in text
-    assert "not measured" not in text

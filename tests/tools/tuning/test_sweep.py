@@ -1,12 +1,14 @@
 """The choice, on simulated drives."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
 
 from deltafin_pipe.planning.readers_alone import Reading
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.tools.tuning import report
 from deltafin_pipe.tools.tuning.sweep import Setting, grid, sweep
 
 MIB = 2**20
@@ -36,8 +38,8 @@ class Simulated:
         return Reading(1.0, sum(sizes), sizes, [10 * (rate == min(rates)) for rate in rates])
 
 
-@pytest.mark.parametrize(("parallelism", "readers"), [(1, 1), (3, 4), (4, 4), (6, 8), (64, 32)])
-def test_the_fewest_readers_that_fill_the_drive(parallelism, readers):
+@pytest.mark.parametrize(("parallelism", "readers"), [(1, 4), (3, 4), (4, 4), (6, 8), (64, 32)])
+def test_the_default_or_else_the_fewest_readers_that_fill_the_drive(parallelism, readers):
     assert sweep(Simulated(parallelism), {0: GRID}, 3)[0].chosen == Setting(readers, None)
 
 
@@ -46,6 +48,24 @@ def test_noise_leaves_the_choice_within_5_percent_of_the_best():
         drive = Simulated(seed % 12 + 1, noise=0.02, seed=seed)
         chosen = sweep(drive, {0: GRID}, 3)[0].chosen
         assert drive.rate(0, chosen) >= 0.95 * max(drive.rate(0, setting) for setting in GRID)
+
+
+def test_a_gain_within_the_noise_keeps_the_default_and_says_so():
+    drives = [Drive(Path(name)) for name in "abc"]
+    grids = dict.fromkeys(range(3), GRID)
+    sweeps = [sweep(Simulated(1, 1, 1, noise=0.15, seed=seed), grids, 3) for seed in range(100)]
+    assert sum(s.chosen != s.default for found in sweeps for s in found.values()) < 15  # of 300
+    said = report.text(drives, sweeps[0])
+    assert "within the noise, so the default is kept" in said
+    assert re.search(r"/s ±\d+% d \*", said)
+
+
+def test_a_real_gain_is_shown_with_its_spread():
+    found = sweep(Simulated(8, noise=0.05), {0: GRID}, 3)
+    gain = found[0].trial_alone.gain
+    assert gain.low < gain.median < gain.high
+    assert gain.median == pytest.approx(2, rel=0.1)
+    assert f"| {gain.median:.2f}× ({gain.low:.2f}–" in report.text([Drive(Path("a"))], found)
 
 
 def test_a_hub_that_chokes_changes_the_choice():
@@ -60,4 +80,8 @@ def test_a_hub_that_chokes_changes_the_choice():
 def test_the_grid_leaves_out_what_is_fixed_or_changes_nothing():
     sizes = [MIB, 4 * MIB, None]
     assert grid(Drive(Path("a"), readers=3), 2 * MIB, [1, 2], sizes) == [(3, None), (3, MIB)]
-    assert grid(Drive(Path("a"), read_size=MIB), 2 * MIB, [2, 1], sizes) == [(1, MIB), (2, MIB)]
+    assert grid(Drive(Path("a"), read_size=MIB), 2 * MIB, [2, 1], sizes) == [
+        (4, MIB),
+        (1, MIB),
+        (2, MIB),
+    ]

@@ -22,18 +22,20 @@ def model(tmp_path_factory):
     return make_k3(tmp_path_factory.mktemp("k3"), moe_intermediate_size=2048)
 
 
-def test_tune_fills_a_lagging_drive_and_run_uses_the_result(model, tmp_path):
-    env = with_startup(tmp_path, LAGGING_DRIVE.format(parallelism=2, latency=0.1))
-    sweep = ["--readers", "1,2", "--read-sizes", "whole,128KiB", "--rounds", 1, "--seconds", 0.05]
+def test_tune_fills_a_lagging_drive_and_run_uses_the_result(tmp_path):
+    model = make_k3(tmp_path / "model", num_experts=16, num_experts_per_token=12)
+    env = with_startup(tmp_path, LAGGING_DRIVE.format(parallelism=16, latency=0.05))
+    sweep = ["--readers", "1,12", "--read-sizes", "whole", *QUICK]
     (drive,) = run_json("tune", model, *sweep, env=env)["drives"]
-    assert (drive["readers"], drive["read_size"], len(drive["alone"])) == (2, None, 4)
+    assert (drive["readers"], drive["read_size"], len(drive["alone"])) == (12, None, 3)
+    assert drive["trial_alone"]["won"]
     assert tuning_file.load()[str(model)].rate == pytest.approx(drive["rate"], rel=0.01)
 
     def readers(*options):
         stats = run_json("run", model, "--prompt-ids", "1,2", "--max-new", 1, *options)["stats"]
         return stats["drives"][0]["readers"]
 
-    assert (readers(), readers("--drive", f"{model},readers=3")) == (2, 3)
+    assert (readers(), readers("--drive", f"{model},readers=3")) == (12, 3)
 
 
 def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path):
@@ -43,7 +45,7 @@ def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path
     run_json("place", model, *(f"--drive={path},limit=1GB/s" for path in paths))
     drives = [f"--drive={paths[0]}", f"--drive={paths[1]},limit=2MB/s"]
     tuning_file.save({paths[1]: (earlier := tuning_file.Tuned(readers=8, rate=7e9))})
-    found = run_json("tune", *drives, "--readers", 2, "--read-sizes", "whole", *QUICK)
+    found = run_json("tune", *drives, "--readers", 4, "--read-sizes", "whole", *QUICK)
     fast, slow = found["drives"]
     assert slow["rate"] <= 2.1e6 < fast["rate"]
     assert fast["finished_last"] < slow["finished_last"] <= found["layers"]
@@ -55,12 +57,12 @@ def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path
 def test_a_dry_run_prints_the_table_and_passes_over_a_drive_with_no_experts(model, tmp_path):
     root = to_deltafin(model, tmp_path / "deltafin")
     experts = shutil.move(root / "k3-experts", tmp_path / "experts")
-    sweep = ["--readers", 1, "--read-sizes", "whole", *QUICK]
+    sweep = ["--readers", 4, "--read-sizes", "whole", *QUICK]
     done = run_cli("tune", root, "--drive", experts, *sweep, "--dry-run")
     assert done.returncode == 0, done.stderr
     assert f"{root} holds no experts" in done.stderr
     assert f"{experts} alone" in done.stdout
-    assert "/s*" in done.stdout
+    assert "/s d *" in done.stdout
     assert not tuning_file.tuning_file().exists()
 
 

@@ -22,11 +22,13 @@ def measure_llama(job: LlamaJob, launched: float) -> Figures:
     llama.llama_backend_init()
     loading = llama.llama_model_default_params()
     loading.n_gpu_layers = job.gpu_layers
+    if not job.mapped:
+        loading.load_mode = llama.LLAMA_LOAD_MODE_NONE
     model = llama.llama_model_load_from_file(job.gguf.encode(), loading)
     if not model:
         raise ModelError(f"llama.cpp cannot load {job.gguf}: check that it is a whole GGUF file")
     settings = llama.llama_context_default_params()
-    settings.n_ctx = len(job.prompt) + job.new
+    settings.n_ctx = len(job.prompt) + job.new + 1
     settings.n_batch, settings.n_ubatch = max(len(job.prompt), job.batch), job.batch
     settings.n_threads = settings.n_threads_batch = job.threads
     settings.flash_attn_type = int(job.flash_attention)
@@ -43,8 +45,8 @@ def measure_llama(job: LlamaJob, launched: float) -> Figures:
         logits = llama.llama_get_logits_ith(context, -1)
         return int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax())
 
-    if job.warm:  # loading has already mapped every page
-        next_token([next_token(job.prompt[:8])])
+    if job.warm:  # with the whole prompt, so that its buffers are touched as well as the weights
+        next_token([next_token(job.prompt)])
         llama.llama_memory_clear(llama.llama_get_memory(context), True)
     ids: list[int] = []
     times, blocks, asked = [], [], time.monotonic()

@@ -1,13 +1,28 @@
-"""Bar charts as SVG. The same log always gives the same file."""
+"""Bar charts, as SVG or PNG. The same log always gives the same file."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import fill
+from typing import Any, NamedTuple
 
 from deltafin_pipe.tools.bench.results import Spread
 from deltafin_pipe.tools.bench.tables import number
-from suite.parts import Chart
 
-_STYLE = {"svg.hashsalt": "bench", "svg.fonttype": "none", "font.size": 9}
-_COLOURS = ("#2b6cb0", "#a0aec0", "#dd8a2e", "#4a5568")
+_STYLE: Any = {
+    "svg.hashsalt": "bench",
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "text.parse_math": False,
+}
+_COLOURS = ("#2b6cb0", "#a0aec0", "#dd8a2e", "#38a169", "#4a5568")
+
+
+class Chart(NamedTuple):
+    """Bars: for each series, a value for each label."""
+
+    unit: str
+    labels: Sequence[str]
+    series: Mapping[str, Sequence[Spread | float | None]]
 
 
 def draw(chart: Chart, note: str, path: Path) -> None:
@@ -17,7 +32,7 @@ def draw(chart: Chart, note: str, path: Path) -> None:
 
     count = len(chart.series)
     with rc_context(_STYLE):
-        figure = Figure((7, 1.1 + len(chart.labels) * (0.12 + 0.2 * count)), layout="constrained")
+        figure = Figure((7, 1.3 + len(chart.labels) * (0.12 + 0.2 * count)), layout="constrained")
         axes, height = figure.subplots(), 0.8 / count
         for index, (name, values) in enumerate(chart.series.items()):
             found = {
@@ -38,8 +53,7 @@ def draw(chart: Chart, note: str, path: Path) -> None:
         axes.margins(x=0.12)
         axes.set_xlabel(chart.unit)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.suptitle(note, fontsize=8, color=_COLOURS[-1])
+        figure.suptitle(fill(note, 110), fontsize=8, color=_COLOURS[-1])
         if count > 1 and axes.containers:
             figure.legend(loc="outside lower center", ncols=count, frameon=False)
-        path.parent.mkdir(exist_ok=True)
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(path, dpi=150, metadata={"Date": None, "Creator": None})

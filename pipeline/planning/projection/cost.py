@@ -1,0 +1,169 @@
+"""The bytes and seconds of one pass through the layers. docs/planning.md explains the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.planning.memory import MemoryPlan
+from deltafin_pipe.planning.projection import routing
+from deltafin_pipe.planning.projection.presets import Compute
+
+_RECALL = 0.6  # of a layer's experts, those that prediction can name a layer early
+_PRECISION = 0.7  # of the bytes that prediction reads, those that are then used
+_UNPACKING = 1.75  # bytes moved for each plain byte: 12 bits are read, and 16 written
+
+
+class Link(NamedTuple):
+    bandwidth: float = 1.25e9  # 10 Gb/s
+    latency: float = 2e-4  # of one hop
+
+
+class Balance(NamedTuple):
+    """The share of the drives' summed speed that the model's placement lets a run use."""
+
+    decode: float = 1.0
+    prefill: float = 1.0
+
+    @property
+    def poor(self) -> bool:
+        return self.decode < 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One machine, or each of several like ones."""
+
+    hardware: Hardware
+    budget: int
+    rates: Sequence[float] = ()  # of its drives, in bytes a second
+    balance: Balance = Balance()  # noqa: RUF009
+    compute: Compute = Compute()  # noqa: RUF009
+    machines: int = 1
+    link: Link = Link()  # noqa: RUF009
+
+
+class Cost(NamedTuple):
+    """Of one decode step, or of a prefill. Some of the times overlap, which `seconds` counts."""
+
+    experts: float  # distinct, a layer and pass
+    expert_bytes: float  # read by all machines together
+    trunk_bytes: float
+    read_s: float | None  # None if something is read, and the drives are unknown
+    copy_s: float  # to a CUDA card
+    memory_s: float  # of the products that memory bandwidth bounds
+    arithmetic_s: float  # of the others
+    host_s: float
+    unpack_s: float
+    link_s: float
+    seconds: float | None
+
+    @property
+    def nbytes(self) -> float:
+        return self.expert_bytes + self.trunk_bytes
+
+    @property
+    def compute_s(self) -> float:
+        return self.memory_s + self.arithmetic_s + self.host_s
+
+
+class Costs:
+    """The passes of one model, under one memory plan."""
+
+    def __init__(self, family: Family, target: Target, memory: MemoryPlan) -> None:
+        self._family, self._target, self._memory = family, target, memory
+        self._layers = len(family.layout.experts.layers)
+        self._experts = family.layout.experts.per_layer
+        self._matrices = [w for w in family.layout.trunk.values() if w.role == "matrix"]
+
+    def decode(self, rows: int, hits: float, card_hits: float, position: int) -> Cost:
+        """A layer's experts are known only when its gate has run, so most reading is waited for."""
+        state = rows * self._family.state_bytes(position, self._target.hardware.item)
+        cost = self._parts(rows, hits, card_hits, self._target.balance.decode, state)
+        if cost.read_s is None:
+            return cost
+        # While compute works, the drives first read the streamed trunk, and then what is predicted.
+        trunk_s = cost.read_s * cost.trunk_bytes / cost.nbytes if cost.nbytes else 0
+        early_s = min(trunk_s, cost.compute_s)
+        if self._memory.predict:
+            idle_s = cost.compute_s - early_s
+            early_s += min(_PRECISION * idle_s, _RECALL * (cost.read_s - trunk_s))
+        # Copies follow the reads as they land, and the next layer is unpacked during the wait.
+        wait_s = max(cost.read_s - early_s, cost.copy_s, cost.unpack_s)
+        return cost._replace(seconds=cost.compute_s + wait_s + cost.link_s)
+
+    def prefill(self, rows: int, hits: float, card_hits: float) -> Cost:
+        """Reads run ahead of compute, so only about one layer's worth fails to overlap."""
+        cost = self._parts(rows, hits, card_hits, self._target.balance.prefill, 0)
+        if cost.read_s is None:
+            return cost
+        shorter, longer = sorted([max(cost.read_s, cost.copy_s), cost.compute_s + cost.unpack_s])
+        return cost._replace(seconds=longer + shorter / self._family.layers + cost.link_s)
+
+    def _parts(self, rows: int, hits: float, card_hits: float, balance: float, state: int) -> Cost:
+        target, memory, size = self._target, self._memory, self._family.layout.expert_bytes
+        distinct = routing.distinct_experts(self._experts, self._family.top_k, rows)
+        used, missed, copied = (self._busiest(distinct * (1 - h)) for h in (0, hits, card_hits))
+        read, rate = missed * size + memory.streamed_bytes, sum(target.rates) * balance
+        streamed = sum(w.form.nbytes for w in self._matrices if w.name in memory.residency.streamed)
+        memory_s, arithmetic_s = self._products(rows, used, distinct)
+        unpacked = packed_bytes(self._family, memory) if target.hardware.backend == "mlx" else 0
+        compute = target.compute
+        return Cost(
+            experts=distinct,
+            expert_bytes=distinct * (1 - hits) * self._layers * size,
+            trunk_bytes=memory.streamed_bytes * target.machines,
+            read_s=read / rate if rate else None if read else 0.0,
+            copy_s=(copied * size + streamed) / compute.copy_rate,
+            memory_s=memory_s + state / compute.bandwidth,
+            arithmetic_s=arithmetic_s,
+            host_s=self._family.layers * compute.layer_s + missed * compute.expert_s,
+            unpack_s=_UNPACKING * unpacked / compute.bandwidth,
+            link_s=self._layers * self._exchange_seconds(rows),
+            seconds=None,
+        )
+
+    def _busiest(self, experts: float) -> float:
+        """Of so many experts in each layer, how many the busiest machine has in all layers."""
+        return self._layers * routing.busiest_share(self._experts, experts, self._target.machines)
+
+    def _products(self, rows: int, used: float, distinct: float) -> tuple[float, float]:
+        """The trunk's products, and the experts', are each bound by memory or by arithmetic."""
+        family, compute, form = self._family, self._target.compute, self._family.expert_form
+        trunk_bytes = sum(weight.form.nbytes for weight in self._matrices)
+        bandwidth = compute.bandwidth
+        if self._target.hardware.backend == "native":
+            packed = packed_bytes(family, self._memory) / trunk_bytes
+            bandwidth *= 1 + packed * (compute.packed_gain - 1)
+        trunk = sum(weight.form.rows * weight.form.cols for weight in self._matrices)
+        expert = sum(part.rows * part.cols for part in (form.gate, form.up, form.down))
+        memory_s = arithmetic_s = 0.0
+        for nbytes, weights in (
+            (trunk_bytes, trunk),
+            (used * family.layout.expert_bytes, family.top_k * expert * used / distinct),
+        ):
+            reading, multiplying = nbytes / bandwidth, 2 * rows * weights / compute.flops
+            if reading >= multiplying:
+                memory_s += reading
+            else:
+                arithmetic_s += multiplying
+        return memory_s, arithmetic_s
+
+    def _exchange_seconds(self, rows: int) -> float:
+        """Two gathers of N - 1 hops: the routing, which is small, and an Nth of the outputs."""
+        family, target = self._family, self._target
+        outputs = rows * family.top_k * family.expert_form.down.rows * target.hardware.item
+        transfer = outputs / target.machines / target.link.bandwidth
+        return (target.machines - 1) * (2 * target.link.latency + transfer)
+
+
+def packed_bytes(family: Family, memory: MemoryPlan) -> int:
+    """The published size of the matrices that are kept packed."""
+    return sum(family.layout.trunk[name].form.nbytes for name in memory.residency.packed)
+
+
+def total(passes: Sequence[Cost]) -> Cost:
+    """`experts` stays that of the first pass."""
+    _, *columns = zip(*passes, strict=True)
+    return Cost._make([passes[0].experts, *(None if None in c else sum(c) for c in columns)])

@@ -1,0 +1,162 @@
+"""The drives to plan for: their speeds, how well a model lies on them, and the room it takes."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+import numpy as np
+
+from deltafin_pipe.checkpoint.local_model import open_local_model
+from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.planning import tuning_file
+from deltafin_pipe.planning.meter import Meter, Setting
+from deltafin_pipe.planning.projection.cost import Balance
+from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
+from deltafin_pipe.readers.layout import Layout
+from deltafin_pipe.readers.util.durable import free_bytes
+from deltafin_pipe.readers.util.errors import DeltafinError, InputError
+from deltafin_pipe.stores import speed
+
+_SCRATCH = 1 << 28
+_SECONDS = 1.0
+_SAMPLED_LAYERS = 200
+_MOST_DRIVES_COMBINED = 10  # beyond this, not every subset of them is tried
+
+
+class Speed(NamedTuple):
+    drive: Drive
+    rate: float
+    source: str  # "given", "tuned" or "measured"
+
+
+class Drives(NamedTuple):
+    speeds: Sequence[Speed]
+    balance: Balance | None = None  # None unless they hold the model
+
+    def first(self, count: int) -> "Drives":
+        """Freshly striped. Beyond the drives that there are, the last one is repeated."""
+        if count == len(self.speeds):
+            return self
+        last = self.speeds[-1]
+        another = last._replace(drive=Drive(Path(f"another like {last.drive.path.name}")))
+        return Drives([*self.speeds, *[another] * count][:count])
+
+
+def find_drives(name: str, drives: Sequence[Drive]) -> Drives:
+    """Speeds are by `limit=`, or else as tuned, or else measured now.
+
+    Without `drives`, those that a run would use, if the weights are on this machine.
+    """
+    named = [tuning_file.drive_key(drive.path) for drive in drives if not drive.limit]
+    if twice := [path for path in named if named.count(path) > 1]:
+        raise InputError(f"drive {twice[0]} is given twice: give it once")
+    model = None
+    with suppress(DeltafinError):  # a plan needs no weights
+        model = open_local_model(name, drives)
+    drives = tuple(drives or (model.drives if model else ()))
+    if model and model.drives == drives:
+        return _holding(model)
+    known = {drive: found for drive in drives if (found := _known(drive, len(drives) > 1))}
+    unknown = [drive for drive in drives if drive not in known]
+    rates = _read_scratch([drive.path for drive in unknown]) if unknown else []
+    known |= {d: Speed(d, rate, "measured") for d, rate in zip(unknown, rates, strict=True)}
+    return Drives([known[drive] for drive in drives])
+
+
+def _known(drive: Drive, together: bool) -> Speed | None:
+    if drive.limit:
+        return Speed(drive, drive.limit, "given")
+    tuned = tuning_file.load().get(tuning_file.drive_key(drive.path), tuning_file.Tuned())
+    if rate := (tuned.rate_together if together else None) or tuned.rate:
+        return Speed(drive, rate, "tuned")
+    if not drive.path.is_dir():
+        raise InputError(
+            f"drive {drive.path} is not a folder: mount it, or give its speed, like "
+            f"--drive {drive.path.name},limit=7GB/s"
+        )
+    return None
+
+
+def _holding(model: Model) -> Drives:
+    """Drives that hold the model are measured on its own files, so nothing is written.
+
+    A drive's rate beside the others follows its share, and would hide a share that is wrong. So
+    the rates alone give the proportions, and the rates together give what a shared hub allows.
+    """
+    alone, together = ([_known(drive, both) for drive in model.drives] for both in (False, True))
+    delivered = [found.rate if found else 0.0 for found in together]
+    if not all(alone):
+        tuned = tuning_file.with_tuning(model)
+        meter = Meter(tuned, _SECONDS)
+        for number, drive in enumerate(tuned.drives):
+            if not alone[number] and number in meter.largest_reads():
+                setting = Setting(drive.readers or DEFAULT_READERS, drive.read_size)
+                rate = meter.alone(number, setting).rate
+                alone[number] = Speed(model.drives[number], rate, "measured")
+        delivered = [meter.together({}).rate if len(alone) > 1 else float("inf")]
+    speeds = [
+        found or Speed(d, 0.0, "unused") for d, found in zip(model.drives, alone, strict=True)
+    ]
+    rates = [found.rate for found in speeds]
+    balance = measure_balance(model, rates)
+    allowed = min(1.0, sum(delivered) / (balance.decode * sum(rates)))
+    return Drives([found._replace(rate=found.rate * allowed) for found in speeds], balance)
+
+
+def _read_scratch(paths: Sequence[Path]) -> list[float]:
+    """Folders on one device are measured once, and split its speed."""
+    devices = [os.stat(path).st_dev for path in paths]
+    folders = dict(zip(devices, paths, strict=True))
+    size = min(_SCRATCH, *(free_bytes(path) // 2 for path in paths))
+    rates = dict(zip(folders, speed.measure(list(folders.values()), size), strict=True))
+    sharing = Counter(devices)
+    return [rates[device] / sharing[device] for device in devices]
+
+
+def measure_balance(model: Model, rates: Sequence[float]) -> Balance:
+    """From where the bytes of some random tokens' experts really lie."""
+    layout, draw = model.family.layout, random.Random(0)
+    held = model.experts or range(layout.experts.per_layer)
+    layers = []
+    for layer in draw.choices(layout.experts.layers, k=_SAMPLED_LAYERS):
+        experts = draw.sample(held, min(model.family.top_k, len(held)))
+        layers.append(_bytes_by_holders(model, [layout.first_expert(layer) + e for e in experts]))
+    ideal = layers[0].total() / sum(rates)
+    return Balance(
+        decode=ideal / mean(_least_seconds(layer, rates) for layer in layers),
+        prefill=ideal * len(layers) / _least_seconds(sum(layers, Counter()), rates),
+    )
+
+
+def _bytes_by_holders(model: Model, slabs: Sequence[int]) -> Counter[frozenset[int]]:
+    found = Counter[frozenset[int]]()
+    for window in (w for slab in slabs for w in model.family.layout.windows(slab)):
+        extents = model.placement.extents(window.range)
+        for start, stop in pairwise(sorted({at for e in extents for at in (e.start, e.stop)})):
+            found[frozenset(e.drive for e in extents if e.start <= start < e.stop)] += stop - start
+    return found
+
+
+def _least_seconds(wanted: Counter[frozenset[int]], rates: Sequence[float]) -> float:
+    """However reads are shared out, each group of drives must read the bytes that only it holds."""
+    count = len(rates)
+    holders = np.array([[drive in some for drive in range(count)] for some in wanted])
+    if count <= _MOST_DRIVES_COMBINED:
+        groups = (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1).astype(bool)
+    else:
+        groups = np.vstack([holders, np.ones(count, bool)])
+    nbytes = ~(~groups @ holders.T) @ np.array(list(wanted.values()), float)
+    return float((nbytes / np.maximum(groups @ np.array(rates, float), 1)).max())
+
+
+def room_needed(layout: Layout, rates: Sequence[float], machines: int = 1) -> list[int]:
+    """For one copy, striped by speed. `place` also keeps a layer's worth free, for repairs."""
+    layer = -(-layout.experts.per_layer // machines) * layout.expert_bytes
+    total = layout.trunk_bytes + (len(layout.experts.layers) + 1) * layer
+    return [round(1.002 * total * rate / sum(rates)) for rate in rates]  # with sums and headers

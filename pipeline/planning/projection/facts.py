@@ -1,0 +1,109 @@
+"""A projection as `plan --json` prints it, always with what it assumes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.planning.projection import routing
+from deltafin_pipe.planning.projection.cost import Cost
+from deltafin_pipe.planning.projection.drives import room_needed
+from deltafin_pipe.planning.projection.outlook import Outlook, bottleneck, spent
+from deltafin_pipe.readers.util.units import format_rate
+
+Facts = dict[str, Any]
+
+
+def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
+    setup, target, result, changes = found
+    layout, memory, compute = family.layout, result.memory, target.compute
+    rooms = room_needed(layout, target.rates, target.machines)
+    return {
+        "projected": True,
+        "family": family.name,
+        "trunk": work["trunk"],
+        "weight_bytes": layout.trunk_bytes + layout.expert_slabs * layout.expert_bytes,
+        **target.hardware._asdict(),
+        "machines": target.machines,
+        "compute": {
+            name: getattr(compute, name) for name in ("source", "bandwidth", "flops", "layer_s")
+        },
+        "drives": [
+            {
+                "path": str(drive.path) if drive.path.exists() else drive.path.name,
+                "rate": rate,
+                "source": source,
+                "room": room,
+            }
+            for (drive, rate, source), room in zip(setup.drives.speeds, rooms, strict=True)
+        ],
+        "placement": setup.drives.balance and setup.drives.balance._asdict(),
+        "memory": {
+            "budget": memory.budget,
+            "parts": memory.parts,
+            "trunk_streamed": memory.streamed_bytes,
+            "trunk_packed": result.packed_bytes,
+            "gpu_memory": memory.card,
+            "cached_experts": memory.cache_slots + memory.frames,
+            "context": memory.context,
+        },
+        "decode": {
+            "sequences": work["sequences"],
+            "tok_s": result.tok_s,
+            "bytes_per_token": round(result.bytes_per_token),
+            "hit_rate": result.hit_rate,
+            "predict": memory.predict,
+            "step": _cost(result.step),
+        },
+        "prefill": {
+            "tokens": work["prompt"],
+            "ttft_s": result.ttft_s,
+            "bytes_read": round(result.prefill.nbytes),
+            "passes": result.passes,
+            "rows_per_pass": memory.rows_per_pass,
+            **_cost(result.prefill),
+        },
+        "load_s": result.load_s,
+        "changes": [change._asdict() for change in changes],
+        "assumptions": _assumptions(found, work["trunk"]),
+    }
+
+
+def _cost(cost: Cost) -> Facts:
+    return cost._asdict() | {
+        "compute_s": cost.compute_s,
+        "busy_s": spent(cost),
+        "bottleneck": bottleneck(cost),
+    }
+
+
+def _assumptions(found: Outlook, trunk: str) -> list[str]:
+    setup, target, result, _ = found
+    compute, hardware = target.compute, target.hardware
+    said = [
+        f"Compute is that of {compute.source}: {format_rate(compute.bandwidth)}, "
+        f"{compute.flops / 1e12:.3g} TFLOP/s, and {compute.layer_s * 1e3:.2g} ms of host time a "
+        "layer.",
+        f"Routing is as skewed as published K3 figures: one token's worth of experts gets "
+        f"{routing.FAVOURED:.0%} of uses.",
+    ]
+    if len(target.rates) > 1 and not setup.drives.balance:
+        said.append("The drives' speeds add up, as with stripes from `place` or `pull`.")
+    if 0 < result.hit_rate < 1:
+        said.append("The cache is warm, and holds the most used experts of each layer.")
+    if hardware.device == "metal" and not hardware.device_bytes:
+        said.append("Metal may use the whole budget. For a Mac's real share, give --ram instead.")
+    elif hardware.device == "metal" and target.budget > (hardware.device_bytes or 0):
+        said.append("The budget is more than Metal may use: a run needs a raised wired limit.")
+    if hardware.device == "cuda":
+        said.append(f"Copies from host memory to the GPU run at {format_rate(compute.copy_rate)}.")
+    if hardware.device == "cpu" and hardware.backend == "mlx":
+        said.append("MLX's CPU kernels are far slower than a preset's: use --backend native.")
+    if target.machines > 1:
+        said += [
+            "Like machines own equal shares of the experts; a layer waits for the busiest.",
+            f"Outputs cross the link once a layer, at {format_rate(target.link.bandwidth)} and "
+            f"{target.link.latency * 1e3:g} ms a hop.",
+        ]
+    if trunk == "int8":
+        said.append("The int8 trunk is lossy: this is not exactly the published model.")
+    return said

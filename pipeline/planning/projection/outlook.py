@@ -1,0 +1,118 @@
+"""A machine as `plan`'s user describes it, its projection, and what a change to it would gain."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.planning.projection import machine
+from deltafin_pipe.planning.projection.cost import Balance, Cost, Link, Target
+from deltafin_pipe.planning.projection.drives import Drives
+from deltafin_pipe.planning.projection.presets import Compute
+from deltafin_pipe.planning.projection.speed import Projection, project
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_rate, format_size
+
+_WORTHWHILE = 1.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """`ram`, `memory` and `gpu_memory` are the options of those names."""
+
+    hardware: Hardware
+    compute: Compute
+    drives: Drives
+    ram: int | None = None
+    memory: int | None = None
+    gpu_memory: int | None = None
+    machines: int = 1
+    link: Link = Link()  # noqa: RUF009
+
+    def target(self) -> Target:
+        hardware = machine.with_memory(self.hardware, self.ram, self.gpu_memory)
+        return Target(
+            hardware=hardware,
+            budget=machine.choose_budget(hardware, self.memory, self.ram),
+            rates=[speed.rate for speed in self.drives.speeds],
+            balance=self.drives.balance or Balance(),
+            compute=self.compute,
+            machines=self.machines,
+            link=self.link,
+        )
+
+
+class Change(NamedTuple):
+    change: str
+    tok_s: float
+    ttft_s: float
+
+
+class Outlook(NamedTuple):
+    setup: Setup
+    target: Target
+    result: Projection
+    changes: list[Change]  # that gain something, the best for decode first
+
+
+def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
+    """`work` has the options of `project`."""
+    target = setup.target()
+    result, changes = project(family, target, **work), []
+    if result.tok_s and result.ttft_s:
+        for name, changed in _changes(setup, target):
+            with suppress(InputError):
+                other = project(family, changed, **work)
+                tok_s, ttft_s = other.tok_s or 0, other.ttft_s or 0
+                if tok_s > _WORTHWHILE * result.tok_s or ttft_s * _WORTHWHILE < result.ttft_s:
+                    changes.append(Change(name, tok_s, ttft_s))
+    changes.sort(key=lambda change: -change.tok_s)
+    return Outlook(setup, target, result, changes)
+
+
+def _changes(setup: Setup, target: Target) -> Iterator[tuple[str, Target]]:
+    """None of them changes the model's output, so the lossy trunk is not among them."""
+    if target.balance.poor:  # which comes before buying a drive, as adding one stripes afresh too
+        yield "stripes that follow the speeds: `place --replan`", replace(target, balance=Balance())
+    else:
+        rate = sorted(target.rates)[(len(target.rates) - 1) // 2]
+        yield f"another drive of {format_rate(rate)}", replace(target, rates=[*target.rates, rate])
+    if target.hardware.device == "metal" and setup.ram and setup.memory is None:
+        yield "a raised wired limit", replace(setup, gpu_memory=setup.ram).target()
+    if setup.ram and setup.memory is None:
+        card = setup.gpu_memory if target.hardware.device == "cuda" else None
+        yield "twice the memory", replace(setup, ram=2 * setup.ram, gpu_memory=card).target()
+    else:
+        yield (
+            f"a budget of {format_size(2 * target.budget)}",
+            replace(target, budget=2 * target.budget),
+        )
+    if target.hardware.device == "cuda":
+        larger = replace(setup, gpu_memory=2 * (target.hardware.device_bytes or 0))
+        yield "twice the GPU memory", larger.target()
+    compute = target.compute
+    faster = compute._replace(bandwidth=2 * compute.bandwidth, flops=2 * compute.flops)
+    processor = "CPU and memory" if target.hardware.device == "cpu" else "GPU"
+    yield f"a {processor} twice as fast", replace(target, compute=faster)
+    if target.machines > 1:
+        link = Link(2 * target.link.bandwidth, target.link.latency / 2)
+        yield "a link twice as fast", replace(target, link=link)
+
+
+def spent(cost: Cost) -> dict[str, float]:
+    """The seconds that each resource is busy, the longest first. They overlap."""
+    parts = {
+        "drives": cost.read_s or 0,
+        "copies to the GPU": cost.copy_s,
+        "memory bandwidth": cost.memory_s + cost.unpack_s,
+        "arithmetic": cost.arithmetic_s,
+        "host": cost.host_s,
+        "link": cost.link_s,
+    }
+    return {name: s for name, s in sorted(parts.items(), key=lambda part: -part[1]) if s}
+
+
+def bottleneck(cost: Cost) -> str | None:
+    return next(iter(spent(cost)), None) if cost.seconds else None

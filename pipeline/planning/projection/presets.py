@@ -1,0 +1,69 @@
+"""How fast machines compute. docs/planning.md says where each figure comes from."""
+
+from math import inf
+from typing import NamedTuple
+
+
+class Compute(NamedTuple):
+    """What the kernels and the host reach. With the defaults, computing takes no time."""
+
+    bandwidth: float = inf  # bytes a second at which kernels read weights
+    flops: float = inf  # of the matrix products of a prefill
+    layer_s: float = 0  # host time for each layer: launching kernels, and asking for experts
+    expert_s: float = 0  # host time for each expert that is read
+    copy_rate: float = inf  # bytes a second from host memory to a CUDA card
+    packed_gain: float = 1  # how much faster the native backend decodes with a packed trunk
+    source: str = "no compute"
+
+
+class Preset(NamedTuple):
+    """A machine that `--machine` names, with the most memory that it is sold with."""
+
+    device: str
+    ram: int
+    gpu_memory: int | None
+    compute: Compute
+
+
+_GIB = 2**30
+_KERNEL_SHARE = 0.85  # of a GPU's rated memory bandwidth, which a large product reaches
+_GPU_LAYER_S = 1.5e-3
+_GPU_EXPERT_S = 1e-4
+_PCIE_4, _PCIE_5 = 25e9, 50e9
+
+
+def _mac(ram_gib: int, rated_gb_s: int, tflops: float) -> Preset:
+    compute = Compute(_KERNEL_SHARE * rated_gb_s * 1e9, tflops * 1e12, _GPU_LAYER_S, _GPU_EXPERT_S)
+    return Preset("metal", ram_gib * _GIB, None, compute)
+
+
+def _card(free_gb: int, rated_gb_s: int, tflops: float, copy_rate: float) -> Preset:
+    compute = _mac(0, rated_gb_s, tflops).compute._replace(copy_rate=copy_rate)
+    return Preset("cuda", 128 * _GIB, free_gb * 10**9, compute)
+
+
+def cpu(cores: int, bandwidth: float = 60e9) -> Compute:
+    """A core draws 15 GB/s until the memory's own `bandwidth` is reached."""
+    return Compute(min(cores * 15e9, bandwidth), cores * 100e9, 3e-4, 1e-4, packed_gain=1.15)
+
+
+PRESETS = {
+    "m1-max": _mac(64, 400, 7),
+    "m2-max": _mac(96, 400, 9),
+    "m3-max": _mac(128, 400, 10),
+    "m4": _mac(32, 120, 3),
+    "m4-pro": _mac(64, 273, 6),
+    "m4-max": _mac(128, 546, 12),
+    "m5-pro": _mac(64, 307, 21),
+    "m5-max": _mac(128, 614, 42),
+    "rtx-4090": _card(24, 1008, 40, _PCIE_4),
+    "rtx-5090": _card(32, 1792, 50, _PCIE_5),
+    "rtx-pro-6000": _card(100, 1792, 60, _PCIE_5),
+    "h100": _card(83, 3350, 80, _PCIE_5),
+    "h200": _card(148, 4800, 80, _PCIE_5),
+    "desktop": Preset("cpu", 128 * _GIB, None, cpu(12)),
+    "server": Preset("cpu", 768 * _GIB, None, cpu(64, 400e9)),
+}
+
+USUAL = {"metal": "m5-max", "cuda": "rtx-5090", "cpu": "desktop"}
+"""The preset whose speed stands in when only the kind of device is known."""

@@ -1,0 +1,175 @@
+"""A projection's facts for people: one in full, or a sweep of them in a table."""
+
+from collections.abc import Sequence
+
+from deltafin_pipe.planning.projection.cost import Balance
+from deltafin_pipe.planning.projection.facts import Facts
+from deltafin_pipe.planning.tables import table
+from deltafin_pipe.readers.util.units import format_rate, format_size
+
+_PARTS = {
+    "processes": "Processes",
+    "state": "Sequence state",
+    "working": "Working space",
+    "ring": "Ring",
+    "trunk": "Trunk",
+    "cache": "Expert cache",
+}
+_PROJECTED = "Projected, not measured"
+
+
+def report(found: Facts) -> str:
+    sections = [
+        [_title(found)],
+        *_memory(found["memory"], found["decode"]["sequences"]),
+        _drives(found),
+        _speeds(found),
+        _changes(found),
+        _assumptions([found]),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _title(found: Facts) -> str:
+    machines = f"each of {found['machines']} machines" if found["machines"] > 1 else "one machine"
+    return (
+        f"{found['family']}, {format_size(found['weight_bytes'])} as published, with the "
+        f"{found['trunk']} trunk, on {machines}: {found['backend']}, {found['device']}, "
+        f"{found['dtype']}"
+    )
+
+
+def _memory(memory: Facts, sequences: int) -> list[list[str]]:
+    pools = {"Memory": {"budget": memory["budget"], **memory["parts"]}}
+    if memory["gpu_memory"]:
+        pools = {"Host memory": pools["Memory"], "GPU memory": memory["gpu_memory"]}
+    notes = {
+        "state": f"{sequences} x {memory['context']:,} tokens",
+        "cache": f"{memory['cached_experts']:,} experts"
+        + (" in all" if memory["gpu_memory"] else ""),
+    }
+    sections = [
+        [f"{name}: a budget of {format_size(parts['budget'])}"]
+        + [
+            _row(label, format_size(parts[part]), notes.get(part, ""))
+            for part, label in _PARTS.items()
+            if parts.get(part)
+        ]
+        for name, parts in pools.items()
+    ]
+    if size := memory["trunk_packed"]:
+        sections[-1].append(f"  {format_size(size)} of the trunk is packed, with no loss.")
+    if size := memory["trunk_streamed"]:
+        sections[-1].append(
+            f"  {format_size(size)} of the trunk does not fit, and is read on every pass."
+        )
+    return sections
+
+
+def _drives(found: Facts) -> list[str]:
+    if not found["drives"]:
+        return []
+    lines = [f"Drives: {format_rate(sum(drive['rate'] for drive in found['drives']))} together"]
+    for drive in found["drives"]:
+        note = f"{drive['path']}: a stripe of this speed needs {format_size(drive['room'])}"
+        lines.append(_row(drive["source"].capitalize(), format_rate(drive["rate"]), note))
+    if (balance := Balance(**found["placement"] or {})).poor:
+        lines.append(
+            f"  As the model lies on them, decode can use {balance.decode:.0%} of that. "
+            "`place --replan` stripes it by these speeds."
+        )
+    return lines
+
+
+def _speeds(found: Facts) -> list[str]:
+    decode, prefill = found["decode"], found["prefill"]
+    step, count = decode["step"], decode["sequences"]
+    notes = [f"{decode['hit_rate']:.0%} cache hits"]
+    if step["trunk_bytes"]:
+        notes.append(f"{format_size(step['trunk_bytes'] / count)} of it trunk")
+    notes.append("with prediction" if decode["predict"] else "no prediction")
+    passes = "1 pass" if prefill["passes"] == 1 else f"{prefill['passes']:,} passes"
+    lines = [
+        _PROJECTED,
+        _row("Read per token", format_size(decode["bytes_per_token"]), ", ".join(notes)),
+        _row(
+            "Read in prefill",
+            format_size(prefill["bytes_read"]),
+            f"{prefill['tokens']:,} tokens in {passes}",
+        ),
+    ]
+    if not found["drives"]:
+        return [*lines, "  For speeds, name the drives, like --drive ssd1,limit=7GB/s"]
+    each = f"{decode['tok_s'] / count:.2f} for each of {count} sequences; " if count > 1 else ""
+    return [
+        *lines,
+        _row("Decode", f"{decode['tok_s']:.2f} tok/s", each + _busy(step)),
+        _row("First token", _seconds(prefill["ttft_s"]), _busy(prefill)),
+        _row("Loading", _seconds(found["load_s"]), "once, before that"),
+        f"  The bottleneck is the {step['bottleneck']} in decode, and the "
+        f"{prefill['bottleneck']} in prefill.",
+    ]
+
+
+def _busy(cost: Facts) -> str:
+    return ", ".join(f"{name} {_seconds(seconds)}" for name, seconds in cost["busy_s"].items())
+
+
+def _changes(found: Facts) -> list[str]:
+    rows = [
+        f"  {change['tok_s']:>10.2f} tok/s{_seconds(change['ttft_s']):>11}  {change['change']}"
+        for change in found["changes"]
+    ]
+    return (
+        ["Decode and first token after one change, the largest gain first", *rows] if rows else []
+    )
+
+
+def _assumptions(plans: Sequence[Facts]) -> list[str]:
+    said = dict.fromkeys(line for found in plans for line in found["assumptions"])
+    return ["Assumptions", *(f"  - {line}" for line in said)]
+
+
+def sweep(points: Sequence[Facts]) -> str:
+    """Each point has the values that were `swept`, and a plan's facts or an `error`."""
+    plans = [point for point in points if "error" not in point]
+    titles = {"ram": "RAM", "memory": "Budget", "gpu_memory": "GPU memory", "drives": "Drives"}
+    header = [titles[name] for name in points[0]["swept"]]
+    header += ["Trunk read", "Cache hits", "Decode, tok/s", "First token", "Most room on a drive"]
+    header += ["Bottleneck", "Gains most"]
+    rows = []
+    for point in points:
+        row = [_swept(name, value) for name, value in point["swept"].items()]
+        row += ["does not fit"] if "error" in point else _sweep_cells(point)
+        rows.append(row + ["-"] * (len(header) - len(row)))
+    sections = [_title(plans[0]), _PROJECTED, table(header, rows), "\n".join(_assumptions(plans))]
+    return "\n\n".join(sections)
+
+
+def _swept(name: str, value: int) -> str:
+    if name == "drives":
+        return str(value)
+    return format_size(value) if value % 2**30 else f"{value // 2**30} GiB"
+
+
+def _sweep_cells(found: Facts) -> list[str]:
+    decode = found["decode"]
+    cells = [format_size(found["memory"]["trunk_streamed"]), f"{decode['hit_rate']:.0%}"]
+    if not found["drives"]:
+        return cells
+    return [
+        *cells,
+        f"{decode['tok_s']:.2f}",
+        _seconds(found["prefill"]["ttft_s"]),
+        format_size(max(drive["room"] for drive in found["drives"])),
+        decode["step"]["bottleneck"],
+        found["changes"][0]["change"] if found["changes"] else "-",
+    ]
+
+
+def _row(label: str, value: str, note: str) -> str:
+    return f"  {label:<16}{value:>11}  {note}".rstrip()
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 99.95 else f"{seconds:.3g} s"

@@ -1,0 +1,63 @@
+"""The conditions in a log: the machine, the drives, the weights and the peers' kernels."""
+
+import re
+
+from deltafin_pipe.readers.util.units import format_rate, format_size
+from deltafin_pipe.tools.bench.log import Record
+from deltafin_pipe.tools.bench.results import Results
+
+
+def machine(results: Results) -> str:
+    found = results.of_type("machine")[0]
+    memory = format_size(found["memory_bytes"])
+    return f"{found['cpu']}, {found['cores']} cores, {memory} of memory, {found['system']}"
+
+
+def drives(results: Results) -> list[str]:
+    """A log without `drive` lines still has the engine's own account of them."""
+    found = results.of_type("drive") or [d for stats in _stats(results) for d in stats["drives"]]
+    return list(dict.fromkeys(map(_drive, found)))
+
+
+def _drive(found: Record) -> str:
+    said = [found.get(key) for key in ("model", "device", "file_system")]
+    said += [found.get("bytes") and format_size(found["bytes"])]
+    said += [found["limit"] and f"limited to {format_rate(found['limit'])}"]
+    details = ", ".join(filter(None, said))
+    return f"{found['path']} ({details})" if details else str(found["path"])
+
+
+def models(results: Results) -> list[str]:
+    return list(dict.fromkeys(filter(None, (arm.job.get("model") for arm in results))))
+
+
+def basis(results: Results) -> list[str]:
+    """What was real and what was not, by the engine's own account of its runs."""
+    stats = _stats(results)
+    used = [drive for found in stats for drive in found["drives"]]
+    said = ["synthetic weights" if found["synthetic"] else "real weights" for found in stats]
+    said += [f"{s['backend']} backend on {s['device']}, {s['dtype']}" for s in stats]
+    said += ["lossy int8 trunk" for found in stats if found["trunk"] == "int8"]
+    said += ["with drafts" for found in stats if (found.get("draft") or {}).get("proposed")]
+    said += ["rate-limited drives" for drive in used if drive["limit"]]
+    said += ["buffered reads" for drive in used if drive["direct_io"] is False]
+    return list(dict.fromkeys(said))
+
+
+def peer_kernels(results: Results) -> list[str]:
+    said = []
+    for run in results.of_type("run"):
+        if "numpy" in run:
+            said += [
+                f"NumPy used {found['internal_api']} {found['version']}, with its "
+                f"{found['architecture']} kernel on {found['num_threads']} threads."
+                for found in run.get("libraries", ())
+                if found["architecture"]
+            ]
+        if features := re.findall(r"(\w+) = 1", run.get("build", "")):
+            said.append(f"llama.cpp was built with {', '.join(features)}.")
+    return list(dict.fromkeys(said))
+
+
+def _stats(results: Results) -> list[Record]:
+    return [run["stats"] for arm in results for run in arm.runs if "stats" in run]

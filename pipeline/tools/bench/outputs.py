@@ -1,0 +1,162 @@
+"""What `bench` makes of a log, fresh or saved: text, a CSV and a chart."""
+
+import csv
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.tools.bench import conditions, peers, tables
+from deltafin_pipe.tools.bench.charts import Chart, draw
+from deltafin_pipe.tools.bench.results import FEWEST_PAIRS, Measured, Results, ratio, spread_of
+
+_NOT_FIGURES = ("round", "stats", "profile")
+
+
+class _Shown(NamedTuple):
+    paragraphs: Sequence[str | None]
+    chart: Chart
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """They are checked when made, so that a long benchmark does not end in a refusal."""
+
+    out: Path | None = None
+    as_json: bool = False
+    csv: Path | None = None
+    chart: Path | None = None
+
+    def __post_init__(self) -> None:
+        paths = [path for path in (self.out, self.csv, self.chart) if path]
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise InputError("two of --out, --csv and --chart name one file: give each its own")
+        for path in paths:
+            if os.path.lexists(path):
+                raise InputError(f"{path} exists: name a new file")
+            if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+                raise InputError(f"cannot write in {path.parent}: name a file in another folder")
+        if self.chart:
+            if self.chart.suffix.lower() not in (".svg", ".png"):
+                raise InputError(f"cannot draw {self.chart}: end its name with .svg or .png")
+            peers.require("matplotlib")
+
+    def text(self, results: Results) -> str:
+        if self.as_json:
+            return "\n".join(map(json.dumps, results.records))
+        heading = [f"{name}: {value}" for name, value in _labels(results).items() if value]
+        paragraphs = ["\n".join(heading), *_show(results).paragraphs, *_notes(results)]
+        return "\n\n".join(filter(None, paragraphs))
+
+    def write(self, results: Results) -> None:
+        try:
+            if self.csv:
+                _write_csv(results, self.csv)
+            if self.chart:
+                note = "; ".join(filter(None, _labels(results).values()))
+                draw(_show(results).chart, note, self.chart)
+        except OSError as error:
+            raise InputError(
+                f"cannot write {error.filename}: {error.strerror}; name another file"
+            ) from None
+
+
+def _labels(results: Results) -> dict[str, str]:
+    return {
+        "Machine": conditions.machine(results),
+        "Drives": "; ".join(conditions.drives(results)),
+        "Model": "; ".join(conditions.models(results)),
+        "Basis": "; ".join(conditions.basis(results)),
+    }
+
+
+def _notes(results: Results) -> Iterator[str]:
+    if any(arm.readers and not arm.in_memory for arm in results):
+        yield "No run had the model in memory, so there is no compute floor, and no ratio."
+    if 0 < max((len(arm.runs) for arm in results), default=0) < FEWEST_PAIRS:
+        yield f"A ratio needs {FEWEST_PAIRS} rounds, so none is given."
+    yield from conditions.peer_kernels(results)
+
+
+def _show(results: Results) -> _Shown:
+    """The arms tell which command wrote the log."""
+    if replayed := results.of_type("replay"):
+        titled = [
+            f"{r['trace']}: {r['tokens']:,} tokens, {r['layers']} layers, {r['top_k']} experts "
+            f"each\n\n{tables.replay_table(r)}"
+            for r in replayed
+        ]
+        labels = [f"{r['trace']}, {slots} slots" for r in replayed for slots in r["slots"]]
+        hits = {
+            policy: [100 * rate for r in replayed for rate in r["hit_rates"][policy]]
+            for policy in replayed[0]["hit_rates"]
+        }
+        return _Shown(titled, Chart("Cache hits, %", labels, hits))
+    if (kernels := results["kernels"]).runs:
+        return _show_kernels(kernels)
+    arms = tables.requests(results)
+    if rungs := [arm for arm in arms if "placement" in arm.facts]:
+        ladders = [tables.ladder_table(results, phase) for phase in ("decode", "prefill")]
+        return _Shown(ladders, arms_chart(rungs, "steady_tok_s", "Steady tok/s"))
+    if all(arm.job["new"] == 1 for arm in arms):
+        paragraphs = [tables.prefill_table(results), tables.peer_table(results, "prefill_tok_s")]
+        return _Shown(paragraphs, arms_chart(arms, "prefill_tok_s", "Prompt tok/s"))
+    paragraphs = [tables.decode_table(results), tables.peer_table(results, "steady_tok_s")]
+    return _Shown(paragraphs, arms_chart(arms, "steady_tok_s", "Steady tok/s"))
+
+
+def _show_kernels(arm: Measured) -> _Shown:
+    (rows, cols), counts = arm.job["shape"], list(map(str, arm.job["rows"]))
+    title = f"{rows:,} x {cols:,} on {arm.job['threads']} threads of {arm.runs[0]['isa']}"
+    series = {
+        name: [ratio(arm.median(form, count), 1e9) for count in counts]
+        for form, name in (tables.forms(arm) | {"numpy": "NumPy, float32"}).items()
+    }
+    chart = Chart("GFLOP/s", [f"{count} rows" for count in counts], series)
+    return _Shown([title, tables.vector_table(arm), tables.product_table(arm)], chart)
+
+
+def arms_chart(arms: Sequence[Measured], key: str, unit: str) -> Chart:
+    return Chart(unit, [arm.name for arm in arms], {"": [arm.spread(key) for arm in arms]})
+
+
+def _write_csv(results: Results, path: Path) -> None:
+    """A row for each figure of each arm, in bytes and seconds, so that files can be joined."""
+    labels = _labels(results)
+    with path.open("x", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(["arm", "figure", "runs", "median", "low", "high", *map(str.lower, labels)])
+        for arm, figure, values in _figures(results):
+            if found := spread_of(values):
+                texts = map(_as_text, labels.values())
+                writer.writerow([_as_text(arm), _as_text(figure), len(values), *found, *texts])
+
+
+def _figures(results: Results) -> Iterator[tuple[str, str, list[float]]]:
+    for arm in results:
+        figures = {k: v for run in arm.runs for k, v in run.items() if k not in _NOT_FIGURES}
+        for path in _numeric_paths(figures):
+            yield arm.name, ".".join(path), list(arm.series(*path).values())
+        for phase in ("prefill", "decode") if arm.job.get("new", 0) > 1 else ("prefill",):
+            for name, floor in results.floors(arm, phase)._asdict().items():
+                yield arm.name, f"{phase}_floor_s.{name}", list(floor.values())
+    for replayed in results.of_type("replay"):
+        for policy, rates in replayed["hit_rates"].items():
+            for slots, rate in zip(replayed["slots"], rates, strict=True):
+                yield f"{replayed['trace']}, {slots} slots", f"hit_rate.{policy}", [rate]
+
+
+def _numeric_paths(figures: Mapping[str, object]) -> Iterator[tuple[str, ...]]:
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            yield from ((key, *path) for path in _numeric_paths(value))
+        elif isinstance(value, int | float):
+            yield (key,)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
