@@ -110,6 +110,8 @@ class Need(NamedTuple):
     wave: int = 1
     layer: int | None = None
     rows: int = 0
+    decoding: Sequence[int] = ()  # in a prefill's pass, the slabs that rows of other sequences use
+    release: Sequence[int] = ()  # slabs that go back first, which saves a message
 
 
 class Expect(NamedTuple):
@@ -133,8 +135,8 @@ class Count(NamedTuple):
 class Lent(NamedTuple):
     """A slab in a slot. A `pinned` one stays there for good and is never released.
 
-    An expert with a `frame` is to be kept in that place on the GPU. If it is there already, its
-    slot is -1, and there is nothing to release.
+    An expert with a `frame` is to be kept in that place on the GPU. Compute remembers which are
+    there, so the router does not lend them again; compute itself gives them the slot -1.
     """
 
     slab: int
@@ -146,6 +148,7 @@ class Lent(NamedTuple):
 
 class Ready(NamedTuple):
     slabs: Sequence[Lent]
+    crowded: bool = False  # the rest of the Need waits for slots, so release them promptly
 
 
 class Counters(NamedTuple):
