@@ -119,9 +119,12 @@ def _subset(layout: Layout, experts: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def _members(drives: Sequence[Drive], found: StoreSet, before: Plan, replan: bool) -> list[Member]:
-    """A rate of 0 is yet to be measured. A blank drive succeeds the one that had its path."""
+    """A rate of 0 is yet to be measured. A blank drive succeeds the one that had its path.
+
+    Only speeds that were measured together can be compared, so if one drive must be, all are.
+    """
     members: list[Member] = []
-    rates = {member.id: member.rate for member in before.members}
+    earlier = {} if replan else {member.id: member for member in before.members}
     present = {store.manifest.drive for store in found.stores}
     for drive in drives:
         if store := found.on(drive.path):
@@ -131,9 +134,12 @@ def _members(drives: Sequence[Drive], found: StoreSet, before: Plan, replan: boo
             name = next((m.id for m in gone if same_path(m.path, drive.path)), "")
         if not name or any(member.id == name for member in members):  # or a copy of a store
             name = os.urandom(8).hex()
-        rate = drive.limit or (0 if replan else rates.get(name, 0))
-        members.append(Member(name, str(drive.path), float(rate)))
-    return members
+        old = earlier.get(name, Member(name, "", 0))
+        rate, stated = (drive.limit, True) if drive.limit else (old.rate, old.stated)
+        members.append(Member(name, str(drive.path), float(rate), stated=stated))
+    if all(member.rate for member in members):
+        return members
+    return [member if member.stated else replace(member, rate=0.0) for member in members]
 
 
 def _share_out(origin: Origin, plan: Plan) -> Plan:

@@ -35,6 +35,7 @@ class Member(msgspec.Struct, frozen=True):
     rate: float  # bytes a second; 0 for a lone drive, which is not measured
     share: int = 0  # of every slab, out of WHOLE
     spare: int = 0  # how many of the hottest experts it holds whole as well
+    stated: bool = False  # the rate was given by `limit=`, and not measured
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -4,6 +4,9 @@ import hashlib
 import os
 import resource
 import shutil
+import struct
+import subprocess
+import sys
 
 import pytest
 from safetensors import safe_open
@@ -14,6 +17,7 @@ from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import WHOLE
+from deltafin_pipe.readers.util import durable
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores import planning, speed
@@ -317,3 +321,54 @@ def test_requests_that_cannot_be_met(k3, tmp_path):
     drives[0].path.mkdir(exist_ok=True)
     with pytest.raises(InputError, match="holds no model"):
         open_model(None, drives[:1])
+
+
+def test_old_and_new_drives_are_measured_alike(k3, tmp_path, monkeypatch):
+    drives, speeds = [Drive(tmp_path / name) for name in "abcd"], iter([3e9, 1e9])
+    monkeypatch.setattr("deltafin_pipe.stores.speed.measure", lambda *_: [next(speeds)])
+    place(k3, drives[:3])
+    members = place(k3, add=drives[3:]).plan.members
+    assert [member.rate for member in members] == [0.25e9] * 4
+    assert not any(place(k3).to_write)
+
+
+def test_a_stated_speed_outlasts_the_measuring_of_a_new_drive(k3, tmp_path, monkeypatch):
+    monkeypatch.setattr("deltafin_pipe.stores.speed.measure", lambda *_: [2e9])
+    place(k3, drives_in(tmp_path, 1))
+    members = place(k3, add=[Drive(tmp_path / "new")]).plan.members
+    assert [member.rate for member in members] == [136e6, 1e9]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
+def test_without_fallocate_no_bytes_are_written_in_its_place(k3, tmp_path):
+    """The call fails as it does on such a file system, and glibc's emulation of it aborts."""
+    (tmp_path / "lacking.c").write_text(
+        "#include <errno.h>\n#include <stdlib.h>\n"
+        "int fallocate() { errno = EOPNOTSUPP; return -1; }\n"
+        "int posix_fallocate() { abort(); }\nint posix_fallocate64() { abort(); }\n"
+    )
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "lacking.c", "-olacking.so"], cwd=tmp_path, check=True
+    )
+    done = run_cli(
+        "place",
+        k3,
+        "--drive",
+        tmp_path / "a",
+        env=os.environ | {"LD_PRELOAD": str(tmp_path / "lacking.so")},
+    )
+    assert done.returncode == 0, done.stderr
+    assert_holds([Drive(tmp_path / "a")], k3)
+
+
+def test_on_a_mac_room_is_reserved_by_fcntl(tmp_path, monkeypatch):
+    calls = []
+    with open(tmp_path / "file", "wb") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr("fcntl.fcntl", lambda fd, *call: calls.append(call))
+        durable.preallocate(file.fileno(), 5 * 2**20)
+    # F_PREALLOCATE, with an fstore_t that asks for all of it from the end of the file
+    assert calls == [(42, struct.pack("<IiQQQ", 4, 3, 0, 5 * 2**20, 0))]
+    assert (tmp_path / "file").stat().st_size == 5 * 2**20
