@@ -5,11 +5,14 @@ whole files, so transfers and their retries are ours.
 """
 
 import hashlib
+import math
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+from urllib.parse import urljoin, urlsplit
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined,unused-ignore]
@@ -18,13 +21,45 @@ from deltafin_pipe.checkpoint.identity import SHA256
 from deltafin_pipe.readers.formats.headers import header_length
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.util.errors import ModelError
-from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.stores.retrying import CdnError, Retrier
 
-_T = TypeVar("_T")
-_FIRST_ATTEMPTS = 4  # so that having no network is told soon
-_ATTEMPTS = 14  # in a row without progress: about five minutes
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
 _RANGE = re.compile(r"bytes (\d+)-")
+_EXPIRES = re.compile(r"[?&]Expires=(\d+)")
+_MOST_REDIRECTS = 5
+_RENEW_AFTER_S = (1.4, 20, 600)
+
+
+class _Address:
+    """Where a file's bytes are served. The Hub limits how often it may be asked for one.
+
+    A refusal may mean that the address has expired, or that the CDN is down. So it is renewed only
+    when refusals last, and ever more slowly while new addresses fare no better.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # held while it is renewed
+        self.url, self._expires = "", math.inf
+        self._failing_since: float | None = None
+        self._renewals = 0  # since it last worked
+
+    def is_due(self, now: float) -> bool:
+        if not self.url or time.time() >= self._expires:
+            return True
+        patience = _RENEW_AFTER_S[min(self._renewals, len(_RENEW_AFTER_S) - 1)]
+        return self._failing_since is not None and now - self._failing_since >= patience
+
+    def renew(self, url: str) -> None:
+        self._renewals += self._failing_since is not None
+        self.url, self._failing_since = url, None
+        stated = int(match[1]) if (match := _EXPIRES.search(url)) else 0
+        self._expires = stated if stated > time.time() else math.inf  # our clock may be wrong
+
+    def failed(self, url: str, now: float) -> None:
+        if url == self.url and self._failing_since is None:
+            self._failing_since = now
+
+    def worked(self) -> None:
+        self._failing_since, self._renewals = None, 0
 
 
 class _Stream:
@@ -52,10 +87,10 @@ class _Stream:
 class Repository:
     def __init__(self, repo: str, revision: str | None) -> None:
         self.repo, self.holdings = repo, Holdings()
-        self._stopped = threading.Event()
-        self._redirects: dict[str, str] = {}
+        self._retrier = Retrier(repo)
+        self._addresses: dict[str, _Address] = {}
         self._whole_files: dict[int, _Stream] = {}  # by thread, where the server ignores ranges
-        info = self._retry(
+        info = self._retrier.run(
             lambda: HfApi().model_info(
                 repo,
                 revision=revision,
@@ -63,7 +98,6 @@ class Repository:
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             ),
             f"revision {revision}" if revision else "the list of files",
-            attempts=_FIRST_ATTEMPTS,
         )
         if not info.sha:
             raise ModelError(f"the Hub names no commit for {repo}: check HF_ENDPOINT")
@@ -71,7 +105,7 @@ class Repository:
         self.files = {file.rfilename: file for file in info.siblings or ()}
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._retrier.stopped.set()
 
     def close(self) -> None:
         while self._whole_files:
@@ -81,13 +115,13 @@ class Repository:
         """Mirrors may give it only in a file's own headers, or not at all."""
         if lfs := self.files[name].lfs:
             return lfs.sha256
-        found = self._retry(lambda: get_hf_file_metadata(self._url(name)), name).etag
+        found = self._retrier.run(lambda: get_hf_file_metadata(self._url(name)), name).etag
         return found if found and SHA256.fullmatch(found) else None
 
     def small_file(self, name: str) -> bytes:
         def download() -> bytes:
             with ExitStack() as held:
-                data: bytes = self._request(name, {}, held).read()
+                data: bytes = self._checked(_get(self._url(name), build_hf_headers(), held)).read()
             file = self.files[name]
             if file.lfs:
                 intact = hashlib.sha256(data).hexdigest() == file.lfs.sha256
@@ -101,7 +135,7 @@ class Repository:
                 )
             return data
 
-        return self._retry(download, name)
+        return self._retrier.run(download, name)
 
     def header(self, shard: str) -> bytes:
         """Its JSON."""
@@ -118,7 +152,7 @@ class Repository:
         """Parts that touch are fetched by one request. A dropped one goes on where it stopped."""
         left = sorted((part for part in parts if part[1]), key=lambda part: -part[0])
         while left:
-            self._retry(lambda: self._transfer(shard, left), shard, lambda: left[-1][0])
+            self._retrier.run(lambda: self._transfer(shard, left), shard, lambda: left[-1][0])
 
     def _transfer(self, shard: str, left: list[tuple[int, memoryview]]) -> None:
         """Takes what arrives off the end of `left`."""
@@ -128,7 +162,7 @@ class Repository:
         stream, whole = self._stream(shard, start, stop)
         try:
             while stream.position < stop:
-                if self._stopped.is_set():
+                if self._retrier.stopped.is_set():
                     raise ModelError("the download was stopped")
                 offset, into = left[-1]
                 if stream.position < offset:
@@ -163,77 +197,50 @@ class Repository:
             stream = _Stream(shard, position, response.iter_bytes(), held.pop_all())
         return stream, response.status_code != 206
 
-    def _request(self, name: str, headers: dict[str, str], held: ExitStack) -> Any:
-        """The Hub counts requests, so the address to which it redirects is used while it lasts."""
-
-        def get(url: str, headers: dict[str, str]) -> Any:
-            timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-            return held.enter_context(
-                get_session().stream(
-                    "GET", url, headers=headers, follow_redirects=True, timeout=timeout
-                )
-            )
-
-        if url := self._redirects.get(name):
-            with suppress(Exception):  # whatever is wrong with it, the Hub gives a new one
-                if (response := get(url, headers)).is_success:
-                    return response
-                response.close()
-            self._redirects.pop(name, None)
-        response = get(self._url(name), build_hf_headers() | headers).raise_for_status()
-        if response.history and "authorization" not in response.request.headers:
-            self._redirects[name] = str(response.url)
+    def _request(self, shard: str, headers: dict[str, str], held: ExitStack) -> Any:
+        address = self._addresses.setdefault(shard, _Address())
+        with address.lock:
+            if address.is_due(self._retrier.now()):
+                address.renew(self._resolve(shard))
+            url = address.url
+        try:
+            token = build_hf_headers() if self._is_hub(url) else {}
+            response = self._checked(_get(url, token | headers, held))
+        except Exception:
+            address.failed(url, self._retrier.now())
+            raise
+        address.worked()
         return response
+
+    def _resolve(self, shard: str) -> str:
+        """No range is named, because the Hub would sign an address for that range alone."""
+        url = self._url(shard)
+        for _ in range(_MOST_REDIRECTS):
+            with ExitStack() as held:
+                response = _get(url, build_hf_headers(), held, follow=False)
+                if not response.has_redirect_location:  # a mirror may serve the file itself
+                    response.raise_for_status()
+                    break
+                url = urljoin(url, response.headers["Location"])
+                response.read()  # so that the connection can be used again
+            if not self._is_hub(url):
+                break
+        return url
+
+    def _checked(self, response: Any) -> Any:
+        if not response.is_success and not self._is_hub(str(response.url)):
+            raise CdnError(response)
+        return response.raise_for_status()
+
+    def _is_hub(self, url: str) -> bool:
+        return urlsplit(url.lower())[:2] == urlsplit(self._url("config.json").lower())[:2]
 
     def _url(self, name: str) -> str:
         return hf_hub_url(self.repo, name, revision=self.commit)
 
-    def _retry(
-        self,
-        action: Callable[[], _T],
-        what: str,
-        position: Callable[[], int] = int,
-        attempts: int = _ATTEMPTS,
-    ) -> _T:
-        failures, reached = 0, position()
-        while True:
-            try:
-                return action()
-            except ModelError:
-                raise
-            except Exception as error:  # the client's own, its HTTP library's and the system's
-                response = getattr(error, "response", None)
-                status = getattr(response, "status_code", None)
-                cause = f"HTTP {status}" if status else _first_line(error)
-                failures, reached = (failures + 1 if position() == reached else 0), position()
-                hopeless = constants.HF_HUB_OFFLINE or isinstance(error, ValueError)
-                passing = status in _PASSING if status else not hopeless
-                wait = max(min(0.1 * 2**failures, 60), _asked_wait(response))
-                if passing and failures < (_ATTEMPTS if status else attempts):
-                    say = log.warning if wait > 10 else log.info
-                    say(f"fetching {what} failed ({cause}): trying again in {wait:.0f} s")
-                    if not self._stopped.wait(wait):
-                        continue
-                raise ModelError(
-                    f"cannot fetch {what} of {self.repo} ({cause}): {_remedy(status)}"
-                ) from None
 
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def _asked_wait(response: Any) -> float:
-    headers = getattr(response, "headers", {})
-    if (after := headers.get("Retry-After", "")).isdecimal():
-        return min(float(after), 600)
-    reset = re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return min(float(reset[1]), 600) if reset else 0
-
-
-def _remedy(status: int | None) -> str:
-    if status in (401, 403):
-        return "check the name; if it is private or gated, set HF_TOKEN or run `hf auth login`"
-    if status == 404:
-        return "check the name and the revision"
-    return "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, and run this again to resume"
+def _get(url: str, headers: dict[str, str], held: ExitStack, follow: bool = True) -> Any:
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    return held.enter_context(
+        get_session().stream("GET", url, headers=headers, follow_redirects=follow, timeout=timeout)
+    )

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 REPO = "someone/model"
 COMMIT = "1" * 40
@@ -14,6 +16,9 @@ COMMIT = "1" * 40
 class MockHub:
     """`fault(name, start)` is asked about each request, and may answer with an HTTP status,
     "drop" (half of the body), "whole" (200 in place of a range) or "flip" (one wrong bit).
+
+    As on the real Hub, an address is valid only for the Range that was sent to /resolve/, if any
+    was, and until `expire`. After `quota` resolves of shards, the answer is 429.
     """
 
     def __init__(self, folder):
@@ -22,6 +27,9 @@ class MockHub:
         self.token, self.fault = None, lambda name, start: None
         self.requests = []  # name, first byte, bytes sent
         self.tokens_at_cdn = 0
+        self.resolves = Counter()  # by shard and period of validity
+        self.period, self.quota, self.expires = 0, math.inf, None
+        self.outage = lambda at_cdn: None  # a status, or "drop" to close the connection
         self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.cdn = (f"http://127.0.0.1:{s.server_port}" for s in self._servers)
         for server in self._servers:
@@ -35,6 +43,9 @@ class MockHub:
     @property
     def files(self):
         return self.commits[self.main]
+
+    def expire(self):
+        self.period += 1
 
     def weight_bytes(self):
         return sum(size for name, _, size in self.requests if name.endswith(".safetensors"))
@@ -61,7 +72,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        if outage := hub.outage(path.startswith("/cdn/")):
+            self.close_connection = True
+            return None if outage == "drop" else self._send(outage)
         if match := re.fullmatch(r"/cdn/(\w+)/(.+)", path):
+            signed, wanted = dict(parse_qsl(urlsplit(self.path).query)), self.headers["Range"]
+            if int(signed["period"]) != hub.period or signed.get("range", wanted) != wanted:
+                return self._send(403)
             hub.tokens_at_cdn += "Authorization" in self.headers
             return self._file(match[2], hub.commits[match[1]][match[2]])
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -73,12 +90,28 @@ class _Handler(BaseHTTPRequestHandler):
             files = [_describe(*file) for file in hub.commits[commit].items()]
             listing = {"id": REPO, "sha": commit, "siblings": files}
             return self._send(200, json.dumps(listing).encode())
+        if match := re.fullmatch(rf"/api/models/{REPO}/tree/(\w+)", path):
+            files = [_tree_entry(*file) for file in hub.commits[match[1]].items()]
+            return self._send(200, json.dumps(files).encode())
         match = re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", path)
         if not match or match[2] not in hub.commits.get(match[1], ()):
             return self._send(404)
         if match[2].endswith(".safetensors"):
-            return self._send(302, Location=f"{hub.cdn}/cdn/{match[1]}/{match[2]}")
+            if hub.resolves.total() >= hub.quota:
+                return self._send(429, RateLimit='"resolvers";r=0;t=300')
+            hub.resolves[match[2], hub.period] += 1
+            signed = {"period": hub.period, "range": self.headers["Range"], "Expires": hub.expires}
+            query = urlencode({key: value for key, value in signed.items() if value is not None})
+            return self._send(302, Location=f"{hub.cdn}/cdn/{match[1]}/{match[2]}?{query}")
         return self._file(match[2], hub.commits[match[1]][match[2]])
+
+    def do_HEAD(self):
+        """As the Hub's own client asks before it downloads a small file."""
+        commit, name = unquote(urlsplit(self.path).path).split("/")[-2:]
+        if (data := self.server.hub.commits.get(commit, {}).get(name)) is None:
+            return self._send(404)
+        headers = {"X-Repo-Commit": commit, "ETag": _describe(name, data)["blobId"]}
+        return self._send(200, data, 0, **headers)
 
     def _file(self, name, data):
         hub, headers, status = self.server.hub, {}, 200
@@ -112,6 +145,10 @@ def _describe(name, data):
         digest = hashlib.sha256(data).hexdigest()
         entry["lfs"] = {"sha256": digest, "size": len(data), "pointerSize": 130}
     return entry
+
+
+def _tree_entry(name, data):
+    return {"type": "file", "path": name, "size": len(data), "oid": _describe(name, data)["blobId"]}
 
 
 def hub_environment(url, folder):

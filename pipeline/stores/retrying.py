@@ -1,0 +1,126 @@
+"""Waiting out the Hub's outages. A download takes a day, and nobody is there to start it again."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from huggingface_hub import constants
+
+from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.logs import log
+
+_T = TypeVar("_T")
+_PATIENCE_S = 6 * 3600  # without a byte
+_FIRST_ATTEMPTS = 4  # if the Hub has never answered, so that having no network is told soon
+_LONGEST_PAUSE_S = 60
+_QUIET_FAILURES, _REMIND_S = 3, 300
+_PASSING = (408, 425, 429)
+
+
+class CdnError(Exception):
+    """The server to which the Hub redirects has refused. It knows nothing of tokens."""
+
+    def __init__(self, response: Any) -> None:
+        self.response = response
+
+
+class Retrier:
+    """It is shared by a download's threads, so that an outage is reported once."""
+
+    def __init__(self, repo: str) -> None:
+        self._repo, self._lock = repo, threading.Lock()
+        self.stopped = threading.Event()
+        self._answered = False
+        self._waiting = 0  # threads in a reported outage
+        self._began = self._said = 0.0
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        self.stopped.wait(seconds)
+
+    def run(self, action: Callable[[], _T], what: str, position: Callable[[], int] = int) -> _T:
+        """Repeat `action` until it succeeds. Patience starts anew whenever `position` moves."""
+        failures, reached, since, reported = 0, position(), self.now(), False
+        while True:
+            try:
+                result = action()
+                break
+            except ModelError:
+                raise
+            except Exception as error:  # the client's own, its HTTP library's and the system's
+                if position() != reached:
+                    failures, reached, since = 0, position(), self.now()
+                failures += 1
+                problem = f"cannot fetch {what} of {self._repo} ({_cause(error)})"
+                if not self._may_pass(error, failures) or self.now() - since > _PATIENCE_S:
+                    raise ModelError(f"{problem}: {_remedy(error)}") from None
+                pause = max(min(0.05 * 2 ** min(failures, 20), _LONGEST_PAUSE_S), _asked(error))
+                log.info(problem, pause=pause)
+                if self._answered and (failures > _QUIET_FAILURES or pause > 2):
+                    self._report(problem, first=not reported)
+                    reported = True
+                self.sleep(pause)
+                if self.stopped.is_set():
+                    raise ModelError("the download was stopped") from None
+        self._answered = True
+        if reported:
+            self._report_end()
+        return result
+
+    def _may_pass(self, error: Exception, failures: int) -> bool:
+        if status := _status(error):
+            self._answered = True
+            return isinstance(error, CdnError) or status in _PASSING or status >= 500
+        if constants.HF_HUB_OFFLINE or isinstance(error, ValueError):
+            return False
+        return self._answered or failures < _FIRST_ATTEMPTS
+
+    def _report(self, problem: str, first: bool) -> None:
+        with self._lock:
+            now, new = self.now(), not self._waiting
+            self._waiting += first
+            if new:
+                self._began = now
+            if new or now - self._said >= _REMIND_S:
+                self._said = now
+                log.warning(f"{problem}: waiting, and trying again; Ctrl-C keeps what is finished")
+
+    def _report_end(self) -> None:
+        with self._lock:
+            self._waiting -= 1
+            if not self._waiting:
+                log.warning(f"the download goes on, after {self.now() - self._began:.0f} s")
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, CdnError):
+        return f"HTTP {_status(error)} from {error.response.url.host}"
+    if status := _status(error):
+        return f"HTTP {status}"
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _asked(error: Exception) -> float:
+    """The seconds for which the server asks us to wait."""
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    if (after := headers.get("Retry-After", "")).isdecimal():
+        return min(float(after), 600)
+    reset = re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return min(float(reset[1]), 600) if reset else 0
+
+
+def _remedy(error: Exception) -> str:
+    status = None if isinstance(error, CdnError) else _status(error)
+    if status in (401, 403):
+        return "check the name; if it is private or gated, set HF_TOKEN or run `hf auth login`"
+    if status == 404:
+        return "check the name and the revision"
+    return "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, and run this again to resume"
