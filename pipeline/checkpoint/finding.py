@@ -140,6 +140,15 @@ def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:
     return gather(drives)
 
 
+def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
+    """Those on `drives`, and any others that were placed with them or under that name."""
+    found = gather(drives) if name is None else recalled(name, drives)
+    if found.stores and found.absent:
+        present = [store.drive for store in found.stores]
+        return gather(present, [Path(path) for path in found.absent], found.newest.model)
+    return found if found.stores else StoreSet()
+
+
 def store_named(name: str) -> Store | None:
     """The store of a MODEL argument that names a drive, and not a checkpoint."""
     path = user_path(name)

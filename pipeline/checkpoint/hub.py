@@ -1,10 +1,17 @@
 """Models named by their Hugging Face id."""
 
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from deltafin_pipe.readers.util.durable import free_bytes
+from xxhash import xxh3_64_hexdigest
+
+from deltafin_pipe.readers.util.durable import free_bytes, write_atomically
 from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.util.home import home
+from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import format_size
 
 DEMO_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -27,16 +34,54 @@ def cached(repo: str, revision: str | None = None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def cached_ids() -> list[str]:
+    from huggingface_hub import constants
+
+    folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*"))
+    return ["/".join(folder.name.split("--")[1:]) for folder in folders]
+
+
 def has_tokenizer(snapshot: Path) -> bool:
     return any((snapshot / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
 
 
-def download(repo: str, patterns: list[str]) -> Path:
+def with_small_files(repo: str, snapshot: Path) -> Path:
+    """The snapshot, with any small files that a stopped or partial download left out.
+
+    Only the Hub knows whether a repository has such a file, so it is asked once for a snapshot
+    that lacks one of the usual. Offline, the model is opened with what there is.
+    """
+    if _has_usual_files(snapshot) or (has_tokenizer(snapshot) and _mark(snapshot).exists()):
+        return snapshot
+    try:
+        # A newer commit would be another snapshot, without the weights that this one has.
+        pinned = {"revision": snapshot.name} if any(snapshot.glob("*.safetensors")) else {}
+        return download(repo, SMALL_FILES, **pinned)
+    except ModelError as error:
+        log.info("the snapshot's small files were not completed", cause=str(error))
+        return snapshot
+
+
+def _has_usual_files(snapshot: Path) -> bool:
+    try:
+        inline = b'"chat_template"' in (snapshot / "tokenizer_config.json").read_bytes()
+    except OSError:
+        return False
+    template = inline or (snapshot / "chat_template.jinja").exists()
+    return template and has_tokenizer(snapshot) and (snapshot / "generation_config.json").exists()
+
+
+def _mark(snapshot: Path) -> Path:
+    """It exists once all of the snapshot's small files have been downloaded."""
+    return home() / "snapshots" / xxh3_64_hexdigest(os.fsencode(snapshot))
+
+
+def download(repo: str, patterns: list[str], **options: Any) -> Path:
     """Fetch matching files into the Hub's cache, with its progress bar. It resumes."""
     from huggingface_hub import constants, snapshot_download
 
     try:
-        files = snapshot_download(repo, allow_patterns=patterns, dry_run=True)
+        files = snapshot_download(repo, allow_patterns=patterns, dry_run=True, **options)
         needed = sum(file.file_size or 0 for file in files if file.will_download)
         cache = Path(constants.HF_HUB_CACHE)
         cache.mkdir(parents=True, exist_ok=True)
@@ -45,7 +90,7 @@ def download(repo: str, patterns: list[str]) -> Path:
                 f"{repo} needs {format_size(needed)}, and {cache} has {format_size(free)} free: "
                 f"spread it over your drives with `deltafin-pipe pull {repo} --drive ...`"
             )
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        snapshot = Path(snapshot_download(repo, allow_patterns=patterns, **options))
     except ModelError:
         raise
     except Exception as error:  # the client raises its own, its HTTP library's and the system's
@@ -54,3 +99,7 @@ def download(repo: str, patterns: list[str]) -> Path:
             f"{repo} is not a folder, and downloading it failed ({cause}): check the name, "
             "the network and HF_TOKEN"
         ) from None
+    if patterns == SMALL_FILES:
+        with suppress(OSError):
+            write_atomically(_mark(snapshot), b"", shared=True)
+    return snapshot

@@ -26,28 +26,40 @@ def full_name(name: str) -> str:
 
 def recall(name: str) -> Known | None:
     # A relative path to a folder that is gone looks like a Hub id.
-    for path in map(_path, (full_name(name), os.path.realpath(name))):
-        try:
-            return msgspec.json.decode(path.read_bytes(), type=Known)
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            log.warning(f"ignoring {path} ({error}): `deltafin-pipe place` writes it again")
-    return None
+    records = (_read(record_file(form)) for form in (full_name(name), os.path.realpath(name)))
+    return next(filter(None, records), None)
+
+
+def everything() -> list[Known]:
+    return list(filter(None, map(_read, sorted(_folder().glob("*.json")))))
 
 
 def remember(known: Known) -> None:
     try:
-        write_atomically(_path(known.name), msgspec.json.encode(known), shared=True)
+        write_atomically(record_file(known.name), msgspec.json.encode(known), shared=True)
     except OSError as error:
         log.warning(f"cannot write {error.filename} ({error.strerror}): runs will need --drive")
 
 
 def forget(name: str) -> bool:
     if known := recall(name):
-        _path(known.name).unlink()
+        record_file(known.name).unlink()
     return known is not None
 
 
-def _path(name: str) -> Path:
-    return home() / "models" / f"{xxh3_64_hexdigest(os.fsencode(name))}.json"
+def record_file(name: str) -> Path:
+    return _folder() / f"{xxh3_64_hexdigest(os.fsencode(name))}.json"
+
+
+def _folder() -> Path:
+    return home() / "models"
+
+
+def _read(path: Path) -> Known | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Known)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        log.warning(f"ignoring {path} ({error}): `deltafin-pipe place` writes it again")
+        return None

@@ -26,10 +26,11 @@ def record_usage(model: "Model", counts: Mapping[int, int]) -> None:
     """Add uses by expert slab. A record that cannot be written is no reason to fail a run."""
     if not counts:
         return
-    path, experts = _path(config_digest(model.config)), model.family.layout.experts
+    path, lock_path = usage_files(config_digest(model.config))
+    experts = model.family.layout.experts
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_suffix(".lock"), "w") as lock:
+        with open(lock_path, "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             uses = _read(path)
             for slab, count in counts.items():
@@ -44,7 +45,7 @@ def record_usage(model: "Model", counts: Mapping[int, int]) -> None:
 
 def read_usage(config: str) -> Counter[tuple[int, int]]:
     """Uses by layer and expert, for the model whose config has that digest."""
-    uses = _read(_path(config))
+    uses = _read(usage_files(config)[0])
     return Counter({(layer, e): n for layer, row in uses.items() for e, n in row.items()})
 
 
@@ -55,5 +56,7 @@ def _read(path: Path) -> dict[int, dict[int, int]]:
         return {}
 
 
-def _path(config: str) -> Path:
-    return home() / "usage" / f"{config}.json"
+def usage_files(config: str) -> tuple[Path, Path]:
+    """The record, and the file that is locked while it is written."""
+    path = home() / "usage" / f"{config}.json"
+    return path, path.with_suffix(".lock")

@@ -15,11 +15,17 @@ from deltafin_pipe.readers.drives import Drive
 @click.argument("repo")
 @drive_option
 @click.option("--revision", help="A branch, tag or commit.  [default: the stores', or else main]")
+@click.option(
+    "--check-share/--no-check-share",
+    default=True,
+    help="On one of several ranks, download the others' experts too, to check the Hub's hashes.",
+)
 @plan_options
 def command(
     repo: str,
     drives: tuple[Drive, ...],
     revision: str | None,
+    check_share: bool,
     dry_run: bool,
     as_json: bool,
     **options: Any,
@@ -33,6 +39,12 @@ def command(
 
     stage = partial(progress_bar, in_bytes=True)
     outcome = pull(
-        repo, drives, planning_options(options), revision=revision, dry_run=dry_run, stage=stage
+        repo,
+        drives,
+        planning_options(options),
+        revision=revision,
+        dry_run=dry_run,
+        check_share=check_share,
+        stage=stage,
     )
     show(outcome, dry_run, as_json)

@@ -1,9 +1,8 @@
-"""`verify`: check a model's stores, and repair them."""
+"""`verify`: check a model's files, and repair those that we wrote."""
 
 import json
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -15,7 +14,7 @@ from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.readers.util.units import format_size
 
 if TYPE_CHECKING:
-    from deltafin_pipe.stores.verifying import Finding, Verdict
+    from deltafin_pipe.stores.verdict import Finding, Verdict
 
 
 @click.command()
@@ -28,7 +27,12 @@ if TYPE_CHECKING:
 def command(
     model: str | None, drives: tuple[Drive, ...], repair: bool, hashes: bool, as_json: bool
 ) -> None:
-    """Check every checksum of a model's stores, and name what is bad."""
+    """Check every byte of a model, and name what is bad.
+
+    Stores and the int8 trunk are checked against their own sums, and plain shards against the
+    Hub's hashes. For shards in a folder of your own, give the Hub's id as MODEL and the folder
+    with --drive.
+    """
     from deltafin_pipe.stores.verifying import verify
 
     stage = partial(progress_bar, in_bytes=True)
@@ -39,10 +43,10 @@ def command(
         _show(verdict)
     if left := [finding for finding in verdict.findings if not finding.repaired]:
         remedy = "see above"
-        if any(finding.drive and finding.file for finding in left):
+        if any(finding.repairable for finding in left):
             remedy = "give its checkpoint as MODEL" if repair else "run this again with --repair"
         count = "1 fault" if len(left) == 1 else f"{len(left):,} faults"
-        raise ModelError(f"{verdict.model} has {count} in its stores: {remedy}")
+        raise ModelError(f"{verdict.model} has {count}: {remedy}")
 
 
 def _show(verdict: "Verdict") -> None:
@@ -57,14 +61,9 @@ def _show(verdict: "Verdict") -> None:
 
 
 def _describe(finding: "Finding") -> str:
-    from deltafin_pipe.readers.store.manifest import store_folder
-
-    place = finding.file or f"drive {finding.drive}"
-    if finding.drive and finding.file:
-        place = str(store_folder(Path(finding.drive)) / finding.file)
     tensors = ", ".join(finding.tensors[:3]) + (" and more" if len(finding.tensors) > 3 else "")
     return (
-        f"{place} {finding.problem}"
+        f"{finding.place} {finding.problem}"
         + (f" ({tensors})" if tensors else "")
         + (": repaired" if finding.repaired else "")
     )

@@ -19,10 +19,13 @@ _THREADS = 4
 def shard_hashes(
     origin: Origin, names: Collection[str] | None, report: Report
 ) -> Iterator[tuple[str, str]]:
-    """Of the shards with those names, or of all whose headers the stores have."""
+    """Of the shards with those names, or of all whose headers the stores have.
+
+    One rank's stores lack the other ranks' experts. Those are downloaded, hashed and dropped.
+    """
     headers = stored_headers(origin.small_files)
     headers = {name: h for name, h in headers.items() if names is None or name in names}
-    source = Source(origin, stores_only=True)
+    source = Source(origin, stores_only=origin.found.newest.plan.experts is None)
     tally = Tally(report, sum(header.file_size for header in headers.values()))
 
     def compute(name: str, header: Header) -> tuple[str, str]:
@@ -32,18 +35,37 @@ def shard_hashes(
         ranges = sorted(shards.locate(header, origin.layout, name), key=lambda found: found[2])
         if sum(size for _, size, _ in ranges) != header.file_size - header.data_start:
             raise ModelError(f"stores cannot hold all of {name}: use the published checkpoint")
-        for index, size, _ in ranges:
-            for start in range(0, size, _CHUNK):
-                if tally.stopped:
-                    return name, ""
-                part = buffer[: size - start]
-                source.read([Want(index, start, part)], scratch)
-                digest.update(part)
-                tally.add(len(part))
+        for wants, size in _batches(ranges, buffer):
+            if tally.stopped:
+                return name, ""
+            source.read(wants, scratch)
+            digest.update(buffer[:size])
+            tally.add(size)
         return name, digest.hexdigest()
 
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             yield from pool.map(compute, headers, headers.values())
+        except (Exception, KeyboardInterrupt):
+            source.stop()
+            raise
         finally:
             tally.stopped = True
+
+
+def _batches(
+    ranges: list[tuple[int, int, int]], buffer: memoryview
+) -> Iterator[tuple[list[Want], int]]:
+    """Wants that fill `buffer` with the next bytes of `ranges`, and how many bytes those are."""
+    wants, used = [], 0
+    for index, size, _ in ranges:
+        start = 0
+        while start < size:
+            part = buffer[used : used + size - start]
+            wants.append(Want(index, start, part))
+            start, used = start + len(part), used + len(part)
+            if used == len(buffer):
+                yield wants, used
+                wants, used = [], 0
+    if wants:
+        yield wants, used

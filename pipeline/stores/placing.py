@@ -5,7 +5,6 @@ file gets its name only when it is whole. So at any moment the drives hold all t
 """
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from deltafin_pipe.checkpoint import hub, known, locks
-from deltafin_pipe.checkpoint.finding import StoreSet, gather, recalled, same_path, store_named
+from deltafin_pipe.checkpoint.finding import StoreSet, find_stores, same_path, store_named
 from deltafin_pipe.checkpoint.identity import OtherModelError
 from deltafin_pipe.checkpoint.model import (
     ModelName,
@@ -26,15 +25,14 @@ from deltafin_pipe.checkpoint.model import (
     missing_ranges,
 )
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.store import INT8_FOLDER
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import (
-    COPIES,
     Manifest,
     Member,
     Plan,
     Store,
     find_store,
-    layer_files,
     store_folder,
 )
 from deltafin_pipe.readers.util.awake import staying_awake
@@ -44,6 +42,7 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.planning import Options, Schedule, make_plan
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
+from deltafin_pipe.stores.removing import int8_item, store_item
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.volumes import volume_problem
 from deltafin_pipe.stores.writer import Writer, writing_to
@@ -110,15 +109,6 @@ def check_targets(paths: Sequence[Path]) -> None:
         find_store(path)  # a store that cannot be told from another model's is not overwritten
 
 
-def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
-    """Those on `drives`, and any others that were placed with them or under that name."""
-    found = gather(drives) if name is None else recalled(name, drives)
-    if found.stores and found.absent:
-        present = [store.drive for store in found.stores]
-        return gather(present, [Path(path) for path in found.absent], found.newest.model)
-    return found if found.stores else StoreSet()
-
-
 def origin_among(
     found: StoreSet, targets: Sequence[Drive], resolve: Callable[[StoreSet], Origin]
 ) -> Origin:
@@ -150,6 +140,8 @@ def resolve_origin(name: str | None, sources: Sequence[Path], found: StoreSet) -
                 f"with `deltafin-pipe pull {name} --drive ...`"
             )
         raise ModelError(f"{name} has no config.json: give the folder that holds the checkpoint")
+    if root and hub.is_hub_id(name) and not found.stores:
+        root = hub.with_small_files(name, root)
     record = known.recall(name)
     return local_origin(record.name if record else known.full_name(name), root, sources, found)
 
@@ -344,15 +336,12 @@ class Move:
 
 
 def _delete_store(drive: Path) -> None:
-    """The manifest outlasts the layer files, so that what is left is always known for ours."""
     folder = store_folder(drive)
-    if not folder.is_dir():
-        log.warning(f"drive {drive} has no store, so nothing was deleted there")
-        return
     try:
-        find_store(drive)
-        for path in (*layer_files(folder), *(folder / name for name in COPIES)):
-            path.unlink(missing_ok=True)
-        shutil.rmtree(folder)
+        if store := find_store(drive):
+            int8_item(drive / INT8_FOLDER).delete()
+            store_item(store).delete()
+        else:
+            log.warning(f"drive {drive} has no store, so nothing was deleted there")
     except (OSError, ModelError) as error:
         log.warning(f"{folder} is no longer used, but was not deleted ({error}): delete it")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from fnmatch import fnmatch
 
 from deltafin_pipe.checkpoint import hub, identity
-from deltafin_pipe.checkpoint.finding import StoreSet
+from deltafin_pipe.checkpoint.finding import StoreSet, find_stores
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import parse_header
@@ -27,7 +27,6 @@ from deltafin_pipe.stores.placing import (
     Outcome,
     check_targets,
     choose_targets,
-    find_stores,
     origin_among,
     preparing,
 )
@@ -54,9 +53,14 @@ def pull(
     revision: str | None = None,
     dry_run: bool = False,
     remember: bool = True,
+    check_share: bool = True,
     stage: Stage = no_stages,
 ) -> Outcome:
-    """Without `revision`, stores keep the commit that they were begun with."""
+    """Without `revision`, stores keep the commit that they were begun with.
+
+    Checking one rank's share takes a download of the other ranks' experts, unless `check_share`
+    is off.
+    """
     if not hub.is_hub_id(repo):
         raise InputError(
             f"{repo} is not a Hugging Face id such as {hub.DEMO_MODEL}: for a folder, use "
@@ -82,13 +86,13 @@ def pull(
             if dry_run:
                 return move.outcome
             layers = layers_by_shard(origin, repository)
-            unchecked = _to_check(origin, move, layers)
+            unchecked = _to_check(origin, move, layers, check_share)
             move.begin(unchecked)
             with stage("Downloading") as report:
                 move.write(report)
-        if unchecked:
-            with stage("Checking hashes") as report:
-                _check(origin, move, layers, unchecked, report)
+            if unchecked:
+                with stage("Checking hashes") as report:
+                    _check(origin, move, layers, unchecked, report)
         move.finish()
         return move.outcome
 
@@ -185,12 +189,14 @@ def _require_published(origin: Origin, repository: Repository, stage: Stage) -> 
                 )
 
 
-def _to_check(origin: Origin, move: Move, layers: dict[str, set[int | None]]) -> list[str]:
+def _to_check(
+    origin: Origin, move: Move, layers: dict[str, set[int | None]], check_share: bool
+) -> list[str]:
     unwritten = move.unwritten_layers()
     names = {name for name, held in layers.items() if held & unwritten}
     names.update(name for store in origin.found.stores for name in store.manifest.unchecked)
-    if names and move.outcome.plan.experts is not None:
-        log.warning("a share of the experts cannot be checked against the Hub's hashes")
+    if names and move.outcome.plan.experts is not None and not check_share:
+        log.warning("this share is not checked against the Hub's hashes: `verify --hashes` can")
         return []
     if unknown := sorted(names - origin.identity.hashes.keys()):
         log.warning(f"the Hub gives no hash for {unknown[0]}, so its download is not checked")

@@ -1,16 +1,17 @@
-"""Checking every byte of a model's stores, and writing damaged files again."""
+"""Checking every byte of a model's files, and writing damaged files again."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from deltafin_pipe.checkpoint import hub, locks
-from deltafin_pipe.checkpoint.finding import StoreSet, store_named
+from deltafin_pipe.checkpoint.finding import StoreSet, find_stores, store_named
+from deltafin_pipe.checkpoint.int8.trunk import check_int8_trunk, int8_folders
+from deltafin_pipe.checkpoint.local_model import open_local_model
 from deltafin_pipe.checkpoint.model import ModelName, checkpoint_root
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.store.layer_file import file_prefix, read_layer_file
@@ -20,35 +21,15 @@ from deltafin_pipe.readers.util.awake import staying_awake
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.stores.hashes import shard_hashes
 from deltafin_pipe.stores.pages import bad_pages
-from deltafin_pipe.stores.placing import find_stores, resolve_origin
+from deltafin_pipe.stores.placing import resolve_origin
+from deltafin_pipe.stores.plain_shards import shard_folders, verify_shards
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.striping import layers_of, stripe_layer
+from deltafin_pipe.stores.verdict import Finding, Verdict
 from deltafin_pipe.stores.writer import Writer, writing_to
 
 _THREADS_A_DRIVE = 2
-
-
-@dataclass
-class Finding:
-    drive: str | None
-    file: str | None  # in the store's folder
-    problem: str
-    tensors: list[str] = field(default_factory=list)
-    repaired: bool = False
-
-
-@dataclass
-class Verdict:
-    model: str
-    drives: list[str]
-    bytes_checked: int
-    findings: list[Finding]
-    hashes: dict[str, dict[str, str | None]]  # shard -> `sha256` as computed, and as `published`
-
-    @property
-    def ok(self) -> bool:
-        return all(finding.repaired for finding in self.findings)
 
 
 def verify(
@@ -59,34 +40,57 @@ def verify(
     hashes: bool = False,
     stage: Stage = no_stages,
 ) -> Verdict:
+    """A model that has no stores is checked as plain shards."""
     name = None if name is None else os.fspath(name)
-    for drive in drives:
-        if not find_store(drive.path):
-            raise InputError(
-                f"drive {drive.path} has no store: check that it is mounted, or fill it with "
-                "`deltafin-pipe place`"
-            )
-    found = find_stores(name, [drive.path for drive in drives])
-    if not found.stores:
-        raise InputError(
-            f"no stores of {name or 'a model'} were found: give the MODEL that was placed, or "
-            "its drives with --drive"
-        )
-    if name is not None and not store_named(name) and not found.is_named(name):
+    paths = [drive.path for drive in drives]
+    plain = [path for path in paths if not find_store(path)]
+    found = find_stores(name, paths)
+    if name is None and not found.stores and not drives:
+        raise InputError("there is nothing to verify: give the MODEL, or its drives with --drive")
+    if found.stores and name is not None and not store_named(name) and not found.is_named(name):
         resolve_origin(name, (), found)  # refuses another model
+    if len(plain) == len(drives) > 0:  # they were named in place of any remembered stores
+        found = StoreSet()
+    shards = shard_folders(None if found.stores else name, plain)
 
     with locks.verifying([store.folder for store in found.stores], repair), staying_awake():
-        found = find_stores(name, [store.drive for store in found.stores])  # under the lock
-        with stage("Verifying") as report:
-            findings, size = _examine(found, report)
-        paths = [str(store.drive) for store in found.stores]
-        verdict = Verdict(found.newest.name, paths, size, findings, {})
-        if repair:
-            _repair(name, found, verdict, stage)
-        if hashes and verdict.ok:
+        verdict = Verdict(name or str(paths[0]), [], 0, [], {})
+        if found.stores:
+            found = find_stores(name, [store.drive for store in found.stores])  # under the lock
+            verdict = _verify_stores(name, found, repair, hashes, stage)
+        for folder in shards:
             with stage("Checking hashes") as report:
-                _compare_hashes(found, verdict, report)
+                verify_shards(found.newest.name if found.stores else name, folder, verdict, report)
+        if verdict.ok:  # or the model may not open
+            _verify_int8(name, verdict, repair, stage)
     return verdict
+
+
+def _verify_stores(
+    name: str | None, found: StoreSet, repair: bool, hashes: bool, stage: Stage
+) -> Verdict:
+    with stage("Verifying") as report:
+        findings, size = _examine(found, report)
+    paths = [str(store.drive) for store in found.stores]
+    verdict = Verdict(found.newest.name, paths, size, findings, {})
+    if repair:
+        _repair(name, found, verdict, stage)
+    if hashes and verdict.ok:
+        with stage("Checking hashes") as report:
+            _compare_hashes(found, verdict, report)
+    return verdict
+
+
+def _verify_int8(name: str | None, verdict: Verdict, repair: bool, stage: Stage) -> None:
+    drives = list(map(Path, verdict.drives))
+    if not any(folder.is_dir() for folder in int8_folders(name, drives)):
+        return
+    model = open_local_model(name, list(map(Drive, drives)))
+    assert model, "the drives were just read"
+    with stage("Verifying the int8 trunk") as report:
+        for path, repaired in check_int8_trunk(model, repair, report):
+            drive, problem = str(path.parent), "does not match its checksum"
+            verdict.findings.append(Finding(drive, path.name, problem, [], repaired, "int8"))
 
 
 def _examine(found: StoreSet, report: Report) -> tuple[list[Finding], int]:
@@ -179,18 +183,25 @@ def _mend(origin: Origin, verdict: Verdict, report: Report) -> None:
                 finding.repaired = _rewrite(origin, writer, store, str(finding.file), report)
 
 
-def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
-    """What arrives gets sums of its own, so the model must not open until its shards match."""
+@contextmanager
+def _on_the_hub(found: StoreSet) -> Iterator[tuple[Origin, dict[str, set[int | None]]]]:
+    """The stores' revision there, and the layers that each of its shards has bytes of."""
     from deltafin_pipe.stores.pulling import layers_by_shard, remote_origin
     from deltafin_pipe.stores.remote import Repository
 
-    manifest, damaged = found.newest, _damaged(found, verdict)
-    with closing(Repository(manifest.name, manifest.identity.revision)) as repository:
+    with closing(Repository(found.newest.name, found.newest.identity.revision)) as repository:
         origin = remote_origin(repository, found)
-        published = origin.identity.hashes if manifest.plan.experts is None else {}
+        yield origin, layers_by_shard(origin, repository)
+
+
+def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
+    """What arrives gets sums of its own, so the model must not open until its shards match."""
+    damaged = _damaged(found, verdict)
+    with _on_the_hub(found) as (origin, layers_of_shard):
+        published = origin.identity.hashes
         shards = {
             shard: files
-            for shard, layers in layers_by_shard(origin, repository).items()
+            for shard, layers in layers_of_shard.items()
             if shard in published
             and (prefixes := tuple(map(file_prefix, layers)))
             and (files := [(s, f) for s, f in damaged if str(f.file).startswith(prefixes)])
@@ -198,9 +209,9 @@ def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
         origin.found = StoreSet(tuple(_save(store, shards) for store in found.stores))
         with stage("Downloading") as report:
             _mend(origin, verdict, report)
-    fetched = [shard for shard, files in shards.items() if any(f.repaired for _, f in files)]
-    with stage("Checking hashes") as report:
-        digests = dict(shard_hashes(origin, fetched, report))
+        fetched = [shard for shard, files in shards.items() if any(f.repaired for _, f in files)]
+        with stage("Checking hashes") as report:
+            digests = dict(shard_hashes(origin, fetched, report))
     wrong = [shard for shard in fetched if digests[shard] != published[shard]]
     for store, finding in (file for shard in wrong for file in shards[shard]):
         if finding.repaired:
@@ -241,9 +252,18 @@ def _rewrite(origin: Origin, writer: Writer, store: Store, name: str, report: Re
 
 def _compare_hashes(found: StoreSet, verdict: Verdict, report: Report) -> None:
     manifest = found.newest
-    if manifest.plan.experts is not None:
-        raise InputError("a share of the experts cannot give the shards' hashes: omit --hashes")
-    for shard, digest in shard_hashes(local_origin(manifest.name, None, (), found), None, report):
+    with ExitStack() as stack:
+        if manifest.plan.experts is None:
+            origin = local_origin(manifest.name, None, (), found)
+        elif hub.is_hub_id(manifest.name) and manifest.identity.revision:
+            origin = stack.enter_context(_on_the_hub(found))[0]
+        else:
+            raise InputError(
+                "the shards' hashes need the other ranks' experts, and this model is not from the "
+                "Hub: omit --hashes"
+            )
+        digests = list(shard_hashes(origin, None, report))
+    for shard, digest in digests:
         published = manifest.identity.hashes.get(shard)
         verdict.hashes[shard] = {"sha256": digest, "published": published}
         if published not in (None, digest):

@@ -2,20 +2,39 @@ import itertools
 import json
 import os
 import random
+import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError, ModelError
-from deltafin_pipe.stores import remote
+from deltafin_pipe.stores import retrying
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.pulling import pull
+from deltafin_pipe.stores.remote import Repository
 from deltafin_pipe.stores.verifying import verify
 from support.cli import run_cli
 from support.mock_hub import COMMIT, REPO
 from support.stores import assert_holds, drives_in, flip, layer_paths, snapshot
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """For retries, time passes only in their pauses, and those take no real time."""
+    now = [0.0]
+
+    def sleep(self, seconds):
+        end = now[0] + seconds
+        time.sleep(0.01)  # so that threads that pause together count it once
+        now[0] = max(now[0], end)
+
+    monkeypatch.setattr(retrying.Retrier, "now", lambda self: now[0])
+    monkeypatch.setattr(retrying.Retrier, "sleep", sleep)
+    return lambda: now[0]
 
 
 def shard(hub, number):
@@ -61,7 +80,7 @@ def test_vision_shards_are_skipped(hub, k3, tmp_path):
 
 
 @pytest.mark.parametrize("faults", [["drop"], ["whole"], [429, 503], [429, "drop", "whole", 503]])
-def test_an_unreliable_hub(hub, k3, tmp_path, faults):
+def test_an_unreliable_hub(hub, k3, tmp_path, clock, faults):
     chance, listing = random.Random(0), iter([503])
 
     def fault(name, start):
@@ -83,16 +102,79 @@ def test_a_hub_that_ignores_every_range(hub, granite, tmp_path):
     assert_holds([], granite, name=REPO)
 
 
-def test_an_address_that_expires_is_asked_for_again(hub, k3, tmp_path):
-    count = itertools.count()
-    hub.fault = lambda name, start: 403 if start > 100 and next(count) % 5 == 0 else None
+def test_a_shard_is_resolved_once_though_addresses_are_bound_to_ranges(hub, k3, tmp_path):
     pull(REPO, drives_in(tmp_path))
+    assert set(hub.resolves.values()) == {1}
     assert_holds([], k3, name=REPO)
+
+
+def test_an_address_is_renewed_when_its_stated_time_has_passed(hub, monkeypatch):
+    name, hub.expires = shard(hub, 1), int(time.time()) + 3600
+    repository = Repository(REPO, None)
+    first = repository.read(name, 0, 8)
+    hub.expire()
+    monkeypatch.setattr(time, "time", lambda: hub.expires + 1)
+    monkeypatch.setattr(retrying.Retrier, "sleep", lambda *_: pytest.fail("it was refused"))
+    assert [repository.read(name, 0, 8) for _ in range(3)] == [first] * 3
+    assert hub.resolves.total() == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "seconds", "whole_hub"),
+    [(403, 1, False), (403, 600, False), (503, 600, True), ("drop", 600, True)],
+)
+def test_expiries_a_quota_and_outages_are_waited_out(
+    hub, k3, tmp_path, clock, capfd, answer, seconds, whole_hub
+):
+    requests, ends = itertools.count(), [0]
+
+    def outage(at_cdn):
+        if clock() < ends[0]:
+            return answer if at_cdn or whole_hub else None
+        count = next(requests) if at_cdn else 0
+        if count in (8, 30):
+            hub.expire()
+        elif count == 22:
+            ends[0] = clock() + seconds
+            return answer
+        return None
+
+    hub.outage, hub.quota = outage, 4 * sum(name.endswith(".safetensors") for name in hub.files)
+    pull(REPO, drives_in(tmp_path))
+    assert hub.period == 2 and clock() > ends[0] > 0
+    assert max(hub.resolves.values()) <= 3
+    said = capfd.readouterr().err
+    assert "waiting, and trying again" in said and "goes on" in said and "HF_TOKEN" not in said
+    assert len(said.splitlines()) < 25
+    assert_holds([], k3, name=REPO)
+
+
+def test_a_spent_quota_is_waited_for_as_long_as_the_hub_asks(hub, tmp_path, clock):
+    def outage(at_cdn):
+        hub.quota = 2 if clock() < 300 else 100
+
+    hub.outage = outage
+    pull(REPO, drives_in(tmp_path))
+    assert clock() >= 300 and set(hub.resolves.values()) == {1}
+
+
+def test_an_outage_that_never_ends_does_not_blame_the_token(hub, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(retrying, "_PATIENCE_S", 600)
+    hub.outage = lambda at_cdn: 403 if at_cdn else None
+    with pytest.raises(ModelError, match=r"HTTP 403 from 127\.0\.0\.1\): check the network"):
+        pull(REPO, drives_in(tmp_path))
+
+
+def test_having_no_network_at_the_start_is_told_soon(hub, tmp_path, clock):
+    hub.outage = lambda at_cdn: "drop"
+    with pytest.raises(ModelError, match="check the network"):
+        pull(REPO, drives_in(tmp_path))
+    assert clock() < 5
 
 
 def test_a_download_resumes_at_its_own_revision(hub, k3, fine_tune, tmp_path, monkeypatch):
     drives, last = drives_in(tmp_path), shard(hub, 5)
-    monkeypatch.setattr(remote, "_ATTEMPTS", 2)
+    monkeypatch.setattr(retrying, "_PATIENCE_S", 0.2)
     hub.fault = lambda name, start: (
         503 if name == last and layer_paths(drives[0], "layer-003") else None
     )
@@ -157,12 +239,65 @@ def test_repair_fetches_only_what_no_drive_has(hub, k3, tmp_path):
     assert_holds(drives, k3)
 
 
-def test_a_share_fetches_only_its_experts(hub, tmp_path, capfd):
-    pull(REPO, drives_in(tmp_path), Options(experts=range(4)))
-    model = open_model(REPO, share=True)
-    layout = model.family.layout
+def test_an_unchecked_share_fetches_only_its_experts(hub, tmp_path, capfd):
+    pull(REPO, drives_in(tmp_path), Options(experts=range(4)), check_share=False)
+    layout = open_model(REPO, share=True).family.layout
     assert hub.weight_bytes() < shard_bytes(hub) - 40 * layout.expert_bytes
-    assert "cannot be checked" in capfd.readouterr().err
+    assert "not checked" in capfd.readouterr().err
+    verdict = verify(REPO, hashes=True)
+    assert verdict.ok and verdict.hashes
+
+
+def test_a_share_is_checked_against_the_hub_s_hashes(hub, tmp_path):
+    drives, bad, share = drives_in(tmp_path), shard(hub, 3), Options(experts=range(4))
+
+    def flip_while_writing(name, start):
+        writing = any(tmp_path.glob("drive*/*/*.safetensors.partial"))
+        return "flip" if name == bad and writing else None
+
+    hub.fault = flip_while_writing
+    with pytest.raises(ModelError, match=f"{bad} did not match"):
+        pull(REPO, drives, share)
+    assert hub.weight_bytes() < 1.02 * shard_bytes(hub)
+    with pytest.raises(ModelError, match="not finished"):
+        open_model(REPO, share=True)
+    hub.fault = lambda name, start: None
+    pull(REPO, drives, share)
+    assert open_model(REPO, share=True).experts == (0, 1, 2, 3)
+
+
+def test_plain_shards_are_verified_against_the_hub(hub, k3, tmp_path):
+    folder, bad = shutil.copytree(k3, tmp_path / "model"), shard(hub, 2)
+    with pytest.raises(InputError, match=f"verify OWNER/NAME --drive {folder}"):
+        verify(folder)
+    verdict = verify(REPO, [Drive(folder)])
+    assert verdict.ok and verdict.bytes_checked == shard_bytes(hub)
+    assert not hub.weight_bytes()
+
+    notes = folder / ".cache/huggingface/download"  # as `hf download --local-dir` leaves them
+    notes.mkdir(parents=True)
+    for name, digests in verdict.hashes.items():
+        (notes / f"{name}.metadata").write_text(f"{COMMIT}\n{digests['published']}\n1.5\n")
+    flip(folder / bad, -9, keep_time=True)
+    before = snapshot(folder)
+    done = run_cli("verify", folder, "--repair")
+    assert done.returncode == 1 and snapshot(folder) == before
+    assert f"{folder / bad} does not match the Hub's SHA-256" in done.stdout
+    assert done.stdout.count("as published") == len(verdict.hashes) - 1
+
+
+def test_an_unsuitable_volume_is_named_before_anything_is_fetched(
+    hub, tmp_path, monkeypatch, capfd
+):
+    drives = drives_in(tmp_path)
+    kinds = {"/": "apfs", drives[0].path: "exfat", drives[1].path: "smbfs", tmp_path / "d": "nfs"}
+    mounts = [SimpleNamespace(mountpoint=str(at), fstype=kind) for at, kind in kinds.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    with pytest.raises(ModelError, match="HTTP 404"):
+        pull("someone/typo", drives)
+    first, second = capfd.readouterr().err.splitlines()
+    assert f"{drives[0].path} is on a volume formatted as exFAT" in first
+    assert f"{drives[1].path} is on a network volume" in second
 
 
 def test_nothing_is_written_without_room_or_a_model(hub, tmp_path, monkeypatch):

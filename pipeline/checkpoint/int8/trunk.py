@@ -17,13 +17,14 @@ import xxhash
 from deltafin_pipe.checkpoint import locks
 from deltafin_pipe.checkpoint.int8.part import DamagedPartError, Part, may_write
 from deltafin_pipe.checkpoint.int8.quantize import int8_layout
-from deltafin_pipe.checkpoint.model import Model
+from deltafin_pipe.checkpoint.model import Model, checkpoint_root, meta_folder
 from deltafin_pipe.checkpoint.tensorfiles import Report
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.placement import Holdings, Placement
 from deltafin_pipe.readers.store import INT8_FOLDER
 from deltafin_pipe.readers.store.checksums import sums_file
+from deltafin_pipe.readers.store.manifest import SMALL_FILES, store_folder
 from deltafin_pipe.readers.util.durable import PARTIAL, free_bytes
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import home
@@ -67,7 +68,16 @@ def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> 
     return dataclasses.replace(model, family=family, drives=tuple(drives), placement=placement)
 
 
-def private_folder(model_folder: Path) -> Path:
+def int8_folders(name: str | None, drives: Sequence[Path]) -> list[Path]:
+    """Every folder that a run of the model may have made for it. The model need not open."""
+    roots = [*drives, *filter(None, [checkpoint_root(name) if name else None])]
+    metas = [*filter(None, map(meta_folder, roots))]
+    metas += [store_folder(drive) / SMALL_FILES for drive in drives]
+    folders = [*(root / INT8_FOLDER for root in roots), *map(_private_folder, metas)]
+    return list(dict.fromkeys(folders))
+
+
+def _private_folder(model_folder: Path) -> Path:
     """Where it goes if no drive can take it. `model_folder` is the one with config.json."""
     return home() / INT8_FOLDER / xxhash.xxh3_64_hexdigest(os.fsencode(model_folder.resolve()))
 
@@ -93,7 +103,7 @@ def check_int8_trunk(model: Model, repair: bool, report: Report) -> Iterator[tup
 
 
 def _folders(model: Model) -> list[Path]:
-    return [*(drive.path / INT8_FOLDER for drive in model.drives), private_folder(model.folder)]
+    return [*(drive.path / INT8_FOLDER for drive in model.drives), _private_folder(model.folder)]
 
 
 def _parts(source: Placement, layout: Layout) -> list[Part]:

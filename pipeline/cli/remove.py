@@ -1,0 +1,56 @@
+"""`remove`: delete what was written for a model."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from deltafin_pipe.cli.options import drive_option, log_options
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.readers.util.units import format_size
+
+if TYPE_CHECKING:
+    from deltafin_pipe.stores.removing import Removal
+
+
+@click.command()
+@click.argument("model")
+@drive_option
+@click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
+@log_options
+def command(model: str, drives: tuple[Drive, ...], yes: bool) -> None:
+    """Delete a model's stores, int8 trunk and records.
+
+    It shows them and asks first. A checkpoint, the Hub's cache and other files are never deleted.
+    """
+    from deltafin_pipe.stores.removing import about_checkpoint, remove
+
+    def confirm(removal: "Removal") -> bool:
+        sizes = [item.size for item in removal.items]
+        click.echo(f"This deletes {format_size(sum(sizes))} of {removal.name}:")
+        for item, size in zip(removal.items, sizes, strict=True):
+            click.echo(f"  {format_size(size):>9}  {item.kind:16}  {item.path}")
+        if removal.checkpoint:
+            click.echo(f"Not deleted: {about_checkpoint(removal)}.")
+        elif any(item.kind == "store" for item in removal.items):
+            click.echo("No checkpoint of it was found here, so this may be your only copy.")
+        return yes or _agreed()
+
+    if not (removal := remove(model, [drive.path for drive in drives], confirm)):
+        raise InputError("nothing was deleted: answer y, or give --yes")
+    if removal.absent:
+        raise InputError(
+            f"the stores on {' and '.join(removal.absent)} were out of reach: mount them and run "
+            f"this again, or drop the record with `deltafin-pipe place {removal.name} --forget`"
+        )
+    click.echo("Deleted.")
+
+
+def _agreed() -> bool:
+    """The end of input is a no."""
+    click.echo("Delete? [y/N] ", nl=False)
+    answer = sys.stdin.readline()
+    if not (sys.stdin.isatty() and answer):
+        click.echo()
+    return answer.strip().lower() in ("y", "yes")
