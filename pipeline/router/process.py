@@ -22,7 +22,6 @@ from deltafin_pipe.readers.ipc.messages import (
     Expect,
     Failed,
     Need,
-    Ready,
     Release,
     Started,
 )
@@ -123,9 +122,8 @@ class Router:
                     self._send(reader.child.channel)
                 except EOFError:
                     self._lose_reader(index, time.monotonic())
-        if scheduler.ready:
-            self._compute.post(Ready(scheduler.ready))
-            scheduler.ready = []
+        if ready := scheduler.take_ready():
+            self._compute.post(ready)
         self._send(self._compute)
 
     def _send(self, channel: Channel) -> None:
