@@ -39,6 +39,7 @@ class StateFolder:
         for reach, path in sorted(found, reverse=True):
             worth_it = (reach - beat) * _LEAST_SHARE >= len(self._labels[path].tokens)
             if worth_it and (snapshot := self._read(files.read_state, path)):
+                self.touch(snapshot.tokens)
                 return snapshot.label.reach(tokens), snapshot
         return None
 

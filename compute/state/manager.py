@@ -66,14 +66,14 @@ class StateManager:
             return None
         tokens = as_tokens(sequence.tokens)
         reach, snapshot = self.prefix_cache.best(tokens)
+        if self._folder and snapshot:  # so that its file is still there after a restart
+            self._folder.touch(snapshot.tokens)
         if self._folder and (found := self._folder.best(tokens, reach)):
             reach, snapshot = found
         sequence.keep_at = sequence.keep_at._replace(shared=self._shared_length(sequence, reach))
         if snapshot is None or not reach:
             return None
         sequence.start_from(snapshot.restore(self._ops, reach))
-        if self._folder:
-            self._folder.touch(snapshot.tokens)
         if snapshot.fixed and reach > len(sequence.submit.prompt):
             kept.in_folder = snapshot.tokens
         elif snapshot.fixed and reach == sequence.submit.keep_at.shared:

@@ -114,7 +114,6 @@ class Engine:
             drives = [drives]
         self._core = EngineCore(model, [_drive(drive) for drive in drives], settings, members)
         self._model, self._codec = self._core.model, self._core.codec
-        self._settings, self._rank = settings, self._core.rank
 
     def __enter__(self) -> "Engine":
         return self
@@ -247,19 +246,21 @@ class Engine:
             drafts=True,
             live=_live,
             spare_seed=secrets.randbits(63),
-            keep_at=self._keep_at(ids, chat),
+            keep_at=self._keep_at(prompt, ids, chat),
             resume=resume,
         )
         reply = self._codec.reply(ids, chat, [stop] if isinstance(stop, str) else stop or ())
         return self._core.submit(submit, reply, progress)
 
-    def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
+    def _keep_at(self, prompt: Any, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
         """Only a recurrent state needs this: a KV cache can be cut back to any position."""
         keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
             return KeepAt()
         passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
-        return KeepAt(0, max(0, len(ids) - passing))
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        preamble = self._codec.preamble_length(messages, chat) if _is_chat(messages) else 0
+        return KeepAt(preamble, max(0, len(ids) - passing))
 
     def _record(self, ids: Sequence[int], max_new: int = 1) -> Recording:
         """The logits and routes of every position, for tests and measurements."""
@@ -273,10 +274,6 @@ class Engine:
     @property
     def _running(self) -> Any:
         return self._core.running
-
-    def _load(self, context: Any, prompt: Any, least: int, progress: Any, sequences: int) -> Any:
-        work = replace(self._core.workload(), context=context, sequences=sequences)
-        return self._core.load(work, progress)
 
     def _checked_sampling(self, sampling: Sampling | Literal["model"] | None) -> Sampling:
         if sampling == "model":

@@ -116,3 +116,31 @@ def test_bfloat16_state_comes_back_bit_for_bit(models, tmp_path):
             results.append(ask(engine, list(range(12))))
     assert list(map(cached, results)) == [0, 12]
     assert results[0].logits_sha256 == results[1].logits_sha256
+
+
+def chat_about(engine, system, question):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    return ask(engine, messages, chat=JSON, max_new=2)
+
+
+def test_conversations_start_from_the_state_after_their_preamble(models, cold, tmp_path):
+    system = " ".join(f"rule {n}." for n in range(150))
+    settings = {"backend": "native", "threads": 1, "state_dir": tmp_path}
+    with Engine(models["k3"], state_memory=None, **settings) as engine:
+        results = [chat_about(engine, system, q) for q in ("What is A?", "What is B?", "Why?")]
+    with Engine(models["k3"], **settings) as restarted:
+        results.append(chat_about(restarted, system, "And now?"))
+    preamble = common(results[0].prompt_ids, results[2].prompt_ids)
+    assert preamble > 1000 and results[0].stats["prefill"]["passes"] == 1
+    assert all(0.95 * preamble < cached(result) <= preamble for result in results[1:])
+    assert results[3].logits_sha256 == chat_about(cold["k3"], system, "And now?").logits_sha256
+
+
+@pytest.mark.parametrize("rows", [None, 50, 64])
+def test_state_is_kept_where_two_raw_prompts_parted(models, cold, rows):
+    prompts = [[*range(150), *[n] * 5] for n in (1, 2, 3)]
+    settings = {"state_memory": None, "prefill_rows": rows}
+    with Engine(models["k3"], backend="native", threads=1, **settings) as engine:
+        results = [ask(engine, prompt) for prompt in prompts]
+    assert list(map(cached, results)) == [0, 0, 150]
+    assert [r.logits_sha256 for r in results] == [ask(cold["k3"], p).logits_sha256 for p in prompts]

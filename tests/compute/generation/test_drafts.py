@@ -1,0 +1,156 @@
+"""Drafts change how many passes an answer takes, and nothing else."""
+
+import numpy as np
+import pytest
+
+from deltafin_pipe import Engine, Sampling
+from deltafin_pipe.compute.messages import Script, Submit
+from support.checkpoints import make_qwen
+from support.scripted import make_scripted
+
+PROMPT = list(range(30, 42))
+BLOCK = 5
+PENALIZED = Sampling(temperature=1, seed=4, frequency_penalty=1, repetition_penalty=1.3)
+LINE = "one two; three four! "
+RECITED = f"{LINE}five {LINE}six"
+
+
+def scripted(engine, blocks, max_new, sampling=PENALIZED, **more):
+    submit = Submit(0, PROMPT, max_new, sampling=sampling, script=Script(blocks), **more)
+    return engine._submit(submit).result()
+
+
+def blocks_failing_at(answer, places):
+    """Drafts of the true answer, each with a wrong token at its place, or with none at BLOCK."""
+    blocks, done = [], 1
+    for place in places:
+        block = answer[done : done + BLOCK]
+        if place < BLOCK:
+            block[place] = (block[place] + 1) % 400
+        blocks.append(block)
+        done += place + 1
+    return blocks
+
+
+@pytest.fixture(scope="module")
+def models(small_k3, small_granite, tmp_path_factory):
+    qwen = make_qwen(tmp_path_factory.mktemp("qwen"))
+    return {"k3": small_k3, "granite": small_granite, "qwen": qwen}
+
+
+@pytest.fixture(scope="module")
+def k3(small_k3):
+    with Engine(small_k3, backend="native", threads=1, draft="off", state_memory="50MB") as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("k3", "native"), ("granite", "native"), ("qwen", "native"), ("k3", "mlx")],
+)
+def test_a_rejection_at_any_place_leaves_no_trace(models, family, backend):
+    places = np.random.default_rng(0).permutation(BLOCK + 1).tolist()
+    with Engine(models[family], backend=backend, dtype="float32", threads=1) as engine:
+        plain = scripted(engine, [], 30)
+        drafted = scripted(engine, blocks_failing_at(plain.ids, places), 30)
+    assert drafted.ids == plain.ids
+    assert drafted.logits_sha256 == plain.logits_sha256 or backend == "mlx"
+    counts = {"blocks": BLOCK + 1, "proposed": BLOCK * (BLOCK + 1), "accepted": sum(places)}
+    assert drafted.stats["draft"] == counts
+    assert drafted.stats["decode"]["passes"] == 29 - sum(places)
+
+
+def test_the_first_pass_after_a_restore_can_be_rolled_back(k3):
+    plain = scripted(k3, [], 10)
+    drafted = scripted(k3, blocks_failing_at(plain.ids, [2]), 10)
+    assert drafted.stats["prefill"]["passes"] == 0
+    assert drafted.logits_sha256 == plain.logits_sha256
+
+
+def test_a_stop_token_or_a_limit_inside_a_block_is_exact_and_its_state_is_whole(k3, small_k3):
+    sampling = Sampling(temperature=3, seed=11)
+    with Engine(small_k3, backend="native", threads=1, draft="off") as cold:
+        answer = scripted(cold, [], 8, sampling).ids
+        longer = [*PROMPT, *answer[:4], 7]
+        expected = cold.generate(longer, max_new=2)
+    stopped = scripted(k3, [answer[1:7]], 8, sampling, stop_ids=frozenset({answer[3]}))
+    assert (stopped.ids, stopped.finish_reason) == (answer[:4], "stop")
+    after = k3.generate(longer, max_new=2)
+    assert after.stats["prefill"]["cached_tokens"] == len(PROMPT) + 3
+    assert after.logits_sha256 == expected.logits_sha256
+    limited = scripted(k3, [answer[1:7]], 3, sampling)
+    assert (limited.ids, limited.finish_reason) == (answer[:3], "length")
+
+
+def test_trusted_blocks_are_all_accepted(k3):
+    script = Script([[1, 2, 3], [4, 5, 6]], trusted=True)
+    ids = k3._submit(Submit(0, PROMPT, 9, script=script)).result().ids
+    assert ids[1:4] + ids[5:8] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    return make_scripted(tmp_path_factory.mktemp("reciter"), "k3", [(LINE, None, RECITED)])
+
+
+def test_lookup_saves_passes_and_stop_strings_inside_a_block_are_exact(reciter):
+    results = {}
+    for draft in ("auto", "off"):
+        with Engine(reciter, backend="native", threads=1, draft=draft, sequences=3) as engine:
+            count = len(engine.encode(RECITED))
+            stops = [None, "three", "! s"]
+            streams = [engine.stream(LINE, max_new=count, stop=stop) for stop in stops]
+            results[draft] = [stream.result() for stream in streams]
+            results[draft].append(engine.generate(LINE, max_new=count))
+    for on, off in zip(results["auto"], results["off"], strict=True):
+        assert (on.text, on.ids, on.logits_sha256) == (off.text, off.ids, off.logits_sha256)
+        assert off.stats["draft"]["proposed"] == 0
+    assert [r.text for r in results["auto"][:2]] == [RECITED, "one two; "]
+    assert results["auto"][1].stop_string == "three"
+    assert results["auto"][3].stats["draft"]["accepted"] > 0
+
+
+@pytest.mark.parametrize(("draft", "drafts"), [("auto", False), ("lookup", True)])
+def test_mlx_drafts_only_when_told_to(small_granite, draft, drafts):
+    with Engine(small_granite, backend="mlx", dtype="float32", draft=draft) as engine:
+        result = engine.generate([5] * 40, max_new=8, sampling=Sampling(logit_bias={5: 100}))
+    assert result.ids == [5] * 8
+    assert (result.stats["draft"]["accepted"] > 0) == drafts
+
+
+def test_tokens_that_a_grammar_forces_are_drafted(small_k3, k3):
+    schema = {"const": "Quick zephyrs blow, vexing daft Jim"}
+    with Engine(small_k3, backend="native", threads=1) as engine:
+        on = engine.generate(PROMPT, schema=schema)
+    off = k3.generate(PROMPT, schema=schema)
+    assert (on.text, on.logits_sha256) == (f'"{schema["const"]}"', off.logits_sha256)
+    assert on.stats["draft"]["accepted"] > len(on.ids) // 2
+
+
+def one_digest(model, prompt, new, **settings):
+    """Every way of grouping this request's rows into passes."""
+    digests = set()
+    rng = np.random.default_rng(0)
+    for draft, sequences, rows in [
+        ("off", 1, None),
+        ("auto", 2, 1),
+        ("off", 32, 64),
+        ("auto", 1, 5),
+    ]:
+        options = {"draft": draft, "sequences": sequences, "prefill_rows": rows, **settings}
+        with Engine(model, backend="native", context=256, **options) as engine:
+            ids = engine.encode(prompt)
+            others = [rng.integers(0, 400, 2).tolist() for _ in range(sequences - 1)]
+            streams = [engine.stream(p, max_new=new, ignore_eos=True) for p in [*others, ids]]
+            digests.add(streams[-1].result().logits_sha256)
+    return len(digests) == 1
+
+
+def test_tiny_k3_has_one_digest(shared):
+    assert one_digest(shared / "k3/tiny", [7, 8, 9, 10, 11] * 14, 12, threads=1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_granite_has_one_digest():
+    assert one_digest(None, "The cat sat on the mat, and the dog slept. " * 6, 16, memory="5GB")
