@@ -14,6 +14,7 @@ from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.durable import free_bytes
 from deltafin_pipe.readers.util.errors import DeltafinError, InputError, ModelError
 from deltafin_pipe.readers.util.units import PAGE, format_size
+from deltafin_pipe.stores.volumes import volume_problem
 from deltafin_pipe.text import ChatOptions, Codec, load_codec
 from deltafin_pipe.tools.doctor.findings import Finding, failure
 
@@ -65,6 +66,8 @@ def check_drives(drives: Sequence[Drive], model: Model | None) -> Iterator[Findi
         if model and not size:
             detail = f"{path} holds none of the model"
             yield Finding("drive", "warn", detail, "mount it, or fill it with `place --add`")
+        elif problem := volume_problem(path):
+            yield Finding("drive", "warn", *problem)
         elif other != path and not drive.limit:
             detail = f"{path} is on the same volume as {other}, so it adds no speed"
             yield Finding("drive", "warn", detail, "check that each drive is mounted")

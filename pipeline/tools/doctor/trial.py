@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,12 +82,12 @@ def running(model: Path, hardware: Hardware, **options: Any) -> Iterator[Engine]
     options = {"pack": "off", "draft": "off", "context": _CONTEXT, **options}
     with Engine(model, backend=hardware.backend, dtype=hardware.dtype, **options) as engine:
         engine.load()
-        alarm = threading.Timer(_DEADLINE_S, engine.close)
+        began, alarm = time.monotonic(), threading.Timer(_DEADLINE_S, engine.close)
         alarm.start()
         try:
             yield engine
-        except EngineError as error:
-            if "was closed" not in str(error):
+        except EngineError:
+            if time.monotonic() - began < _DEADLINE_S:
                 raise
             raise EngineError(f"a trial run hung for {_DEADLINE_S} s: please report it") from None
         finally:
@@ -106,7 +107,7 @@ def answer(engine: Engine, ids: Sequence[int], max_new: int = NEW_TOKENS) -> Ans
 
 
 def compare(answers: Sequence[Answer], dtype: str, reference: Engine) -> Difference:
-    """The reference prefills each whole text, so it shares neither a kernel nor a path with decode.
+    """The reference prefills each whole text, so decode is checked against another path too.
 
     In bfloat16, rounding alone sends a few positions to another expert, so the median position
     counts. In float32 the worst one does.
@@ -122,5 +123,7 @@ def compare(answers: Sequence[Answer], dtype: str, reference: Engine) -> Differe
 
 
 def are_identical(these: Sequence[Answer], those: Sequence[Answer]) -> bool:
-    pairs = zip(these, those, strict=True)
-    return all(np.array_equal(a, b) for pair in pairs for a, b in zip(*pair, strict=True))
+    return all(
+        np.array_equal(one.prefill, other.prefill) and np.array_equal(one.decode, other.decode)
+        for one, other in zip(these, those, strict=True)
+    )

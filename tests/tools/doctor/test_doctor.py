@@ -5,13 +5,16 @@ import os
 import resource
 import shutil
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.planning.tuning_file import tuning_file
-from deltafin_pipe.tools.doctor.storage import check_model
+from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.tools.doctor.storage import check_drives, check_model
 from deltafin_pipe.tools.doctor.system import check_memory
 from support.checkpoints import make_k3
 from support.cli import run_cli
@@ -91,6 +94,13 @@ def test_drives_that_are_absent_or_empty_or_the_same(model, tmp_path):
     (other := tmp_path / "other").mkdir()
     assert "same volume" in problems("--drive", tmp_path, "--drive", other)["drive"]
     assert not list(other.iterdir())
+
+
+def test_a_drive_formatted_as_exfat(tmp_path, monkeypatch):
+    volume = SimpleNamespace(mountpoint=str(tmp_path), fstype="exfat")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [volume])
+    found = next(check_drives([Drive(tmp_path)], None))
+    assert found.status == "warn" and "exFAT" in found.detail and "APFS" in found.remedy
 
 
 @pytest.mark.parametrize(("error", "said"), [("EINVAL", "warn"), ("EIO", "fail")])
