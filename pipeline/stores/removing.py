@@ -83,11 +83,11 @@ def remove(name: str, drives: Sequence[Path], confirm: Callable[[Removal], bool]
     int8 = list(filter(Path.is_dir, int8_folders(model, places)))
     with locks.changing([*(store.folder for store in found.stores), *int8]):
         found = _find(name, drives)  # as they are under the lock
-        absent = found.absent if found.stores or not record else tuple(record.drives)
+        absent = _out_of_reach(found, record)
         items = [*map(int8_item, int8), *map(store_item, found.stores)]
         root = checkpoint_root(model)
         if not absent:
-            items += _records(found, root)
+            items += _records(found, root, record)
         removal = Removal(model, [item for item in items if item.files], absent, root)
         if not removal.items:
             raise InputError(_nothing_to_remove(removal))
@@ -101,6 +101,8 @@ def remove(name: str, drives: Sequence[Path], confirm: Callable[[Removal], bool]
                     f"cannot delete {error.filename} ({error.strerror}): check the drive, and run "
                     "this again"
                 ) from None
+        if record and absent:
+            known.remember(known.Known(record.name, record.model, list(absent)))
     return removal
 
 
@@ -114,14 +116,21 @@ def _find(name: str, drives: Sequence[Path]) -> StoreSet:
     return found
 
 
-def _records(found: StoreSet, root: Path | None) -> Iterable[Item]:
+def _out_of_reach(found: StoreSet, record: known.Known | None) -> tuple[str, ...]:
+    """The manifests still name drives that an earlier removal has emptied. The record does not."""
+    if not record:
+        return found.absent
+    return tuple(path for path in record.drives if path in found.absent or not found.stores)
+
+
+def _records(found: StoreSet, root: Path | None, own: known.Known | None) -> Iterable[Item]:
     """Those in the data folder. Models with one config, such as fine-tunes, share their usage."""
     config = found.newest.identity.config if found.stores else None
     if not config and root and (meta := meta_folder(root)):
         config = config_digest(read_json_object(meta / "config.json"))
     for record in known.everything():
         drives = (any(same_path(d, store.drive) for store in found.stores) for d in record.drives)
-        if found.stores and record.model == found.newest.model and all(drives):
+        if record == own or (found.stores and record.model == found.newest.model and all(drives)):
             path = known.record_file(record.name)
             yield Item("record of drives", path, [path])
             continue
