@@ -85,5 +85,3 @@ class DriveHealth:
             self._heard_at = now
             self.rate *= 2
             self._bytes, self._seconds = self.rate * 1e-3, 1e-3
-
-    hope = raise_idle_rate
