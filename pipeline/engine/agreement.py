@@ -54,16 +54,24 @@ def agree_on_work(
                     f"{leading or 'none'}: give all the same"
                 )
     ours = replace(
-        first.work, cache=work.cache, ring=work.ring, predict=work.predict, drives=work.drives
+        first.work,
+        pack=work.pack,
+        cache=work.cache,
+        ring=work.ring,
+        predict=work.predict,
+        drives=work.drives,
     )
     return ours, all(offer.backend == first.backend for offer in offers)
 
 
 def agree_on_plan(control: Control, plan: MemoryPlan, kept: int) -> tuple[MemoryPlan, int]:
-    """The context, rows a pass and kept state for which every rank has room."""
-    theirs = control.gather([plan.context, plan.rows_per_pass, kept], list[int])
-    context, rows, kept = map(min, zip(*theirs, strict=True))
-    return replace(plan, context=context, rows_per_pass=rows), kept
+    """The limits of the batcher, and the kept state, for which every rank has room."""
+    ours = [plan.context, plan.sequences, plan.pool_tokens, plan.rows_per_pass, kept]
+    context, sequences, pool, rows, kept = map(
+        min, zip(*control.gather(ours, list[int]), strict=True)
+    )
+    limits = replace(plan, context=context, sequences=sequences, pool_tokens=pool)
+    return replace(limits, rows_per_pass=rows), kept
 
 
 def _read_rate(model: Model) -> float:

@@ -74,7 +74,6 @@ class _RankSupervisor(Supervisor):
         control, owners = self._control, self._rank.owners
         self.share = Share(control.rank, control.members.size, owners, control.silence + 2)
         work, alike = agree_on_work(control, self._settings, self.hardware, work)
-        self.sequences = work.sequences
         work = replace(work, owned=len(self.share.owned))
         plan, kept = agree_on_plan(control, *super()._plan(model, budget, work))
         control.on_wake = lambda: self._send(Wake())

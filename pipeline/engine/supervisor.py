@@ -17,7 +17,7 @@ from deltafin_pipe.compute.messages import (
     Cancel,
     Choose,
     Finished,
-    Keeping,
+    KeptState,
     Load,
     Loaded,
     Share,
@@ -35,7 +35,7 @@ from deltafin_pipe.planning.memory import (
 )
 from deltafin_pipe.readers.ipc.channel import channel_pair
 from deltafin_pipe.readers.ipc.child import Child
-from deltafin_pipe.readers.ipc.messages import Failed
+from deltafin_pipe.readers.ipc.messages import DriveState, DriveStates, Failed
 from deltafin_pipe.readers.ipc.ring import create_ring, free_ring, shared_memory
 from deltafin_pipe.readers.util.awake import Awake
 from deltafin_pipe.readers.util.errors import EngineError
@@ -61,7 +61,7 @@ class Supervisor:
     def __init__(
         self, model: Model, settings: Settings, work: Workload, report: Callable[[int, int], None]
     ) -> None:
-        self._settings, self.sequences = settings, work.sequences
+        self._settings = settings
         self._children: list[Child] = []
         self._after_children = ExitStack()
         self._lock = threading.Lock()
@@ -70,6 +70,7 @@ class Supervisor:
         self._watcher: threading.Thread | None = None
         self._is_wired = False
         self.failure: str | None = None
+        self.drives = tuple(DriveState(str(drive.path)) for drive in model.drives)
         self.usage: Counter[int] = Counter()
         self._awake = Awake()
         if settings.trace:
@@ -148,7 +149,7 @@ class Supervisor:
             self._is_wired = self.hardware.device == "metal"
             budget = _budget(settings.memory, usable_memory(available, self.hardware))
             plan, kept = self._plan(model, budget, work)
-            self.plan = plan
+            self.plan, self.sequences = plan, plan.sequences
             slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
             self._send(
@@ -156,13 +157,14 @@ class Supervisor:
                     family=family,
                     ring=ring,
                     router_fd=to_router.fileno(),
-                    streamed=plan.streamed,
+                    residency=plan.residency,
+                    pool_tokens=plan.pool_tokens,
                     rows_per_pass=plan.rows_per_pass,
-                    sequences=self.sequences,
+                    sequences=plan.sequences,
                     threads=settings.threads or limits.usable_cores(),
                     predict=plan.predict,
                     trace=settings.trace,
-                    keeping=Keeping(kept, open_saved_state(model, self.hardware, settings)),
+                    keeping=KeptState(kept, open_saved_state(model, self.hardware, settings)),
                     share=self.share,
                 )
             )
@@ -178,6 +180,7 @@ class Supervisor:
                 owned=self.share.owned if self.share else None,
                 predict=plan.predict,
                 verify=settings.verify_reads,
+                report_drives=True,
                 read_deadline=settings.read_deadline,
                 trace=settings.trace,
             )
@@ -221,6 +224,9 @@ class Supervisor:
             if isinstance(message, Failed):
                 self._fail(message.reason)
                 return
+            if isinstance(message, DriveStates):
+                self.drives = message.drives
+                continue
             request = getattr(message, "request", None)
             with self._lock:
                 sink = self._sinks.get(request)
