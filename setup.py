@@ -29,6 +29,13 @@ KERNELS = Extension(
     optional=True,  # without a compiler, the mlx backend still works
 )
 
+PAGE_SUMS = Extension(
+    "deltafin_pipe.readers.store._page_sums",
+    sources=["readers/store/_page_sums.c"],
+    extra_compile_args=["-O2", "-g0"],
+    optional=True,  # without it, the xxhash package gives the same sums, but holds the GIL
+)
+
 setup(
     package_dir=FOLDERS,
     packages=[
@@ -40,7 +47,8 @@ setup(
         "deltafin_pipe": ["py.typed"],
         "deltafin_pipe.tools.bench": ["prose.txt"],
         "deltafin_pipe.compute.kernels": ["*.pyi"],
+        "deltafin_pipe.readers.store": ["*.pyi"],
     },
     include_package_data=False,
-    ext_modules=[KERNELS],
+    ext_modules=[KERNELS, PAGE_SUMS],
 )

@@ -25,6 +25,8 @@ COMMANDS = (
     "pull",
     "place",
     "verify",
+    "models",
+    "remove",
     "tune",
     "synth",
     "bench",

@@ -18,7 +18,7 @@ def script(path, body):
 @pytest.fixture
 def launcher(tmp_path):
     real, checkout = Path(__file__).parents[2], tmp_path / "a checkout"
-    for name in ("scripts", "compute/kernels/src"):
+    for name in ("scripts", "compute/kernels/src", "readers/store"):
         shutil.copytree(real / name, checkout / name)
     for name in ("deltafin-pipe", "pyproject.toml", "setup.py"):
         shutil.copy(real / name, checkout)
