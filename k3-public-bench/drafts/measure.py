@@ -22,7 +22,7 @@ from deltafin_pipe.checkpoint.model import open_model
 HERE = Path(__file__).parent
 PROMPTS: dict[str, dict[str, str]] = tomllib.loads((HERE / "prompts.toml").read_text())
 LOG = HERE / "runs.jsonl"
-LIMIT = 2_000_000_000  # bytes a second
+LIMIT = 3_000_000_000  # bytes a second
 MAX_NEW = 96
 
 

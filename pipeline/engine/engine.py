@@ -27,6 +27,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages in OpenAI's shape."""
 
 DEFAULT_MAX_NEW = 256
+_MOST_PROMPT_LOGPROBS = 100  # for each of what may be a million tokens
 _STATE_DISK = 20_000_000_000
 
 
@@ -226,6 +227,10 @@ class Engine:
         _check_kind("chat", chat, ChatOptions)
         for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
             check_count(name, 0 if count is None else count, 0)
+        if (prompt_logprobs or 0) > _MOST_PROMPT_LOGPROBS:
+            raise InputError(
+                f"prompt_logprobs is {prompt_logprobs}: it must be {_MOST_PROMPT_LOGPROBS} or less"
+            )
         check_count("max_new", max_new, 0)
         if resume and not self._core.settings.state_dir:
             raise InputError("there is nothing to resume from without a state_dir: give one")

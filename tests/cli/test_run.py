@@ -136,3 +136,28 @@ def test_a_trace_has_reads_waits_and_kernels_by_process(small_k3, tmp_path):
 )
 def test_bad_input_gets_one_line(small_k3, flags, cause):
     assert cause in refusal("run", small_k3, *flags)
+
+
+def test_a_schema_from_a_file(small_k3, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum": ["yes", "no"]}', encoding="utf-16")
+    ask = "run", small_k3, "--prompt", "Well?", "--schema", schema
+    assert run_json(*ask, "--chat", "--thinking", "off")["text"] in ('"yes"', '"no"')
+    for text, cause in (("{", "not valid JSON"), ("[]", "JSON object"), ('{"type": 3}', "schema")):
+        schema.write_text(text)
+        assert cause in refusal(*ask)
+
+
+def test_scores_of_a_prompt_with_control_tokens(small_k3):
+    flags = "--controls", "--max-new", 0, "--prompt-logprobs", 1
+    result = run_json("run", small_k3, "--prompt", "a<|end_of_msg|>", *flags)
+    assert (len(result["prompt_ids"]), result["ids"]) == (2, [])
+    ((logprob, ((_, best),)),) = result["prompt_logprobs"]
+    assert logprob <= best < 0
+
+
+def test_flags_override_the_models_own_sampling(small_k3, clean):
+    sampled = run_json("run", small_k3, *ASK, "--sampling", "model", "--seed", 1)
+    assert sampled["ids"] != clean["ids"]
+    greedy = run_json("run", small_k3, *ASK, "--sampling", "model", "--temperature", 0)
+    assert greedy["ids"] == clean["ids"]

@@ -32,6 +32,8 @@ def test_scores_are_those_of_the_logits_even_when_the_prompt_is_cached(engine):
     expected = expected_scores(engine, PROMPT)[np.arange(69), PROMPT[1:]]
     assert engine.score(PROMPT) == pytest.approx(expected, abs=1e-9)
     assert engine.score([5]) == []
+    with pytest.raises(InputError, match="100 or less"):
+        engine.stream(PROMPT, prompt_logprobs=101)
 
 
 def test_scores_come_first_and_leave_the_answer_as_it_is(engine):

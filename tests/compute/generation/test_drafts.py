@@ -1,11 +1,15 @@
 """Drafts change how many passes an answer takes, and nothing else."""
 
+import json
+
 import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, Sampling
 from deltafin_pipe.compute.messages import Script, Submit
 from support.checkpoints import make_qwen
+from support.cli import run_json
+from support.ranks import ENGINE, on_loopback
 from support.scripted import make_scripted
 
 PROMPT = list(range(30, 42))
@@ -154,3 +158,13 @@ def test_tiny_k3_has_one_digest(shared):
 @pytest.mark.timeout(900)
 def test_granite_has_one_digest():
     assert one_digest(None, "The cat sat on the mat, and the dog slept. " * 6, 16, memory="5GB")
+
+
+def test_ranks_try_the_drafts_of_rank_0_and_score_together(small_k3, k3, tmp_path):
+    schema = {"const": "Quick zephyrs blow"}
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    flags = "--prompt-ids", "5,6,7", "--schema", tmp_path / "schema.json", "--prompt-logprobs", 0
+    found = run_json(*on_loopback(2), "run", small_k3, "--backend", "native", *ENGINE, *flags)
+    assert found["logits_sha256"] == k3.generate([5, 6, 7], schema=schema).logits_sha256
+    assert found["stats"]["draft"]["accepted"] > 0
+    assert [score for score, _ in found["prompt_logprobs"]] == k3.score([5, 6, 7])

@@ -11,7 +11,9 @@ import psutil
 import pytest
 
 from deltafin_pipe import Drive, Engine, EngineError, InputError, Sampling
+from deltafin_pipe.compute.messages import Submit
 from deltafin_pipe.compute.state import files
+from deltafin_pipe.compute.state.manager import _request_key
 from support.cli import COMMAND, refusal, run_cli, run_json
 
 PROMPT = [11, 12, 13, 14]
@@ -93,6 +95,28 @@ def test_saved_answers_go_to_the_same_request_and_to_one_request_each(models, tm
         streams = [engine.stream(PROMPT, max_new=4000, resume=True, **options) for _ in range(2)]
         again = [[p.token for _, p in zip(range(8), s, strict=False)] for s in streams]
     assert sorted(again) == begun and begun[0] != begun[1]
+
+
+def test_answers_keep_the_names_that_the_first_release_gave_them():
+    def key(**rules):
+        sampling = Sampling(temperature=1, top_k=4, seed=2, **rules)
+        return _request_key(Submit(0, [1, 2, 3], 5, frozenset({9}), sampling, 3))
+
+    assert key() == key(presence_penalty=0) == "7f4aa44c89a713ddeb80d887fa02ce8d"
+    assert len({key(), key(presence_penalty=1), key(logit_bias={1: 1})}) == 3
+
+
+def test_penalties_and_a_schema_go_on_from_the_replayed_tokens(models, tmp_path):
+    sampling = Sampling(temperature=1, seed=1, frequency_penalty=2)
+    options = {"sampling": sampling, "schema": {"type": "string", "minLength": 3000}}
+    with Engine(models["granite"], backend="native", threads=1, state_dir=tmp_path) as engine:
+        with engine.stream(PROMPT, max_new=4000, **options) as cut:
+            for _ in zip(range(8), cut, strict=False):
+                pass
+        count = len(cut.result().ids)
+        resumed = engine.generate(PROMPT, max_new=count + 20, resume=True, **options)
+        assert resumed.stats["replayed_tokens"] == count
+        assert resumed.ids == engine.generate(PROMPT, max_new=count + 20, **options).ids
 
 
 def test_an_answer_that_met_a_stop_string_is_not_left_to_resume(models, tmp_path):
