@@ -24,7 +24,8 @@ INLINE vs widen_bytes(const uint8_t *p) { return (vs)_mm256_cvtepu8_epi16(load12
 INLINE vu repeat16(const uint8_t *p) { return (vu)load_twice(p); }
 INLINE vf load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load128(p)); }
 
-INLINE void split_f16(vs halves, vf out[2]) {
+INLINE void load_fp8(const uint8_t *p, vf out[2]) {
+    vus codes = (vus)_mm256_cvtepi8_epi16(load128(p)), halves = FP8_TO_F16(codes);
     out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
 }

@@ -6,8 +6,8 @@
 #define TARGET __attribute__((target("avx512f,avx512vl,avx512bw,avx2,fma,f16c")))
 #define LANES 16
 #define TILE 6
-#define PANEL_ROWS 96
-#define SPAN 768
+#define PANEL_ROWS 48
+#define SPAN 1024
 #include "vector.h"
 
 static _Alignas(64) float mxfp4_floats[256][16];
@@ -24,9 +24,13 @@ INLINE vs widen_bytes(const uint8_t *p) { return (vs)_mm512_cvtepu8_epi16(load25
 INLINE vu repeat16(const uint8_t *p) { return (vu)_mm512_broadcast_i32x4(load128(p)); }
 INLINE vf load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load256(p)); }
 
-INLINE void split_f16(vs halves, vf out[2]) {
-    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
-    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
+/* Half vectors save an extraction, and cost no more where 512 bits take two cycles. */
+INLINE void load_fp8(const uint8_t *p, vf out[2]) {
+    typedef uint16_t Words __attribute__((vector_size(32)));
+    UNROLL for (int i = 0; i < 2; i++) {
+        Words codes = (Words)_mm256_cvtepi8_epi16(load128(p + LANES * i));
+        out[i] = _mm512_cvtph_ps((__m256i)FP8_TO_F16(codes));
+    }
 }
 
 INLINE f4 fold(vf x) {

@@ -24,7 +24,8 @@ INLINE vs widen_bytes(const uint8_t *p) { return (vs)vmovl_u8(vld1_u8(p)); }
 INLINE vu repeat16(const uint8_t *p) { return (vu)vld1q_u8(p); }
 INLINE vf load_f16(const uint8_t *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 
-INLINE void split_f16(vs halves, vf out[2]) {
+INLINE void load_fp8(const uint8_t *p, vf out[2]) {
+    vus codes = (vus)vmovl_s8(vld1_s8((const int8_t *)p)), halves = FP8_TO_F16(codes);
     out[0] = (vf)vcvt_f32_f16(vget_low_f16((float16x8_t)halves));
     out[1] = (vf)vcvt_high_f32_f16((float16x8_t)halves);
 }

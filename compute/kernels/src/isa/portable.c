@@ -36,7 +36,8 @@ INLINE vf load_f16(const uint8_t *p) {
     return (vf)((vu)choose(size < 0x400, subnormal, (vf)normal) | (half ^ size) << 16);
 }
 
-INLINE void split_f16(vs halves, vf out[2]) {
+INLINE void load_fp8(const uint8_t *p, vf out[2]) {
+    vus codes = (vus)((vs)((vus)widen_bytes(p) << 8) >> 8), halves = FP8_TO_F16(codes);
     UNROLL for (int i = 0; i < 2; i++) out[i] = load_f16((const uint8_t *)&halves + 2 * LANES * i);
 }
 

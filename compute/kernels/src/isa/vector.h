@@ -74,6 +74,10 @@ INLINE void store_part(float *p, size_t left, vf x) {
         if (i < left) p[i] = lanes[i];
 }
 
+/* Visits each vector of a row. `left` is what load_part and store_part take. */
+#define FOR_VECTORS(i, left, size)                                                                 \
+    for (size_t i = 0, end_ = (size), left = end_; i < end_; i += LANES, left -= LANES)
+
 static inline float mxfp4_value(int code, int scale) {
     static const float magnitudes[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     return ldexpf(code & 8 ? -magnitudes[code & 7] : magnitudes[code], scale - 127);
@@ -96,16 +100,22 @@ static inline void fill_mxfp4_floats(float table[256][16]) {
         for (int code = 0; code < 16; code++) table[scale][code] = mxfp4_value(code, scale);
 }
 
+/* E4M3 codes, sign-extended to 16 bits, become half-precision floats of 1/256 their value. The
+ * shift leaves a copy of the sign in the exponent's top bit. Adding 0x80 carries into that bit for
+ * NaN alone, so the XOR sets it for NaN and clears it for every other code. */
+#define FP8_TO_F16(codes) ((codes) << 7 ^ ((((codes) << 7) + 0x80) & 0x4000))
+
 /* What each instruction set supplies. */
 
 static void init(void);
-INLINE vf madd(vf a, vf b, vf c);            /* a·b + c */
-INLINE f4 fold(vf x);                        /* four partial sums of the lanes */
-INLINE vu widen16(const uint8_t *p);         /* LANES 16-bit integers */
-INLINE vs widen_bytes(const uint8_t *p);     /* 2·LANES unsigned bytes */
-INLINE vu repeat16(const uint8_t *p);        /* 16 bytes, as many times as fit */
-INLINE vf load_f16(const uint8_t *p);        /* LANES half-precision floats */
-INLINE void split_f16(vs halves, vf out[2]); /* 2·LANES of them, in order */
+INLINE vf madd(vf a, vf b, vf c);        /* a·b + c */
+INLINE f4 fold(vf x);                    /* four partial sums of the lanes */
+INLINE vu widen16(const uint8_t *p);     /* LANES 16-bit integers */
+INLINE vs widen_bytes(const uint8_t *p); /* 2·LANES unsigned bytes */
+INLINE vu repeat16(const uint8_t *p);    /* 16 bytes, as many times as fit */
+INLINE vf load_f16(const uint8_t *p);    /* LANES half-precision floats */
+/* 2·LANES codes of E4M3, in order, as 1/256 of their values. */
+INLINE void load_fp8(const uint8_t *p, vf out[2]);
 #if LANES == 16
 INLINE vu widen8(const uint8_t *p);
 #endif

@@ -83,7 +83,7 @@ INLINE Row open_row(Kind kind, const Form *form, Planes planes, size_t index, si
     size_t offset = first * weight_bits(form->scale_kind) / 8;
     widen_row(form->scale_kind, planes.at[1] + offset, end - first, room + first);
     row.scales = room;
-    if (kind == FP8) { /* makes up for fp8_to_f16 */
+    if (kind == FP8) { /* load_fp8 gives 1/256 of each value */
         for (size_t i = first; i < end; i += LANES) store(room + i, load(room + i) * 256.0f);
     } else {
         row.biases = room += form->cols >> form->group_shift;
@@ -97,14 +97,6 @@ INLINE vu load_lanes(const uint8_t *p, int lane_bits) {
     if (lane_bits == 8) return widen8(p);
 #endif
     return lane_bits == 16 ? widen16(p) : (vu)load(p);
-}
-
-/* E4M3 codes as half-precision floats of 1/256 their value. The shifts leave a copy of the sign in
- * the exponent's top bit. Adding 0x80 carries into that bit for NaN alone, so the XOR clears it for
- * every other code. */
-INLINE vs fp8_to_f16(vs codes) {
-    vs bits = (vs)((vu)codes << 8) >> 1;
-    return bits ^ ((vs)((vus)bits + 0x80) & 0x4000);
 }
 
 /* Decodes the codes at `p`, which are those of this block of the row. */
@@ -126,8 +118,7 @@ INLINE void decode_codes(Kind kind, const Form *form, Row *row, size_t block, co
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++)
             out[i] = load_floats(kind, p + i * LANES * bits / 8);
     } else if (kind == FP8) {
-        UNROLL for (int i = 0; i < BLOCK_VECTORS; i += 2)
-            split_f16(fp8_to_f16(widen_bytes(p + i * LANES)), out + i);
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i += 2) load_fp8(p + i * LANES, out + i);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) out[i] *= row->scales[group];
     } else {
         vf scale = splat(row->scales[group]), bias = splat(row->biases[group]);
@@ -203,7 +194,17 @@ static inline size_t arranged_stride(const Form *form) { return round_up(form->c
 
 INLINE void arrange_as(Kind kind, const float *restrict x, size_t cols, float *restrict out) {
     for (; cols >= BLOCK; cols -= BLOCK, x += BLOCK, out += BLOCK) {
-        UNROLL for (int i = 0; i < BLOCK; i++) out[i] = x[block_column(kind, i)];
+        const int fields = lane_fields(kind);
+        if (kind == MXFP4 && BLOCK_VECTORS > 2) {
+            UNROLL for (int i = 0; i < BLOCK; i++) out[i] = x[block_column(kind, i)];
+            continue;
+        }
+        /* The same order, in the form of loop that compilers turn into shuffles. */
+        UNROLL for (int at = 0; at < BLOCK; at += fields * LANES)
+            for (int lane = 0; lane < LANES; lane++) {
+                UNROLL for (int i = 0; i < fields; i++)
+                    out[at + i * LANES + lane] = x[at + lane * fields + i];
+            }
     }
     for (int i = 0; cols && i < BLOCK; i++) {
         size_t column = block_column(kind, i);

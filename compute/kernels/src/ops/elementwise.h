@@ -4,10 +4,6 @@
 #include "rows.h"
 #include "tiles.h"
 
-/* Visits each vector of a row. `left` is what load_part and store_part take. */
-#define FOR_VECTORS(i, left, size)                                                                 \
-    for (size_t i = 0, end_ = (size), left = end_; i < end_; i += LANES, left -= LANES)
-
 INLINE float inverse_rms(const float *x, size_t width, float eps) {
     return 1 / sqrtf(dot(x, x, width) / width + eps);
 }

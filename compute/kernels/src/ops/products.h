@@ -13,7 +13,7 @@
 
 #define STREAM_TOKENS 4
 #define STREAM_ROWS 4
-#define STREAM_AHEAD 768 /* bytes */
+#define STREAM_AHEAD 1536 /* bytes, shared between the runs that are read side by side */
 #define STREAM_ITEM_BYTES (256 * 1024)
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
@@ -38,7 +38,7 @@ typedef struct {
     Product products[MAX_PRODUCTS];
     size_t item_rows[MAX_PRODUCTS];
     size_t ends[MAX_PRODUCTS]; /* the items up to and including each product's */
-    size_t count;
+    size_t count, threads;
 } Batch;
 
 INLINE float *out_row(const Product *p, size_t token) {
@@ -72,7 +72,7 @@ INLINE void stream_span(Kind kind, int n, int m, const Form *form, Row rows[STRE
     UNROLL for (int i = 0; i < m * n; i++) total[i / n][i % n] = splat(0);
     for (size_t block = first; block < whole; block++) {
         UNROLL for (int r = 0; r < m; r++) {
-            prefetch((uintptr_t)rows[r].codes + block * block_bytes(kind) + STREAM_AHEAD,
+            prefetch((uintptr_t)rows[r].codes + block * block_bytes(kind) + STREAM_AHEAD / m,
                      block_bytes(kind));
             decode_block(kind, form, &rows[r], block, w);
             stream_step(n, w, x + block * BLOCK, x_stride, total[r]);
@@ -118,35 +118,66 @@ FUNCTION void stream(const Product *p, size_t first, size_t end, float *scratch)
     }
 }
 
-FUNCTION void panel(const Product *p, size_t first, size_t end, float *scratch) {
-    const Form *form = p->form;
-    float *totals = scratch + PANEL_ROWS * PANEL_STRIDE, *room = totals + PANEL_ROWS * MAX_TOKENS;
-    size_t rows = end - first, blocks = ceil_div(form->cols, BLOCK);
-    size_t step = span_blocks(form);
-    memset(totals, 0, p->tokens * PANEL_ROWS * sizeof(float));
-    for (size_t block = 0; block < blocks; block += step) {
-        size_t count = least(step, blocks - block), stride = count * BLOCK + 16;
-        for (size_t r = 0; r < rows; r++)
-            decode_row(form, p->planes, first + r, block, count, room, scratch + r * stride);
-        add_dots((Rows){p->x + block * BLOCK, arranged_stride(form), p->tokens},
-                 (Rows){scratch, stride, rows}, count * BLOCK, totals, PANEL_ROWS);
-    }
-    for (size_t t = 0; t < p->tokens; t++)
-        memcpy(out_row(p, t) + first, totals + t * PANEL_ROWS, rows * sizeof(float));
+/* Rows of a product that one thread works through. */
+typedef struct {
+    const Product *product;
+    size_t first, end;
+} Item;
+
+/* For the encoded weights of one span of an item. */
+INLINE Prefetcher prefetcher(Item item, size_t block) {
+    const Form *form = item.product->form;
+    size_t bytes = block_bytes(form->kind), stride = form->row_bytes[0];
+    uintptr_t at = (uintptr_t)item.product->planes.at[0] + item.first * stride + block * bytes;
+    size_t size = least(span_blocks(form) * bytes, stride - block * bytes);
+    return (Prefetcher){at, at + size, item.end - item.first, stride, size};
 }
 
-FUNCTION void product_item(const void *job, size_t item, float *scratch) {
-    const Batch *batch = job;
+/* `following` is the item that this thread will probably take next. */
+FUNCTION void panel(Item item, Item following, float *scratch) {
+    const Product *p = item.product;
+    const Form *form = p->form;
+    float *totals = scratch + PANEL_ROWS * PANEL_STRIDE, *room = totals + PANEL_ROWS * MAX_TOKENS;
+    size_t blocks = ceil_div(form->cols, BLOCK), step = span_blocks(form);
+    size_t x_stride = arranged_stride(form);
+    for (size_t block = 0; block < blocks; block += step) {
+        size_t count = least(step, blocks - block);
+        bool last = block + step >= blocks;
+        Rows w = {scratch, count * BLOCK + 16, item.end - item.first};
+        for (size_t r = 0; r < w.count; r++)
+            decode_row(form, p->planes, item.first + r, block, count, room, scratch + r * w.stride);
+        Prefetcher next = last ? prefetcher(following, 0) : prefetcher(item, block + step);
+        for (size_t t = 0, tiles = ceil_div(p->tokens, TILE), n; tiles; t += n, tiles--) {
+            const float *x = p->x + t * x_stride + block * BLOCK;
+            float *sums = totals + t * PANEL_ROWS;
+            n = ceil_div(p->tokens - t, tiles);
+            if (!block) memset(sums, 0, n * PANEL_ROWS * sizeof(float));
+            FOR_COUNT(n, dots_tiles(N, x, x_stride, w, count * BLOCK, sums, PANEL_ROWS, &next))
+            /* Written a tile at a time, so that the cache misses overlap the next tile's work. */
+            for (size_t i = 0; last && i < n; i++, sums += PANEL_ROWS) {
+                float *out = out_row(p, t + i) + item.first;
+                FOR_VECTORS(r, left, w.count) store_part(out + r, left, load(sums + r));
+            }
+        }
+    }
+}
+
+static inline Item batch_item(const Batch *batch, size_t item) {
     size_t index = 0;
-    while (item >= batch->ends[index]) index++;
+    while (index + 1 < batch->count && item >= batch->ends[index]) index++;
     const Product *p = &batch->products[index];
     size_t rows = batch->item_rows[index];
-    size_t first = (item - (index ? batch->ends[index - 1] : 0)) * rows;
-    size_t end = least(first + rows, p->rows);
-    if (p->tokens > STREAM_TOKENS)
-        panel(p, first, end, scratch);
+    size_t first = least((item - (index ? batch->ends[index - 1] : 0)) * rows, p->rows);
+    return (Item){p, first, least(first + rows, p->rows)};
+}
+
+FUNCTION void product_item(const void *job, size_t number, float *scratch) {
+    const Batch *batch = job;
+    Item item = batch_item(batch, number);
+    if (item.product->tokens > STREAM_TOKENS)
+        panel(item, batch_item(batch, number + batch->threads), scratch);
     else
-        stream(p, first, end, scratch);
+        stream(item.product, item.first, item.end, scratch);
 }
 
 /* Cuts the products into items of 1/divisor of the most efficient size, and counts them. */
@@ -164,7 +195,8 @@ static size_t batch_cut(Batch *batch, size_t divisor) {
 
 static void batch_run(Pool *pool, Batch *batch) {
     size_t items = batch_cut(batch, 1);
-    for (size_t divisor = 2; divisor <= 8 && items < 2 * pool_threads(pool); divisor *= 2)
+    batch->threads = pool_threads(pool);
+    for (size_t divisor = 2; divisor <= 8 && items < 2 * batch->threads; divisor *= 2)
         items = batch_cut(batch, divisor);
     pool_run(pool, product_item, batch, items);
     batch->count = 0;

@@ -6,7 +6,7 @@
 #include "products.h"
 
 #define SCAN_ITEM_BYTES (1024 * 1024)
-#define SCAN_RUNS 2 /* side by side: one alone does not keep the memory busy */
+#define SCAN_RUNS 4 /* side by side: one alone does not keep the memory busy */
 
 typedef struct {
     const uint8_t *bytes;
@@ -23,7 +23,7 @@ FUNCTION void scan_item(const void *job, size_t item, float *scratch) {
     for (size_t i = 0; i < run; i += 64) {
         UNROLL for (int r = 0; r < SCAN_RUNS; r++) {
             const uint8_t *line = p + r * run + i;
-            prefetch((uintptr_t)line + STREAM_AHEAD, 64);
+            prefetch((uintptr_t)line + STREAM_AHEAD / SCAN_RUNS, 64);
             UNROLL for (size_t k = 0; k < 64; k += sizeof lanes) lanes += (vu)load(line + k);
         }
     }

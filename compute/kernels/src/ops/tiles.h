@@ -17,12 +17,29 @@ typedef struct {
         COUNT_CASE(4, call) COUNT_CASE(5, call) COUNT_CASE(6, call)                                \
     }
 
+/* Strided rows that are brought into the L2 cache a line at a time. Asking for many lines at once
+ * would stall the core until most had come. */
+typedef struct {
+    uintptr_t at, row_end;
+    size_t rows, stride, size; /* the last two in bytes */
+} Prefetcher;
+
+INLINE void prefetch_line(Prefetcher *f) {
+    if (!f->rows) return;
+    __builtin_prefetch((const void *)f->at, 0, 2);
+    if (__builtin_expect((f->at += 64) >= f->row_end, 0)) {
+        f->at = (f->row_end += f->stride) - f->size;
+        f->rows--;
+    }
+}
+
 /* out[t, r] += x[t] · w[r] for n rows of x and four of w, over whole vectors. */
 INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const w[4], size_t size,
-                      float *out, size_t out_stride) {
+                      float *out, size_t out_stride, Prefetcher *next) {
     vf total[TILE][4], xs[TILE];
     UNROLL for (int i = 0; i < n * 4; i++) total[i / 4][i % 4] = splat(0);
     for (size_t i = 0; i < size; i += LANES) {
+        if (next) prefetch_line(next);
         UNROLL for (int t = 0; t < n; t++) xs[t] = load(x + t * x_stride + i);
         UNROLL for (int r = 0; r < 4; r++) {
             vf weights = load(w[r] + i);
@@ -35,12 +52,12 @@ INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const
 }
 
 INLINE void dots_tiles(int n, const float *x, size_t x_stride, Rows w, size_t size, float *out,
-                       size_t out_stride) {
+                       size_t out_stride, Prefetcher *next) {
     for (size_t first = 0; first < w.count; first += 4) {
         const float *rows[4];
         UNROLL for (int r = 0; r < 4; r++)
             rows[r] = w.at + least(first + r, w.count - 1) * w.stride;
-        dots_tile(n, x, x_stride, rows, size, out + first, out_stride);
+        dots_tile(n, x, x_stride, rows, size, out + first, out_stride, next);
     }
 }
 
@@ -50,7 +67,7 @@ FUNCTION void add_dots(Rows x, Rows w, size_t size, float *out, size_t out_strid
     for (size_t t = 0; t < x.count; t += TILE) {
         const float *tile = x.at + t * x.stride;
         FOR_COUNT(least(TILE, x.count - t),
-                  dots_tiles(N, tile, x.stride, w, whole, out + t * out_stride, out_stride))
+                  dots_tiles(N, tile, x.stride, w, whole, out + t * out_stride, out_stride, NULL))
     }
     for (size_t i = whole; i < size; i++)
         for (size_t t = 0; t < x.count; t++)
