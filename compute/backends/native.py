@@ -1,11 +1,21 @@
 """The CPU backend: float32 NumPy arrays, and compiled kernels that read the ring in place."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from deltafin_pipe.compute import kernels
-from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
+from deltafin_pipe.compute.backends.base import (
+    Activation,
+    Backend,
+    Expert,
+    ExpertForm,
+    Ids,
+    Rotation,
+    Situ,
+    Tile,
+)
 from deltafin_pipe.compute.kernels.matrix import (
     EncodedMatrix,
     LandedTile,
@@ -15,9 +25,21 @@ from deltafin_pipe.compute.kernels.matrix import (
     pack_tiles,
 )
 from deltafin_pipe.readers.ipc.ring import Ring
-from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.tensors import Floats, Form, to_floats
 
-_SILU = (0.0, 0.0)
+_SWIGLU, _SITU, _CLAMPED, _SIGMOID = range(4)  # the kinds of `Activation` in kernels.h
+
+
+def _describe_activation(activation: Activation) -> tuple[int, float, float, float]:
+    if isinstance(activation, Situ):
+        return (_SITU, *activation, 0)
+    return (_SWIGLU, 0, 0, 0) if activation is None else (_CLAMPED, *activation)
+
+
+@functools.cache
+def _runs_in_one_kernel(form: ExpertForm) -> bool:
+    encodings = form.gate.encoding, form.up.encoding, form.down.encoding
+    return not form.interleaved and not any(any(e[4:]) or e.kind == "transposed" for e in encodings)
 
 
 def _dense(x: Floats) -> Floats:
@@ -113,16 +135,52 @@ class NativeBackend(Backend):
     def experts(
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
-        x, slot = _dense(x), self._ring.slot
-        gate, up, down = map(describe, (form.gate, form.up, form.down))
-        out = np.zeros((len(x), top_k, form.down.rows), np.float32)
+        x, out = _dense(x), np.zeros((len(x), top_k, form.down.rows), np.float32)
+        run = self._experts_together if _runs_in_one_kernel(form) else self._experts_one_by_one
         for wave in waves:
-            experts = [
-                (slot(e.slot), e.gate, e.up, e.down, np.ascontiguousarray(e.picks, np.intp))
-                for e in wave
-            ]
-            self._kernels.experts(x, top_k, gate, up, down, form.situ or _SILU, experts, out)
+            run(x, form, wave, out)
         return out
+
+    def _experts_together(
+        self, x: Floats, form: ExpertForm, wave: Sequence[Expert], out: Floats
+    ) -> None:
+        slot, activation = self._ring.slot, _describe_activation(form.activation)
+        gate, up, down = describe(form.gate), describe(form.up), describe(form.down)
+        experts = [
+            (slot(e.slot), e.gate, e.up, e.down, np.ascontiguousarray(e.picks, np.intp))
+            for e in wave
+        ]
+        self._kernels.experts(x, out.shape[1], gate, up, down, activation, experts, out)
+
+    def _experts_one_by_one(
+        self, x: Floats, form: ExpertForm, wave: Sequence[Expert], out: Floats
+    ) -> None:
+        for e in wave:
+            rows, choices = np.divmod(e.picks, out.shape[1])
+            own = x[rows]
+            gate = self._linear_in_slot(own, form.gate, e.slot, e.gate)
+            if form.interleaved:
+                gate, up = gate[:, 0::2], gate[:, 1::2]
+            else:
+                up = self._linear_in_slot(own, form.up, e.slot, e.up)
+            inner = self.glu(gate, up, form.activation)
+            out[rows, choices] = self._linear_in_slot(inner, form.down, e.slot, e.down)
+
+    def _linear_in_slot(self, x: Floats, form: Form, slot: int, offsets: Sequence[int]) -> Floats:
+        """The product with a matrix that may be transposed, plus its bias if it has one."""
+        places = zip(form.plane_bytes, offsets, strict=True)
+        planes = [np.frombuffer(self._ring.slot(slot), np.uint8, *place) for place in places]
+        encoding, bias = form.encoding, None
+        if encoding.bias:
+            encoding, bias = encoding._replace(bias=""), to_floats(planes.pop(), encoding.bias)
+        if encoding.kind == "transposed":
+            stored = Form(form.cols, form.rows, encoding._replace(kind="float"))
+            matrix = EncodedMatrix(stored, describe(stored), tuple(planes))
+            y = self.head_linear(x[:, None], matrix, 0, form.cols, transpose=True)[:, 0]
+        else:
+            stored = form._replace(encoding=encoding)
+            y = self.linear(x, EncodedMatrix(stored, describe(stored), tuple(planes)))
+        return y if bias is None else y + bias
 
     def combine(self, outputs: Floats, weights: Floats) -> Floats:
         out = _empty(len(outputs), outputs.shape[2])
@@ -142,14 +200,15 @@ class NativeBackend(Backend):
         self._kernels.norm(_dense(x).reshape(-1, x.shape[-1]), _dense(weight), eps, gate, out)
         return out
 
-    def glu(self, gate: Floats, up: Floats, situ: Situ | None) -> Floats:
+    def glu(self, gate: Floats, up: Floats, activation: Activation) -> Floats:
         out = _empty(*gate.shape)
-        self._kernels.glu(_dense(gate).reshape(-1), _dense(up), situ or _SILU, False, out)
+        function = _describe_activation(activation)
+        self._kernels.glu(_dense(gate).reshape(-1), _dense(up), function, out)
         return out
 
     def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
         out = _empty(*x.shape)
-        self._kernels.glu(_dense(gate).reshape(-1), _dense(x), _SILU, True, out)
+        self._kernels.glu(_dense(gate).reshape(-1), _dense(x), (_SIGMOID, 0, 0, 0), out)
         return out
 
     def mix(self, values: Sequence[Floats], weight: Floats, eps: float) -> Floats:
@@ -160,13 +219,26 @@ class NativeBackend(Backend):
     # Attention
 
     def rope(self, x: Floats, position: int, theta: float) -> Floats:
+        half = x.shape[-1] // 2
+        return self.rotate(x, position, Rotation(tuple(theta ** (-i / half) for i in range(half))))
+
+    def rotate(self, x: Floats, position: int, rotation: Rotation) -> Floats:
         out = _empty(*x.shape)
-        self._kernels.rope(_dense(x), position, theta, out)
+        self._kernels.rotate(_dense(x), position, *rotation, out)
         return out
 
-    def attention(self, q: Floats, k: Floats, v: Floats, scale: float) -> Floats:
+    def attention(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        scale: float,
+        window: int = 0,
+        sinks: Floats | None = None,
+    ) -> Floats:
         out = _empty(*q.shape[:2], v.shape[2])
-        self._kernels.attention(_dense(q), _dense_rows(k), _dense_rows(v), scale, out)
+        q, k, v = _dense(q), _dense_rows(k), _dense_rows(v)
+        self._kernels.attention(q, k, v, scale, window, sinks, out)
         return out
 
     def short_conv(self, y: Floats, history: Floats | None, taps: Floats) -> tuple[Floats, Floats]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from deltafin_pipe.readers.tensors import Bytes, Floats
 
 _Form: TypeAlias = tuple[int, int, int, int, int]  # see `matrix.describe`
-_Situ: TypeAlias = tuple[float, float]  # zeros for SiLU
+_Activation: TypeAlias = tuple[int, float, float, float]  # see src/kernels.h
 _Offsets: TypeAlias = tuple[int, ...]
 _Tile: TypeAlias = tuple[memoryview, _Offsets, int, int]  # slot, planes, first row, rows
 _Expert: TypeAlias = tuple[memoryview, _Offsets, _Offsets, _Offsets, NDArray[np.intp]]
@@ -53,7 +53,7 @@ class Kernels:
         gate: _Form,
         up: _Form,
         down: _Form,
-        situ: _Situ,
+        activation: _Activation,
         experts: Sequence[_Expert],
         out: Floats,
         /,
@@ -62,13 +62,29 @@ class Kernels:
     def norm(
         self, x: Floats, weight: Floats, eps: float, gate: Floats | None, out: Floats, /
     ) -> None: ...
-    def glu(
-        self, gate: Floats, up: Floats, situ: _Situ, sigmoid_only: bool, out: Floats, /
-    ) -> None: ...
+    def glu(self, gate: Floats, up: Floats, activation: _Activation, out: Floats, /) -> None: ...
     def mix(self, values: Sequence[Floats], weight: Floats, eps: float, out: Floats, /) -> None: ...
-    def rope(self, x: Floats, position: int, theta: float, out: Floats, /) -> None: ...
+    def rotate(
+        self,
+        x: Floats,
+        position: int,
+        frequencies: Sequence[float],
+        interleaved: bool,
+        out: Floats,
+        /,
+    ) -> None: ...
     def conv(self, y: Floats, history: Floats, taps: Floats, out: Floats, /) -> None: ...
-    def attention(self, q: Floats, k: Floats, v: Floats, scale: float, out: Floats, /) -> None: ...
+    def attention(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        scale: float,
+        window: int,
+        sinks: Floats | None,
+        out: Floats,
+        /,
+    ) -> None: ...
     def delta(
         self,
         q: Floats,

@@ -41,7 +41,7 @@ class EncodedMatrix(NamedTuple):
 
 @functools.cache
 def describe(form: Form) -> Description:
-    kind, dtype, bits, group = form.encoding
+    kind, dtype, bits, group = form.encoding[:4]
     if kind == "float" and dtype in _FLOAT_KINDS:
         return (form.rows, form.cols, _FLOAT_KINDS[dtype], 0, 0)
     scales = 0 if kind == "mxfp4" else _FLOAT_KINDS.get(dtype)
@@ -62,11 +62,10 @@ def decode_rows(kernels: "Kernels", matrix: EncodedMatrix, rows: NDArray[np.intp
 
 def copy_tiles(form: Form, waves: Iterable[Sequence[LandedTile]]) -> EncodedMatrix:
     description = describe(form)
-    planes = tuple(np.empty((form.rows, size), np.uint8) for size in form.row_bytes)
+    planes = tuple(np.empty(size, np.uint8) for size in form.plane_bytes)
     for slot, offsets, first, rows in chain.from_iterable(waves):
-        for plane, offset in zip(planes, offsets, strict=True):
-            size = rows * plane.shape[1]
-            plane[first : first + rows].reshape(-1)[:] = np.frombuffer(slot, np.uint8, size, offset)
+        for plane, at, (start, stop) in zip(planes, offsets, form.spans(first, rows), strict=True):
+            plane[start:stop] = np.frombuffer(slot, np.uint8, stop - start, at)
     return EncodedMatrix(form, description, planes)
 
 
@@ -98,5 +97,6 @@ def pack_tiles(
 def _unpack_rows(
     kernels: "Kernels", matrix: EncodedMatrix, rows: NDArray[np.intp], plain: Bytes
 ) -> None:
+    words = plain.view(np.uint16).reshape(-1, matrix.form.cols)
     for some in np.array_split(rows, len(rows) * matrix.form.cols // _UNPACKED_AT_ONCE + 1):
-        plain.view(np.uint16)[some] = decode_rows(kernels, matrix, some).view(np.uint16)[:, 1::2]
+        words[some] = decode_rows(kernels, matrix, some).view(np.uint16)[:, 1::2]

@@ -75,10 +75,16 @@ typedef struct {
     float *out;
 } HeadLinear;
 
-/* a·tanh(g/a) · σ(g) · b·tanh(u/b), or g·σ(g) · u where a is 0. */
+/* A function of a gate g and an up value u:
+ *
+ *   SWIGLU    g·σ(g) · u
+ *   SITU      a·tanh(g/a) · σ(g) · b·tanh(u/b)
+ *   CLAMPED   g·σ(b·g) · (u + c), after g is capped at a and u is clipped to ±a
+ *   SIGMOID   σ(g) · u */
 typedef struct {
-    float a, b;
-} Situ;
+    enum { SWIGLU, SITU, CLAMPED, SIGMOID } kind;
+    float a, b, c;
+} Activation;
 
 typedef struct {
     Planes gate, up, down;
@@ -91,7 +97,7 @@ typedef struct {
     const float *x;
     size_t top_k;
     Form gate, up, down;
-    Situ situ;
+    Activation activation;
     const Expert *experts;
     size_t count;
     float *out;
@@ -110,12 +116,10 @@ typedef struct {
     float *out;
 } Norm;
 
-/* With `sigmoid_only`, σ(gate) · up. */
 typedef struct {
     const float *gate, *up;
     size_t size;
-    Situ situ;
-    bool sigmoid_only;
+    Activation activation;
     float *out;
 } Glu;
 
@@ -127,12 +131,14 @@ typedef struct {
     float *out;
 } Mix;
 
+/* Pair i is channels i and i + width/2, or if `interleaved` 2i and 2i + 1. */
 typedef struct {
     const float *x;
     size_t rows, heads, width, position;
-    double theta;
+    const double *frequencies; /* of each pair, in radians a position */
+    bool interleaved;
     float *out;
-} Rope;
+} Rotate;
 
 typedef struct {
     const float *y, *history, *taps;
@@ -150,6 +156,8 @@ typedef struct {
     Cache k, v;
     size_t rows, positions, heads, groups;
     float scale;
+    size_t window;      /* the positions that a row sees, its own included; 0 for all */
+    const float *sinks; /* NULL, or one more score for each head, which has no value */
     float *out;
 } Attention;
 
@@ -174,7 +182,7 @@ typedef struct {
     void (*norm)(Pool *, const Norm *);
     void (*glu)(Pool *, const Glu *);
     void (*mix)(Pool *, const Mix *);
-    void (*rope)(Pool *, const Rope *);
+    void (*rotate)(Pool *, const Rotate *);
     void (*conv)(Pool *, const Conv *);
     void (*attention)(Pool *, const Attention *);
     void (*delta)(Pool *, const Delta *);

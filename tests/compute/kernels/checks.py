@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Expert, ExpertForm
-from deltafin_pipe.readers.tensors import MXFP4, Form, decode
+from deltafin_pipe.compute.backends.base import Clamped, Expert, ExpertForm, Rotation, Tile
+from deltafin_pipe.readers.tensors import FP8, MXFP4, Form, decode
 from support import backend_checks
 from support.backend_checks import ENCODINGS, SITU, float_bytes, random_matrix
 
@@ -109,6 +109,7 @@ def element_wise_rows_are_independent(rig):
         lambda x, y: ops.glu(x, y, None),
         lambda x, y: ops.glu(x, y, SITU),
         lambda x, y: ops.mix([x, y], weight, 1e-5),
+        lambda x, y: ops.glu(x, y, Clamped(1, 1.702, 1)),
         ops.sigmoid_gate,
     ]:
         assert_rows_are_independent(rig, function, rig.random(45, 203)[0], rig.random(45, 203)[0])
@@ -120,16 +121,19 @@ def attention_is_the_same_in_any_passes(rig, case):
     ops, rows = rig.backend, 140
     (q, _), (k, _) = rig.random(rows, heads, width), rig.random(rows, groups, width)
     v, _ = rig.random(rows, groups, value_width)
-    assert_any_split_is_the_same(
-        rig, rows, lambda passes: [ops.attention(q[p], k[: p.stop], v[: p.stop], 1) for p in passes]
-    )
+
+    def attend(window, sinks, passes):
+        return [ops.attention(q[p], k[: p.stop], v[: p.stop], 1, window, sinks) for p in passes]
+
+    for limits in [(0, None), (5, None), (70, rig.parameter(heads)[0])]:
+        assert_any_split_is_the_same(rig, rows, functools.partial(attend, *limits))
 
 
-@check()
-def rotation_is_the_same_in_any_passes(rig):
-    x, _ = rig.random(30, 2, 42)
+@check({"halves": False, "interleaved": True})
+def rotation_is_the_same_in_any_passes(rig, case):
+    (x, _), rotation = rig.random(30, 2, 42), Rotation(tuple(rig.rng.random(21)), case)
     assert_any_split_is_the_same(
-        rig, 30, lambda passes: [rig.backend.rope(x[p], 1000 + p.start, 1e6) for p in passes]
+        rig, 30, lambda passes: [rig.backend.rotate(x[p], 99 + p.start, rotation) for p in passes]
     )
 
 
@@ -211,3 +215,34 @@ def a_matrix_that_would_not_shrink_stays_plain(rig):
     for unfit in (words, words[::-1].copy(), normal_words(rig, 9, 48)):
         packed, plain = packed_and_plain(rig, unfit)
         assert packed.nbytes == plain.nbytes == unfit.nbytes
+
+
+# FP8
+
+
+@check({"f32": FP8, "bf16-small-blocks": FP8._replace(dtype="BF16", group=32)})
+def fp8_weights_are_decoded_exactly(rig, case):
+    form, ops = Form(2 * 135, 300, case), rig.backend
+    codes = rig.rng.choice(np.r_[:127, 128:255], form.rows * form.cols).astype(np.uint8)
+    count = -(-form.rows // case.group) * -(-form.cols // case.group)
+    planes = [codes, float_bytes(rig.rng.uniform(1e-4, 1e-2, count), case.dtype)]
+    weights = decode(case, form.cols, planes)
+
+    def tiles():
+        for first, rows in [(256, 14), (0, 200), (200, 56)]:
+            parts = [p[a:b] for p, (a, b) in zip(planes, form.spans(first, rows), strict=True)]
+            yield [Tile(0, rig.place(0, parts, 1), first, rows)]
+
+    matrix, columns = ops.gather(form, tiles()), np.eye(300, dtype=np.float32)
+    assert_same_bits(ops.lookup(matrix, np.arange(form.rows)), weights)
+    for chosen in ([299], [0, 127, 128], range(280, 300)):
+        wanted, x = weights.T[chosen], columns[chosen]
+        np.testing.assert_array_equal(ops.linear(x, matrix), wanted)
+        np.testing.assert_array_equal(ops.linear_streamed(x, form, tiles()), wanted)
+        found = ops.head_linear(np.stack([x, x], 1), matrix, 100, 30, transpose=False)
+        np.testing.assert_array_equal(found, wanted.reshape(-1, 2, 135)[..., 100:130])
+    ninth_rows = np.tile(columns[8, :9], (1, 2, 1))
+    found = ops.head_linear(ninth_rows, matrix, 126, 9, transpose=True)
+    np.testing.assert_array_equal(found[0], weights[[134, 269]])
+    codes[[3, 4]] = 0x7F, 0xFF
+    assert np.isnan(ops.lookup(ops.gather(form, tiles()), np.array([0]))[0, 3:5]).all()

@@ -78,14 +78,14 @@ class Remote:
         numbers = [*x.shape[:2], first, count, transpose, *form]
         self.call("head_linear", numbers, x, *three(planes), out)
 
-    def experts(self, x, top_k, gate, up, down, situ, experts, out):
+    def experts(self, x, top_k, gate, up, down, activation, experts, out):
         arrays = []
         for slot, *offsets, picks in experts:
             for at, form in zip(offsets, (gate, up, down), strict=True):
                 arrays += planes_in(slot, at, form, 0, form[0])
             arrays.append(picks)
         counts = [len(expert[-1]) for expert in experts]
-        self.call("experts", [top_k, *gate, *up, *down, *situ, *counts], x, *arrays, out)
+        self.call("experts", [top_k, *gate, *up, *down, *activation, *counts], x, *arrays, out)
 
     def combine(self, outputs, weights, out):
         self.call("combine", outputs.shape, outputs, weights, out)
@@ -93,20 +93,21 @@ class Remote:
     def norm(self, x, weight, eps, gate, out):
         self.call("norm", [*x.shape, eps], x, weight, *([] if gate is None else [gate]), out)
 
-    def glu(self, gate, up, situ, sigmoid_only, out):
-        self.call("glu", [gate.size, *situ, sigmoid_only], gate, up, out)
+    def glu(self, gate, up, activation, out):
+        self.call("glu", [gate.size, *activation], gate, up, out)
 
     def mix(self, values, weight, eps, out):
         self.call("mix", [*out.shape, eps], weight, *values, out)
 
-    def rope(self, x, position, theta, out):
-        self.call("rope", [*x.shape, position, theta], x, out)
+    def rotate(self, x, position, frequencies, interleaved, out):
+        self.call("rotate", [*x.shape, position, interleaved, *frequencies], x, out)
 
     def conv(self, y, history, taps, out):
         self.call("conv", [*y.shape, len(taps)], y, history, taps, out)
 
-    def attention(self, q, k, v, scale, out):
-        self.call("attention", [*q.shape[:2], *k.shape, v.shape[2], scale], q, k, v, out)
+    def attention(self, q, k, v, scale, window, sinks, out):
+        numbers = [*q.shape[:2], *k.shape, v.shape[2], scale, window]
+        self.call("attention", numbers, q, k, v, *([] if sinks is None else [sinks]), out)
 
     def delta(self, *arguments):
         *arrays, lower_bound, state, out = arguments

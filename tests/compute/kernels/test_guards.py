@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe.compute import kernels
-from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
+from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Rotation, Tile
 from deltafin_pipe.compute.backends.native import NativeBackend
 from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form
 from deltafin_pipe.readers.util.errors import InputError, ModelError
@@ -111,7 +111,10 @@ def delta(backend, state):
         (lambda b: b.rms_norm(ones(2, 4), ones(3), 1e-5), "do not agree"),
         (lambda b: b.glu(ones(2, 4), ones(1, 4), None), "do not agree"),
         (lambda b: b.mix([ones(2, 4), ones(1, 4)], ones(4), 1e-5), "do not agree"),
-        (lambda b: b.rope(ones(1, 1, 3), 0, 1e4), "even width"),
+        (lambda b: b.rotate(ones(1, 1, 3), 0, Rotation((1.0,))), "even width"),
+        (lambda b: b.rotate(ones(1, 1, 4), 0, Rotation((1.0,))), "do not agree"),
+        (lambda b: b.attention(*[ones(1, 2, 4)] * 3, 1, 0, ones(3)), "do not agree"),
+        (lambda b: b.attention(*[ones(1, 2, 4)] * 3, 1, -1), "negative"),
         (lambda b: b.short_conv(ones(1, 4), ones(2, 4), ones(4, 4)), "do not agree"),
         (lambda b: b.attention(ones(3, 2, 4), ones(2, 1, 4), ones(2, 1, 4), 1), "do not fit"),
         (lambda b: b.attention(ones(1, 3, 4), ones(2, 2, 4), ones(2, 2, 4), 1), "do not fit"),

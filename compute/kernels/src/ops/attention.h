@@ -1,7 +1,11 @@
 /* Causal attention with a running softmax, so that its memory does not grow with the sequence.
  *
- * A query is one row of one head. An item is a run of the queries that share a group's keys. */
+ * A query is one row of one head. An item is a run of the queries that share a group's keys. Blocks
+ * of keys start at multiples of KEYS, and a key that a query cannot see adds exactly zero. So a
+ * query's result is the same whichever others share its pass. */
 #pragma once
+
+#include <float.h>
 
 #include "elementwise.h"
 
@@ -13,10 +17,14 @@ typedef struct {
     size_t queries, step; /* in a group, and in an item */
 } Attending;
 
-/* Turns one query's scores into weights, and brings its earlier sums to the same scale. */
-INLINE void softmax_step(float *scores, size_t visible, float *best, float *total, float *sums,
-                         size_t width) {
-    for (size_t s = visible; s < KEYS; s++) scores[s] = -INFINITY;
+static inline size_t minus_or_zero(size_t a, size_t b) { return a > b ? a - b : 0; }
+
+/* Turns one query's scores into weights, and brings its earlier sums to the same scale. It sees the
+ * keys from `first` to `end`. */
+INLINE void softmax_step(float *scores, size_t first, size_t end, float *best, float *total,
+                         float *sums, size_t width) {
+    for (size_t s = 0; s < least(first, KEYS); s++) scores[s] = -INFINITY;
+    for (size_t s = end; s < KEYS; s++) scores[s] = -INFINITY;
     vf highest = splat(*best), added = splat(0);
     for (size_t s = 0; s < KEYS; s += LANES)
         highest = choose(load(scores + s) > highest, load(scores + s), highest);
@@ -59,8 +67,8 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
         size_t row = (first + n) / share;
         place[n] = row * op.heads + group * share + (first + n) % share;
         seen[n] = op.positions - op.rows + row + 1;
-        best[n] = -INFINITY;
-        total[n] = 0;
+        best[n] = op.sinks ? op.sinks[place[n] % op.heads] : -FLT_MAX;
+        total[n] = op.sinks ? 1 : 0;
         const float *query = op.q + place[n] * op.k.width;
         FOR_VECTORS(i, left, op.k.width)
             store(q + n * q_stride + i, load_part(query + i, left) * op.scale);
@@ -68,7 +76,8 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
     memset(sums, 0, count * sums_stride * sizeof(float));
 
     const float *k = op.k.at + group * op.k.group_stride, *v = op.v.at + group * op.v.group_stride;
-    for (size_t s = 0; s < seen[count - 1]; s += KEYS) {
+    size_t window = op.window ? op.window : op.positions;
+    for (size_t s = minus_or_zero(seen[0], window) / KEYS * KEYS; s < seen[count - 1]; s += KEYS) {
         size_t keys = least(KEYS, seen[count - 1] - s);
         if (op.groups > 1 && op.rows == 1) {
             prefetch_rows(v, op.v, s, s + keys);
@@ -79,8 +88,9 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
                  (Rows){k + s * op.k.position_stride, op.k.position_stride, keys}, op.k.width,
                  scores, KEYS);
         for (size_t n = 0; n < count; n++)
-            softmax_step(scores + n * KEYS, seen[n] > s ? seen[n] - s : 0, best + n, total + n,
-                         sums + n * sums_stride, op.v.width);
+            softmax_step(scores + n * KEYS, minus_or_zero(seen[n], window + s),
+                         minus_or_zero(seen[n], s), best + n, total + n, sums + n * sums_stride,
+                         op.v.width);
         add_blends((Rows){scores, KEYS, count},
                    (Rows){v + s * op.v.position_stride, op.v.position_stride, keys}, op.v.width,
                    sums, sums_stride);

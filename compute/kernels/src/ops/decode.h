@@ -143,15 +143,17 @@ INLINE void decode_last_block(Kind kind, const Form *form, Row *row, vf out[BLOC
     decode_codes(kind, form, row, block, padded, out);
 }
 
+#define ROWS_AHEAD 4 /* how far decoding prefetches */
+
 INLINE void prefetch(uintptr_t address, size_t bytes) {
-    UNROLL for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(address + i));
 }
 
 INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t index, size_t first,
                           size_t blocks, float *room, float *out) {
     const Form form = *shared; /* a copy that the stores cannot alias */
     Row row = open_row(kind, &form, planes, index, first, blocks, room);
-    uintptr_t ahead = (uintptr_t)row.codes + 4 * form.row_bytes[0];
+    uintptr_t ahead = (uintptr_t)row.codes + ROWS_AHEAD * form.row_bytes[0];
     size_t end = first + blocks, whole = least(end, form.cols / BLOCK);
     vf w[BLOCK_VECTORS];
     for (size_t block = first; block < whole; block++, out += BLOCK) {
@@ -182,7 +184,9 @@ FUNCTION void decode_in_order(const Form *form, Planes planes, size_t index, siz
                               size_t size, float *room, float *out) {
     if (form->kind <= F32) {
         const uint8_t *row = planes.at[0] + index * form->row_bytes[0];
-        widen_row(form->kind, row + first * weight_bits(form->kind) / 8, size, out);
+        size_t item = weight_bits(form->kind) / 8;
+        prefetch((uintptr_t)row + first * item + ROWS_AHEAD * form->row_bytes[0], size * item);
+        widen_row(form->kind, row + first * item, size, out);
     } else {
         decode_row(form, planes, index, first / BLOCK, ceil_div(size, BLOCK), room, out);
         FOR_KIND(form->kind, restore_order_as(KIND, out, ceil_div(size, BLOCK)))

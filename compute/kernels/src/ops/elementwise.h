@@ -21,9 +21,9 @@ FUNCTION void norm_row(const void *job, size_t row, float *scratch) {
 
 static void norm(Pool *pool, const Norm *op) { for_rows(pool, norm_row, op, op->rows, op->width); }
 
-FUNCTION void glu_span(const float *gate, const float *up, size_t size, Situ situ, float *out) {
+FUNCTION void glu_span(const float *gate, const float *up, size_t size, Activation f, float *out) {
     FOR_VECTORS(i, left, size)
-        store_part(out + i, left, gated(load_part(gate + i, left), load_part(up + i, left), situ));
+        store_part(out + i, left, gated(load_part(gate + i, left), load_part(up + i, left), f));
 }
 
 #define GLU_ITEM 4096
@@ -31,14 +31,7 @@ FUNCTION void glu_span(const float *gate, const float *up, size_t size, Situ sit
 FUNCTION void glu_item(const void *job, size_t item, float *scratch) {
     const Glu *op = job;
     size_t start = item * GLU_ITEM, size = least(GLU_ITEM, op->size - start);
-    const float *gate = op->gate + start, *up = op->up + start;
-    float *out = op->out + start;
-    if (op->sigmoid_only) {
-        FOR_VECTORS(i, left, size)
-            store_part(out + i, left, sigmoid(load_part(gate + i, left)) * load_part(up + i, left));
-    } else {
-        glu_span(gate, up, size, op->situ, out);
-    }
+    glu_span(op->gate + start, op->up + start, size, op->activation, op->out + start);
 }
 
 static void glu(Pool *pool, const Glu *op) {
@@ -81,27 +74,37 @@ static void mix(Pool *pool, const Mix *op) {
     for_rows(pool, mix_row, op, op->rows, op->count * op->width);
 }
 
-FUNCTION void rope_row(const void *job, size_t row, float *turns) {
-    const Rope op = *(const Rope *)job;
+FUNCTION void rotate_row(const void *job, size_t row, float *scratch) {
+    const Rotate op = *(const Rotate *)job;
     size_t half = op.width / 2;
-    double angle = op.position + row, ratio = pow(op.theta, -1.0 / half);
-    for (size_t i = 0; i < half; i++, angle *= ratio) {
-        turns[i] = cos(angle);
-        turns[half + i] = sin(angle);
+    float *cosines = scratch, *sines = scratch + half;
+    for (size_t i = 0; i < half; i++) {
+        double angle = (op.position + row) * op.frequencies[i];
+        cosines[i] = cos(angle);
+        sines[i] = sin(angle);
     }
     for (size_t head = 0; head < op.heads; head++) {
-        size_t start = (row * op.heads + head) * op.width;
+        const float *x = op.x + (row * op.heads + head) * op.width;
+        float *out = op.out + (row * op.heads + head) * op.width;
+        if (op.interleaved) {
+            for (size_t i = 0; i < half; i++) {
+                float a = x[2 * i], b = x[2 * i + 1];
+                out[2 * i] = a * cosines[i] - b * sines[i];
+                out[2 * i + 1] = a * sines[i] + b * cosines[i];
+            }
+            continue;
+        }
         FOR_VECTORS(i, left, half) {
-            vf cosine = load_part(turns + i, left), sine = load_part(turns + half + i, left);
-            vf a = load_part(op.x + start + i, left), b = load_part(op.x + start + half + i, left);
-            store_part(op.out + start + i, left, a * cosine - b * sine);
-            store_part(op.out + start + half + i, left, a * sine + b * cosine);
+            vf cosine = load_part(cosines + i, left), sine = load_part(sines + i, left);
+            vf a = load_part(x + i, left), b = load_part(x + half + i, left);
+            store_part(out + i, left, a * cosine - b * sine);
+            store_part(out + half + i, left, a * sine + b * cosine);
         }
     }
 }
 
-static void rope(Pool *pool, const Rope *op) {
-    for_rows(pool, rope_row, op, op->rows, op->heads * op->width);
+static void rotate(Pool *pool, const Rotate *op) {
+    for_rows(pool, rotate_row, op, op->rows, op->heads * op->width);
 }
 
 FUNCTION void conv_row(const void *job, size_t row, float *scratch) {

@@ -26,7 +26,7 @@ FUNCTION void activate_pick(const void *job, size_t row, float *scratch) {
     const Group *g = job;
     const Form *down = &g->op->down;
     float *gate = g->gate + row * down->cols;
-    glu_span(gate, g->up + row * down->cols, down->cols, g->op->situ, gate);
+    glu_span(gate, g->up + row * down->cols, down->cols, g->op->activation, gate);
     arrange(down, gate, g->for_down + row * arranged_stride(down));
 }
 

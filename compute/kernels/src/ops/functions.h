@@ -61,8 +61,14 @@ INLINE vf hyperbolic_tan(vf x) {
     return (vf)(((vu)(e / (e + 2.0f)) & 0x7fffffff) | ((vu)x & 0x80000000));
 }
 
-INLINE vf gated(vf gate, vf up, Situ situ) {
-    if (situ.a == 0) return gate * sigmoid(gate) * up;
-    vf bounded_gate = situ.a * hyperbolic_tan(gate * (1 / situ.a));
-    return bounded_gate * sigmoid(gate) * (situ.b * hyperbolic_tan(up * (1 / situ.b)));
+INLINE vf gated(vf gate, vf up, Activation f) {
+    if (f.kind == SWIGLU) return gate * sigmoid(gate) * up;
+    if (f.kind == SIGMOID) return sigmoid(gate) * up;
+    if (f.kind == SITU) {
+        vf bounded_gate = f.a * hyperbolic_tan(gate * (1 / f.a));
+        return bounded_gate * sigmoid(gate) * (f.b * hyperbolic_tan(up * (1 / f.b)));
+    }
+    gate = choose(gate > f.a, splat(f.a), gate);
+    up = choose(up > f.a, splat(f.a), choose(up < -f.a, splat(-f.a), up));
+    return gate * sigmoid(f.b * gate) * (up + f.c);
 }

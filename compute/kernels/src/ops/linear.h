@@ -66,33 +66,32 @@ INLINE Planes head_planes(const HeadLinear *op, size_t head) {
 #define WIDENED_COLS 512
 #define WIDENED_STRIDE (WIDENED_COLS + 16)
 
-FUNCTION void transposed_head(const void *job, size_t head, float *scratch) {
+/* An item is WIDENED_COLS columns of one head. */
+FUNCTION void transposed_item(const void *job, size_t item, float *scratch) {
     const HeadLinear *op = job;
     const Form *form = &op->form;
+    size_t head = item % op->heads, col = item / op->heads * WIDENED_COLS;
+    size_t cols = least(WIDENED_COLS, form->cols - col), out_stride = op->heads * form->cols;
     Planes planes = head_planes(op, head);
-    size_t out_stride = op->heads * form->cols;
-    float *out = op->out + head * form->cols, *room = scratch + WIDENED_ROWS * WIDENED_STRIDE;
-    for (size_t t = 0; t < op->tokens; t++)
-        memset(out + t * out_stride, 0, form->cols * sizeof(float));
-    for (size_t col = 0; col < form->cols; col += WIDENED_COLS)
-        for (size_t row = 0; row < op->count; row += WIDENED_ROWS) {
-            size_t cols = least(WIDENED_COLS, form->cols - col);
-            Rows w = {scratch, WIDENED_STRIDE, least(WIDENED_ROWS, op->count - row)};
-            for (size_t r = 0; r < w.count; r++)
-                decode_in_order(form, planes, row + r, col, cols, room, scratch + r * w.stride);
-            for (size_t t = 0; t < op->tokens; t += TILE) {
-                Rows x = {op->x + (t * op->heads + head) * op->count + row, op->heads * op->count,
-                          least(TILE, op->tokens - t)};
-                add_blends(x, w, cols, out + t * out_stride + col, out_stride);
-            }
+    float *out = op->out + head * form->cols + col, *room = scratch + WIDENED_ROWS * WIDENED_STRIDE;
+    for (size_t t = 0; t < op->tokens; t++) memset(out + t * out_stride, 0, cols * sizeof(float));
+    for (size_t row = 0; row < op->count; row += WIDENED_ROWS) {
+        Rows w = {scratch, WIDENED_STRIDE, least(WIDENED_ROWS, op->count - row)};
+        for (size_t r = 0; r < w.count; r++)
+            decode_in_order(form, planes, row + r, col, cols, room, scratch + r * w.stride);
+        for (size_t t = 0; t < op->tokens; t += TILE) {
+            Rows x = {op->x + (t * op->heads + head) * op->count + row, op->heads * op->count,
+                      least(TILE, op->tokens - t)};
+            add_blends(x, w, cols, out + t * out_stride, out_stride);
         }
+    }
 }
 
 #define HEAD_TOKENS 60 /* at a time, since every head has activations of its own to arrange */
 
 FUNCTION bool head_linear(Pool *pool, const HeadLinear *op) {
     if (op->transpose) {
-        pool_run(pool, transposed_head, op, op->heads);
+        pool_run(pool, transposed_item, op, op->heads * ceil_div(op->form.cols, WIDENED_COLS));
         return true;
     }
     const Form *form = &op->form;

@@ -133,6 +133,25 @@ size_t size_in(Call *call, PyObject *object) {
     return require(call, size >= 0, "a size or offset is negative") ? size : 0;
 }
 
+const double *doubles_in(Call *call, PyObject *object, size_t size) {
+    size_t count;
+    PyObject **items = items_of(call, object, &count);
+    require(call, count == size, "the arrays' sizes do not agree");
+    double *numbers = call_allocate(call, size, sizeof(double));
+    for (size_t i = 0; i < size && !call->failed; i++) {
+        numbers[i] = PyFloat_AsDouble(items[i]);
+        call->failed = numbers[i] == -1 && PyErr_Occurred();
+    }
+    return numbers;
+}
+
+Activation activation_in(Call *call, PyObject *object) {
+    const double *n = doubles_in(call, object, 4);
+    if (!require(call, n && n[0] >= SWIGLU && n[0] <= SIGMOID, "no such activation"))
+        return (Activation){0};
+    return (Activation){n[0], n[1], n[2], n[3]};
+}
+
 Form form_in(Call *call, PyObject *object) {
     Form form = {0};
     size_t count, n[5];

@@ -50,7 +50,11 @@ uint8_t *bytes_out(Call *call, PyObject *object);
 /* Indices below `limit`. */
 const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count);
 size_t size_in(Call *call, PyObject *object);
+/* A sequence of `size` Python numbers. */
+const double *doubles_in(Call *call, PyObject *object, size_t size);
 
+/* (kind, a, b, c) */
+Activation activation_in(Call *call, PyObject *object);
 /* (rows, cols, kind, scale kind, group) */
 Form form_in(Call *call, PyObject *object);
 /* A whole matrix, from a buffer for each plane. */

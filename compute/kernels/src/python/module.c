@@ -119,16 +119,17 @@ static PyObject *head_linear(Kernels *self, PyObject *args) {
 }
 
 static PyObject *experts(Kernels *self, PyObject *args) {
-    PyObject *x, *gate, *up, *down, *wave, *out;
+    PyObject *x, *gate, *up, *down, *activation, *wave, *out;
     Experts op;
     int top_k;
-    if (!PyArg_ParseTuple(args, "OiOOO(ff)OO", &x, &top_k, &gate, &up, &down, &op.situ.a,
-                          &op.situ.b, &wave, &out))
+    if (!PyArg_ParseTuple(args, "OiOOOOOO", &x, &top_k, &gate, &up, &down, &activation, &wave,
+                          &out))
         return NULL;
     Call call = {0};
     Floats rows = floats_in(&call, x, 2);
     op.x = rows.at;
     op.top_k = top_k;
+    op.activation = activation_in(&call, activation);
     op.gate = form_in(&call, gate);
     op.up = form_in(&call, up);
     op.down = form_in(&call, down);
@@ -182,14 +183,11 @@ static PyObject *norm(Kernels *self, PyObject *args) {
 }
 
 static PyObject *glu(Kernels *self, PyObject *args) {
-    PyObject *gate, *up, *out;
-    Situ situ;
-    int sigmoid_only;
-    if (!PyArg_ParseTuple(args, "OO(ff)pO", &gate, &up, &situ.a, &situ.b, &sigmoid_only, &out))
-        return NULL;
+    PyObject *gate, *up, *activation, *out;
+    if (!PyArg_ParseTuple(args, "OOOO", &gate, &up, &activation, &out)) return NULL;
     Call call = {0};
     Floats x = floats_in(&call, gate, 1);
-    Glu op = {.gate = x.at, .size = x.size, .situ = situ, .sigmoid_only = sigmoid_only};
+    Glu op = {.gate = x.at, .size = x.size, .activation = activation_in(&call, activation)};
     op.up = sized_in(&call, up, x.size);
     op.out = sized_out(&call, out, x.size);
     RUN(self->isa->glu(self->pool, &op))
@@ -216,19 +214,20 @@ static PyObject *mix(Kernels *self, PyObject *args) {
     return call_end(&call);
 }
 
-static PyObject *rope(Kernels *self, PyObject *args) {
-    PyObject *x, *position, *out;
-    double theta;
-    if (!PyArg_ParseTuple(args, "OOdO", &x, &position, &theta, &out)) return NULL;
+static PyObject *rotate(Kernels *self, PyObject *args) {
+    PyObject *x, *position, *frequencies, *out;
+    int interleaved;
+    if (!PyArg_ParseTuple(args, "OOOpO", &x, &position, &frequencies, &interleaved, &out))
+        return NULL;
     Call call = {0};
     Floats rows = floats_in(&call, x, 3);
-    Rope op = {.x = rows.at, .rows = rows.shape[0], .heads = rows.shape[1], .width = rows.shape[2]};
+    Rotate op = {rows.at, rows.shape[0], rows.shape[1], rows.shape[2], .interleaved = interleaved};
     require(&call, op.width % 2 == 0, "rotation needs an even width");
     require(&call, op.width <= MAX_HEAD_WIDTH, "the heads are too wide");
     op.position = size_in(&call, position);
-    op.theta = theta;
+    op.frequencies = doubles_in(&call, frequencies, op.width / 2);
     op.out = sized_out(&call, out, rows.size);
-    RUN(self->isa->rope(self->pool, &op))
+    RUN(self->isa->rotate(self->pool, &op))
     return call_end(&call);
 }
 
@@ -247,14 +246,16 @@ static PyObject *conv(Kernels *self, PyObject *args) {
 }
 
 static PyObject *attention(Kernels *self, PyObject *args) {
-    PyObject *q, *k, *v, *out;
+    PyObject *q, *k, *v, *window, *sinks, *out;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOfO", &q, &k, &v, &scale, &out)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOfOOO", &q, &k, &v, &scale, &window, &sinks, &out)) return NULL;
     Call call = {0};
     Floats queries = floats_in(&call, q, 3);
     Attention op = {.q = queries.at, .rows = queries.shape[0], .heads = queries.shape[1]};
     size_t positions, groups;
     op.scale = scale;
+    op.window = size_in(&call, window);
+    op.sinks = sinks == Py_None ? NULL : sized_in(&call, sinks, op.heads);
     op.k = cache_in(&call, k, &op.positions, &op.groups);
     op.v = cache_in(&call, v, &positions, &groups);
     require(&call, positions == op.positions && groups == op.groups && op.rows <= positions &&
@@ -325,7 +326,7 @@ static PyObject *kernels_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 static PyMethodDef methods[] = {
     METHOD(linear), METHOD(linear_tiles), METHOD(head_linear), METHOD(experts),
     METHOD(lookup), METHOD(pack), METHOD(combine), METHOD(norm), METHOD(glu), METHOD(mix),
-    METHOD(rope), METHOD(conv), METHOD(attention), METHOD(delta),
+    METHOD(rotate), METHOD(conv), METHOD(attention), METHOD(delta),
     {"scan", (PyCFunction)scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

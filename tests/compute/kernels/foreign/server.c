@@ -71,25 +71,26 @@ static void run(Pool *pool, const char *name, const double *n, void **a, size_t 
         Expert list[MOST];
         for (size_t i = 0; i < count / 10; i++) {
             void **e = a + 1 + 10 * i;
-            list[i] = (Expert){planes(e), planes(e + 3), planes(e + 6), e[9], n[18 + i]};
+            list[i] = (Expert){planes(e), planes(e + 3), planes(e + 6), e[9], n[20 + i]};
         }
         isa->experts(pool, &(Experts){a[0], n[0], form(n + 1), form(n + 6), form(n + 11),
-                                      {n[16], n[17]}, list, count / 10, out});
+                                      {n[16], n[17], n[18], n[19]}, list, count / 10, out});
     } else if (!strcmp(name, "combine")) {
         isa->combine(pool, &(Combine){a[0], a[1], n[0], n[1], n[2], out});
     } else if (!strcmp(name, "norm")) {
         isa->norm(pool, &(Norm){a[0], a[1], count == 4 ? a[2] : NULL, n[0], n[1], n[2], out});
     } else if (!strcmp(name, "glu")) {
-        isa->glu(pool, &(Glu){a[0], a[1], n[0], {n[1], n[2]}, n[3], out});
+        isa->glu(pool, &(Glu){a[0], a[1], n[0], {n[1], n[2], n[3], n[4]}, out});
     } else if (!strcmp(name, "mix")) {
         isa->mix(pool, &(Mix){(const float *const *)a + 1, a[0], count - 2, n[0], n[1], n[2], out});
-    } else if (!strcmp(name, "rope")) {
-        isa->rope(pool, &(Rope){a[0], n[0], n[1], n[2], n[3], n[4], out});
+    } else if (!strcmp(name, "rotate")) {
+        isa->rotate(pool, &(Rotate){a[0], n[0], n[1], n[2], n[3], n + 5, n[4], out});
     } else if (!strcmp(name, "conv")) {
         isa->conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], out});
     } else if (!strcmp(name, "attention")) {
         Cache k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
-        isa->attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], out});
+        isa->attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], n[7],
+                                          count == 5 ? a[3] : NULL, out});
     } else if (!strcmp(name, "delta")) {
         isa->delta(pool, &(Delta){a[0], a[1], a[2], a[3], a[4], a[5], a[6], n[0], n[1], n[2], n[3],
                                   a[7], out});
