@@ -2,31 +2,167 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.text.messages import check_json
+from deltafin_pipe.text.messages import check_json, compact_json
+from deltafin_pipe.text.tools import ANNOTATIONS, Schema, Tool
+from deltafin_pipe.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 250_000
+_MAX_GRAMMAR_BYTES = 4_000_000  # Each argument that refers to a definition has its own copy of all.
 
-# One spelling of whitespace: a model cannot loop on it, and more of the tokens are forced.
+TEXT = "TEXT"  # Any text, without control tokens.
+TAG_TEXT = r'[^<>"\s]([^<>"\n]*[^<>"\s])?'  # What may stand as an argument's name in a tag.
+
+# One spelling of white space: a model cannot loop on it, and more of the tokens are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FLAT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The Lark expression for a JSON value that matches the schema."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+class Unenforceable(Exception):
+    """Holds the reason."""
 
 
-def check_schema(schema: Mapping[str, Any], field: str) -> None:
+@dataclass(frozen=True)
+class ArgumentTags:
+    """How a format writes one argument, where it does not write them all as a JSON object.
+
+    `opening` is given expressions for the key and the JSON types that the value may have.
+    """
+
+    opening: Callable[[str, Iterable[str]], str]
+    closing: str
+
+
+class Lark:
+    """Gathers rules. Its methods return expressions, which a space joins into a sequence."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+        self._size = 0
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules, f"{TEXT}: /(?s:.*)/"])
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        self._size += len(body)
+        if self._size > _MAX_GRAMMAR_BYTES:
+            raise Unenforceable(f"its grammar has more than {_MAX_GRAMMAR_BYTES:,} bytes")
+        name = f"r{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def either(self, alternatives: Iterable[str]) -> str:
+        return self.rule(" | ".join(alternatives))
+
+    def markup(self, text: str) -> str:
+        """A format's own markup, in which spellings are control tokens."""
+        controls, pieces = self._vocabulary.controls, self._vocabulary.control_pattern.split(text)
+        return " ".join(
+            f"<[{controls[piece]}]>" if n % 2 else literal(piece)
+            for n, piece in enumerate(pieces)
+            if piece
+        )
+
+    def text_then(self, marker: str) -> str:
+        """Any text up to the marker, and the marker."""
+        lead = self._vocabulary.control_pattern.split(marker)[0]
+        if not lead:
+            return f"{TEXT} {self.markup(marker)}"
+        # One lexeme, or the text would swallow the marker's ordinary characters.
+        lexeme = f"LEAD{len(self._rules)}"
+        self._rules.append(f"{lexeme}: {TEXT} {literal(lead)}")
+        if lead == marker:
+            return self.rule(lexeme, "[lazy]")
+        return f"{lexeme} {self.markup(marker[len(lead) :])}"
+
+    def json(self, schema: Schema) -> str:
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}")
+
+    def json_arguments(self, tool: Tool) -> str:
+        schema = dict(tool.parameters) if tool.enforced else {}
+        if schema.get("type", "object") != "object":
+            raise Unenforceable("its type is not object")
+        if tool.strict and not schema:
+            schema["additionalProperties"] = False
+        return self.json(schema | {"type": "object"})
+
+    def call_object(self, tool: Tool) -> str:
+        """A call as JSON, with its name first."""
+        head = literal(f'{{"name": {compact_json(tool.name)}, "arguments": ')
+        return f'{head} {self.json_arguments(tool)} "}}"'
+
+    def tagged_arguments(self, tool: Tool, tags: ArgumentTags) -> str:
+        """In the schema's order. Strings are bare text, unless the schema restricts their form."""
+        schema = tool.parameters
+        properties, required = schema.get("properties") or {}, schema.get("required") or []
+        is_open = not tool.strict and schema.get("additionalProperties") is not False
+        if not tool.enforced or (is_open and not properties):
+            return f"({tags.opening(f'/{TAG_TEXT}/', ())} {self.text_then(tags.closing)})*"
+        check_grammar(self._vocabulary, lambda lark: lark.json_arguments(tool))
+        if others := (schema.keys() - _FLAT_KEYWORDS) | (set(required) - set(properties)):
+            raise Unenforceable(f"this model's format has no way to hold it to {min(others)!r}")
+        return " ".join(
+            self._argument(tool, key, tags) + ("" if key in required else "?")
+            for key, value in properties.items()
+            if value is not False
+        )
+
+    def _argument(self, tool: Tool, key: str, tags: ArgumentTags) -> str:
+        if not re.fullmatch(TAG_TEXT, key):
+            raise Unenforceable(f"the name {key!r} cannot be written in this model's format")
+        kinds, is_plain_text, choices = tool.value_type(key)
+        name, closing = literal(key), self.markup(tags.closing)
+        if not is_plain_text:
+            value = self.json(_standalone(tool.parameters["properties"][key], tool.parameters))
+            return self.rule(f"{tags.opening(name, kinds)} {value} {closing}")
+        if choices:
+            text = self.either(f"{literal(choice)} {closing}" for choice in choices)
+        else:
+            text = self.text_then(tags.closing)
+        null = [f'{tags.opening(name, ["null"])} "null" {closing}'] if "null" in kinds else []
+        return self.either([f"{tags.opening(name, ['string'])} {text}", *null])
+
+
+def literal(text: str) -> str:
+    """Exactly this text, in ordinary tokens, whatever it spells."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+
+def check_grammar(vocabulary: Vocabulary, write: Callable[[Lark], str]) -> str:
+    """The source of the grammar whose start `write` returns. Raises Unenforceable."""
+    from llguidance import LLMatcher
+
+    lark = Lark(vocabulary)
+    source = lark.source(write(lark))
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
+    if failed:
+        # llguidance adds a position in the grammar and an excerpt, which the user did not write.
+        reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", messages[0])
+        raise Unenforceable(" ".join(re.split(r"\n *\d+ \|", reason)[0].split())[:300])
+    return source
+
+
+def checked_grammar(vocabulary: Vocabulary, write: Callable[[Lark], str], field: str) -> str:
+    """As `check_grammar`, with an error that names the request's field."""
+    try:
+        return check_grammar(vocabulary, write)
+    except Unenforceable as error:
+        raise InputError(f"{field} cannot be enforced ({error}): simplify it") from None
+
+
+def schema_grammar(vocabulary: Vocabulary, schema: Schema, field: str) -> str:
     check_json(schema, field)
     check_size(schema, field)
-    check_grammar(f"start: {json_rule(schema)}", field)
+    return checked_grammar(vocabulary, lambda lark: lark.json(schema), field)
 
 
-def check_size(value: object, field: str) -> None:
-    if (size := json_size(value)) > MAX_SCHEMA_BYTES:
+def check_size(schemas: object, field: str) -> None:
+    if (size := json_size(schemas)) > MAX_SCHEMA_BYTES:
         raise InputError(
             f"{field} has {size:,} bytes of JSON schema, and at most {MAX_SCHEMA_BYTES:,} can be "
             "enforced: shorten it"
@@ -37,12 +173,13 @@ def json_size(value: object) -> int:
     return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
 
 
-def check_grammar(source: str, field: str) -> None:
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    if failed:
-        # llguidance adds a position in the grammar and an excerpt, which the user did not write.
-        reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", messages[0])
-        reason = " ".join(re.split(r"\n *\d+ \|", reason)[0].split())[:300]
-        raise InputError(f"{field} cannot be enforced ({reason}): change or remove that part")
+def _standalone(part: Any, root: Schema) -> Schema:
+    """A part of a schema, whose references into the rest still hold."""
+    if not isinstance(part, Mapping):
+        return {}
+    if '"$ref"' not in json.dumps(part):
+        return part
+    # Inside a JSON string the quotes would be escaped, so only real references match.
+    text = json.dumps({"allOf": [part], "$defs": {"root": root}})
+    moved: Schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return moved

@@ -1,5 +1,6 @@
 """OpenAI-shaped messages, checked once for every chat format."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from deltafin_pipe.readers.util.errors import InputError
 
 Tools = Sequence[Mapping[str, Any]]
 
+MAX_DEPTH = 100  # Of JSON values.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -41,6 +43,11 @@ class Message:
     tools: Tools = ()
     partial: bool = False  # An assistant's message that the model is to go on with.
 
+    @property
+    def is_thinking(self) -> bool:
+        """It has reasoning, and no answer yet."""
+        return bool(self.reasoning) and not any(self.parts)
+
 
 def checked_text(value: object, field: str) -> str:
     if not isinstance(value, str):
@@ -66,6 +73,22 @@ def read_messages(messages: object) -> list[Message]:
     if not items:
         raise InputError("messages is empty: give at least one message")
     return [_message(item, f"messages[{n}]") for n, item in enumerate(items)]
+
+
+def results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """For formats that write no call ids: results go in their calls' order, where ids allow."""
+    ordered: list[Message] = []
+    position: dict[str, int] = {}
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if not are_results:
+            calls = next((m.calls for m in reversed(run) if m.role == "assistant"), None)
+            if calls is not None:
+                position = {call.id: n for n, call in enumerate(calls) if call.id}
+        elif all(result.call_id in position for result in run):
+            run.sort(key=lambda result: position[result.call_id])
+        ordered += run
+    return ordered
 
 
 def _message(item: object, field: str) -> Message:
@@ -150,8 +173,8 @@ def function_name(holder: Mapping[str, Any], field: str) -> str:
 
 def check_json(value: object, field: str, depth: int = 0) -> None:
     """Bounds the depth too, so that no later walk over the value can overflow the stack."""
-    if depth > 100:
-        raise InputError(f"{field} is nested more than 100 levels deep: flatten it")
+    if depth > MAX_DEPTH:
+        raise InputError(f"{field} is nested more than {MAX_DEPTH} levels deep: flatten it")
     if isinstance(value, dict):
         for key, item in value.items():
             checked_text(key, f"each key in {field}")

@@ -31,6 +31,10 @@ class Vocabulary(ABC):
     def token_bytes(self, token: int) -> bytes:
         """Empty for an id that has no token."""
 
+    def decode(self, ids: Iterable[int]) -> str:
+        """With control tokens spelled out. Bytes that are not text become U+FFFD."""
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
     def encode_markup(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
         """Spellings become control tokens. `restore` is applied to the text between them."""
         pieces = self.control_pattern.split(text)  # Text, control, text, ..., text.
@@ -63,10 +67,15 @@ class NoVocabulary(Vocabulary):
     def __init__(self, missing: Path) -> None:
         super().__init__(0, {}, ())
         self.missing = missing
-        self.problem = f"{missing} is missing, so text cannot be encoded: add it, or give token ids"
+
+    @staticmethod
+    def error(missing: Path | None) -> InputError:
+        return InputError(
+            f"{missing} is missing, so text cannot be encoded: add it, or give token ids"
+        )
 
     def encode(self, text: str) -> list[int]:
-        raise InputError(self.problem)
+        raise self.error(self.missing)
 
     def token_bytes(self, token: int) -> bytes:
         return b""

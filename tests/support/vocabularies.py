@@ -1,18 +1,19 @@
 """Small byte-level tokenizers, laid out as the published checkpoints' are.
 
-All three have the same size, the same ordinary tokens and the same end-of-message id. Ids 0 to
+All have the same size, the same ordinary tokens and the same end-of-message id. Ids 0 to
 255 are the single bytes, so any text can be fed to a reply stream one byte a token.
 """
 
 import base64
 import itertools
 import json
+import re
 import string
 
 VOCABULARY_SIZE = 512
 FIRST_CONTROL = 496
 END_OF_MESSAGE = 498
-END_OF_TEXT = 497  # What K3's tokenizer calls EOS. An ordinary control token in the other two.
+END_OF_TEXT = 497  # What K3's tokenizer calls EOS. An ordinary control token in the others.
 
 _WORDS = (
     "message think response tools call argument role system user assistant type the _the _and "
@@ -27,6 +28,32 @@ CONTROLS = {
     "qwen": [
         *("<|im_start|>", "<|endoftext|>", "<|im_end|>", "<think>", "</think>"),
         *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
+    ],
+}
+_THINK = ["<think>", "</think>"]
+_DEEPSEEK = [
+    *("<｜begin▁of▁sentence｜>", "<｜User｜>", "<｜end▁of▁sentence｜>", "<｜Assistant｜>", *_THINK),
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁sep｜>"),
+    *("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
+]
+# Every chat format. Those beyond CONTROLS are not paired with a small checkpoint.
+ALL_CONTROLS = CONTROLS | {
+    "coder": CONTROLS["qwen"],
+    "glm": [
+        *("<|system|>", "<|assistant|>", "<|user|>", "<|observation|>", *_THINK),
+        *("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ],
+    "k2": [
+        *("<|im_user|>", "<|im_middle|>", "<|im_end|>", *_THINK),
+        *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    ],
+    "v3": _DEEPSEEK,
+    "v31": _DEEPSEEK,
+    "v32": [*_DEEPSEEK, "｜DSML｜"],
+    "harmony": [
+        *("<|start|>", "<|call|>", "<|return|>", "<|end|>"),
+        *("<|channel|>", "<|message|>", "<|constrain|>"),
     ],
 }
 
@@ -64,9 +91,97 @@ Call these inside <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>
 {% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}
 {% endif %}"""
 
+# These have the habits of the published templates that the formats must allow for, and no more.
+_CODER = """\
+{% if tools %}Call these with <function=NAME>: {{ tools | tojson }}{% endif %}
+{% for m in messages %}
+<|im_start|>{{ m.role + '\\n' + m.content }}
+{%- for call in m.tool_calls or [] %}
+<tool_call>{{ '\\n<function=' + call.function.name + '>\\n' }}
+{%- for key, value in call.function.arguments | items %}
+{{ '<parameter=' + key + '>\\n' + (value if value is string else value | tojson) }}
+</parameter>
+{% endfor %}</function>
+</tool_call>
+{%- endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+_GLM = """\
+<|system|>Effort: {{ reasoning_effort }}{{ tools | tojson if tools }}
+{%- for m in messages %}
+{{ '<|observation|>' if m.role == 'tool' else '<|' + m.role + '|>' }}
+{%- if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls or [] %}<tool_call>{{ call.function.name }}
+{%- for key, value in call.function.arguments.items() %}<arg_key>{{ key }}</arg_key><arg_value>
+{{- value if value is string else value | tojson }}</arg_value>{% endfor %}</tool_call>{% endfor %}
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|><think>{{ '' if enable_thinking else '</think>' }}
+{%- endif %}"""
+
+_K2 = """\
+{{ tools | tojson(separators=(',', ':')) if tools }}
+{%- for m in messages %}<|im_user|>{{ m.role }}<|im_middle|>
+{%- if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{{ '## Return of ' + m.tool_call_id + '\\n' if m.role == 'tool' }}{{ m.content }}
+{%- for call in m.tool_calls or [] %}{{ '<|tool_calls_section_begin|>' if loop.first -}}
+<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ call.function.arguments | tojson -}}
+<|tool_call_end|>{{ '<|tool_calls_section_end|>' if loop.last }}{% endfor %}<|im_end|>{% endfor %}
+{% if add_generation_prompt %}<|im_user|>assistant<|im_middle|>{% endif %}"""
+
+_V3 = """\
+{# Calls stand in ```json fences. #}
+{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}
+{% for m in messages if m.role != 'system' %}
+{% if m.role == 'assistant' %}{{ m.content + eos_token }}
+{%- else %}<｜User｜>{{ m.content }}<｜Assistant｜>{% endif %}
+{% endfor %}"""
+
+_V31 = """\
+{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}
+{% for m in messages if m.role != 'system' %}
+{% if m.role == 'assistant' %}<｜Assistant｜></think>{{ m.content + eos_token }}
+{%- else %}<｜User｜>{{ m.content }}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}
+{%- endif %}"""
+
+_HARMONY = """\
+{% set last = namespace(name=none) %}
+<|start|>system<|message|>Reasoning: {{ reasoning_effort }}
+{{ messages[0].content if messages[0].role == 'system' }}
+{%- for tool in tools or [] %}{{ '// ' + tool.function.description }}{{ tool | tojson }}
+{%- endfor -%}
+<|end|>
+{%- for m in messages if m.role != 'system' %}
+{% if m.thinking and m.content and m.tool_calls %}{{ raise_exception('not both') }}{% endif %}
+{% if m.thinking or m.tool_calls and m.content %}
+<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking or m.content }}<|end|>{% endif %}
+{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set last.name = f.name %}
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>
+{{- f.arguments | tojson }}<|call|>
+{%- else %}<|start|>{{ 'functions.' + last.name if m.role == 'tool' else m.role }}
+{{- '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
+
+_TEMPLATES = {"granite": _GRANITE, "qwen": _QWEN, "coder": _CODER, "glm": _GLM, "k2": _K2}
+_TEMPLATES |= {"v3": _V3, "v31": _V31, "v32": None, "harmony": _HARMONY}
+
 
 def control_id(style, spelling):
-    return FIRST_CONTROL + CONTROLS[style].index(spelling)
+    return FIRST_CONTROL + ALL_CONTROLS[style].index(spelling)
+
+
+def spelled_ids(style, text, encode=str.encode):
+    """Control tokens where they are spelled, and by default one byte a token."""
+    pieces = re.split(f"({'|'.join(map(re.escape, ALL_CONTROLS[style]))})", text)
+    return [
+        token
+        for n, piece in enumerate(pieces)
+        for token in ([control_id(style, piece)] if n % 2 else encode(piece))
+    ]
 
 
 def _ordinary_tokens():
@@ -79,10 +194,10 @@ def _ordinary_tokens():
 
 
 def _control_tokens(style):
-    spare = VOCABULARY_SIZE - FIRST_CONTROL - len(CONTROLS[style])
-    spellings = CONTROLS[style] + [f"<|spare_{n}|>" for n in range(spare)]
+    spare = VOCABULARY_SIZE - FIRST_CONTROL - len(ALL_CONTROLS[style])
+    spellings = ALL_CONTROLS[style] + [f"<|spare_{n}|>" for n in range(spare)]
     # As published, the tokens that mark structure inside a message are not flagged special.
-    unflagged = CONTROLS[style][3:] if style != "granite" else []
+    unflagged = ALL_CONTROLS[style][3:] if style not in ("granite", "harmony") else []
     flags = dict.fromkeys(["lstrip", "rstrip", "normalized", "single_word"], False)
     return {
         FIRST_CONTROL + n: {"content": spelling, "special": spelling not in unflagged, **flags}
@@ -90,11 +205,13 @@ def _control_tokens(style):
     }
 
 
-def write_k3_tokenizer(folder):
+def write_k3_tokenizer(folder, style="k3"):
     folder.mkdir(parents=True, exist_ok=True)
     lines = (b"%s %d\n" % (base64.b64encode(t), n) for n, t in enumerate(_ordinary_tokens()))
     (folder / "tiktoken.model").write_bytes(b"".join(lines))
-    settings = {"added_tokens_decoder": _control_tokens("k3"), "eos_token": "[EOS]"}
+    settings = {"added_tokens_decoder": _control_tokens(style), "eos_token": "[EOS]"}
+    if style == "k2":
+        settings["chat_template"] = _K2
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return VOCABULARY_SIZE
 
@@ -121,8 +238,8 @@ def write_template_tokenizer(folder, style="granite"):
     }
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": CONTROLS[style][END_OF_MESSAGE - FIRST_CONTROL],
-        "chat_template": {"granite": _GRANITE, "qwen": _QWEN}[style],
+        "eos_token": ALL_CONTROLS[style][END_OF_MESSAGE - FIRST_CONTROL],
+        "chat_template": _TEMPLATES[style],
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

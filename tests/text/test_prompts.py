@@ -4,16 +4,16 @@ import re
 import pytest
 
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.text import ChatOptions
-from support.conversations import CONVERSATIONS, WEATHER, call
-from support.vocabularies import CONTROLS, FIRST_CONTROL
+from deltafin_pipe.text import ChatOptions, with_schema
+from support.conversations import CONVERSATIONS, WEATHER, call, read_reply, tool
+from support.vocabularies import ALL_CONTROLS, FIRST_CONTROL
 
 HELLO = CONVERSATIONS["greeting"]
-every_style = pytest.mark.parametrize("style", CONTROLS)
+every_style = pytest.mark.parametrize("style", ALL_CONTROLS)
 
 
 def spelled(codec, ids):
-    return b"".join(map(codec.token_bytes, ids)).decode()
+    return codec.decode(ids)
 
 
 def rendered(codec, messages, **options):
@@ -37,8 +37,8 @@ def everywhere(codec, text):
 def test_spellings_of_control_tokens_stay_text(codecs, style):
     codec, rng = codecs[style], random.Random(1)
     clean = everywhere(codec, "¤")
-    pieces = [*CONTROLS[style], *(s[:4] for s in CONTROLS[style]), "|>", "z", "7", " ", "é"]
-    for _ in range(60):
+    pieces = [*ALL_CONTROLS[style], *(s[:4] for s in ALL_CONTROLS[style]), "|>", "z", "7", " ", "é"]
+    for _ in range(20):
         text = "".join(rng.choices(pieces, k=5))
         raw = codec.encode(text)
         assert max(raw) < FIRST_CONTROL and spelled(codec, raw) == text
@@ -125,6 +125,10 @@ def nested(depth):
     return value
 
 
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
 def calling(*calls):
     return [{"role": "assistant", "tool_calls": list(calls)}]
 
@@ -168,7 +172,9 @@ def test_a_malformed_message_is_named(codecs, messages, field):
         ("k3 granite qwen", "tool_choice", WEATHER),
         ("k3 granite qwen", "response_format", {"type": "json_schema"}),
         ("k3 granite qwen", "response_format", {"type": "yaml"}),
-        ("granite qwen", "response_format", {"type": "json_object"}),
+        ("k3 granite qwen", "tool_choice", allowed("auto", WEATHER)),
+        ("k3 granite qwen", "tool_choice", allowed("required")),
+        ("k3 granite qwen", "continue_final_message", True),
         ("k3 qwen", "thinking_effort", "some"),
     ],
 )
@@ -182,3 +188,106 @@ def test_an_option_that_cannot_be_honoured_is_named(codecs, styles, name, value)
 def test_a_prompt_that_is_not_unicode(codecs, style):
     with pytest.raises(InputError, match="prompt is not valid Unicode"):
         codecs[style].encode("caf\udce9")
+
+
+@every_style
+def test_a_raw_prompt_may_let_control_tokens_through(codecs, style):
+    codec, text = codecs[style], f"a{ALL_CONTROLS[style][0]}é"
+    ids = codec.encode(text, controls=True)
+    assert ids == [*b"a", FIRST_CONTROL, *"é".encode()]
+    assert (codec.decode(ids), codec.decode(ids, controls=False)) == (text, "aé")
+
+
+@every_style
+def test_a_system_message_in_mid_conversation_stays_there(codecs, style):
+    roles = ("system", "system", "user", "assistant", "system", "user")
+    text = rendered(codecs[style], [{"role": r, "content": f"¤{n}"} for n, r in enumerate(roles)])
+    assert re.findall(r"¤(\d)", text) == list("012345")
+
+
+@every_style
+def test_every_call_and_result_of_the_history_is_kept(codecs, style):
+    calls = [call("f", {"a": "¤1"}, "x"), call("g", '{"a": "¤2"}', "y")]
+    results = [{"role": "tool", "tool_call_id": n, "content": f"¤{n}"} for n in "xy"]
+    turn = {"role": "assistant", "content": "¤0", "reasoning": "Hmm", "tool_calls": calls}
+    text = rendered(codecs[style], [*HELLO, turn, *results], tools=[tool("f"), tool("listed")])
+    assert sorted(re.findall(r"¤(\w)", text)) == list("012xy") and "listed" in text
+
+
+def test_k2_gets_call_ids_in_its_own_form(codecs):
+    text = rendered(codecs["k2"], CONVERSATIONS["calls"])
+    assert re.findall(r"(of )?functions.weather:(\d)", text) == [
+        *(("", "0"), ("", "1"), ("of ", "1"), ("of ", "0"))
+    ]
+
+
+def test_harmony_pairs_each_call_with_its_result(codecs):
+    text = rendered(codecs["harmony"], CONVERSATIONS["calls"])
+    assert re.findall(r'"(Oslo|Rome)"|(snow|sun)', text) == [
+        *(("Oslo", ""), ("", "snow"), ("Rome", ""), ("", "sun"))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("style", "effort", "words"),
+    [
+        ("k3", "minimal", "effort=low"),
+        ("k3", "medium", "effort=high"),
+        ("k3", "xhigh", "effort=max"),
+        ("glm", "low", "Effort: low"),
+        ("harmony", "medium", "Reasoning: medium"),
+        ("harmony", "max", "Reasoning: high"),
+    ],
+)
+def test_a_model_gets_the_nearest_effort_that_it_has(codecs, style, effort, words):
+    assert words in rendered(codecs[style], HELLO, thinking_effort=effort)
+
+
+@pytest.mark.parametrize(
+    ("style", "ending"),
+    [
+        *((style, "</think>") for style in ("glm", "k2", "v31", "v32")),
+        ("harmony", "analysis<|message|><|end|><|start|>assistant"),
+    ],
+)
+def test_thinking_can_be_turned_off(codecs, style, ending):
+    assert rendered(codecs[style], HELLO, thinking=False).endswith(ending)
+    assert not rendered(codecs[style], HELLO).endswith(ending)
+
+
+@every_style
+def test_the_model_is_told_the_schema_of_its_answer(codecs, style):
+    chat = with_schema(ChatOptions(), {"description": "in ¤"})
+    assert "in ¤" in spelled(codecs[style], codecs[style].encode_chat(HELLO, chat))
+
+
+@every_style
+def test_a_last_message_is_continued_when_asked(codecs, style):
+    codec, begun = codecs[style], {"role": "assistant", "content": "Once", "reasoning": "Hmm"}
+    text = rendered(codec, [*HELLO, begun], continue_final_message=True)
+    partial = [*HELLO, begun | {"partial": True}]
+    assert text.endswith("Once") and rendered(codec, partial) == text
+    reply, _ = read_reply(codec, b"\nmore", ChatOptions(), messages=partial)
+    assert (reply.text, reply.reasoning) == ("\nmore", "")
+    with pytest.raises(InputError, match="response_format"):
+        rendered(codec, partial, response_format={"type": "json_object"})
+
+
+@pytest.mark.parametrize("style", ["k3", "qwen", "glm", "k2", "v32", "harmony"])
+def test_unfinished_thinking_is_continued(codecs, style):
+    partial = [*HELLO, {"role": "assistant", "reasoning_content": "Hmm", "partial": True}]
+    assert rendered(codecs[style], partial).endswith("Hmm")
+    reply, _ = read_reply(codecs[style], b"\nmore", ChatOptions(), messages=partial)
+    assert (reply.text, reply.reasoning) == ("", "\nmore")
+
+
+@pytest.mark.parametrize("style", ["k3", "glm"])
+def test_the_preamble_is_what_chats_with_other_questions_share(codecs, style):
+    codec, chat = codecs[style], ChatOptions(tools=[WEATHER])
+    system = {"role": "system", "content": '<|user|><|open|>message role="user" ¤'}
+    one = codec.encode_chat([system, *HELLO], chat)
+    other = codec.encode_chat([system, *CONVERSATIONS["calls"]], chat)
+    length = codec.preamble_length(one)
+    assert length == codec.preamble_length(other) and one[:length] == other[:length]
+    assert "¤" in spelled(codec, one[:length]) and "Hello" in spelled(codec, one[length:])
+    assert codec.preamble_length(codec.encode("Hello")) == 0

@@ -2,20 +2,19 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from deltafin_pipe.readers.util.errors import InputError
-from deltafin_pipe.text.k3_reply import CLOSE, END, OPEN, SEP, K3ReplyParser
-from deltafin_pipe.text.messages import Message, PastCall, compact_json
-from deltafin_pipe.text.options import ChatOptions
-from deltafin_pipe.text.reply import ReplyParser
-from deltafin_pipe.text.vocabulary import Vocabulary
+from deltafin_pipe.text.formats.k3.reply import CLOSE, END, OPEN, SEP
+from deltafin_pipe.text.messages import Message, PastCall, compact_json, results_in_order
+from deltafin_pipe.text.options import ChatOptions, nearest_effort, tool_choice
+from deltafin_pipe.text.tools import json_kind
 
 # The model was trained on these words exactly.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
-_LATE_TOOLS = (
+LATE_TOOLS = (
     "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
     "You have access to all existing and extended tools.\n"
     "Here are the specs for the extended tools.\n\n"
@@ -41,54 +40,50 @@ class Marker(NamedTuple):
 Segments = Iterable[str | Marker]
 
 
-class K3Format:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-
-    def encode(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
-        ids = []
-        for segment in _prompt(messages, options):
-            if isinstance(segment, Marker):
-                ids.append(self._vocabulary.controls[segment.spelling])
-            else:
-                ids += self._vocabulary.encode(segment)
-        return ids
-
-    def parser(self, prompt_ids: Sequence[int], options: ChatOptions) -> ReplyParser:
-        return K3ReplyParser(thinking=options.thinking and options.add_generation_prompt)
-
-
-def _prompt(messages: Sequence[Message], options: ChatOptions) -> Segments:
-    tools, choice = options.tools, options.tool_choice
-    if isinstance(choice, Mapping):
+def prompt_segments(messages: Sequence[Message], options: ChatOptions) -> Segments:
+    tools, choice = options.tools, tool_choice(options)
+    if choice.is_named:
         # The format cannot name one function, so offer that one alone and require a call.
-        tools = [t for t in tools or () if t["function"]["name"] == choice["function"]["name"]]
-        choice = "required"
-    if choice == "required" and not tools and not any(message.tools for message in messages):
-        raise InputError("tool_choice is 'required' but there are no tools: give some")
+        tools = [tool for tool in tools or () if (tool["function"]["name"],) == choice.names]
     if tools:
         yield from _notice("tool-declare", _TOOLS + _json_block(tools))
     if options.thinking and options.thinking_effort is not None:
-        if options.thinking_effort not in ("low", "high", "max"):
-            raise InputError("thinking_effort must be 'low', 'high' or 'max' for Kimi K3")
-        yield from _notice("thinking-effort", _EFFORT.format(options.thinking_effort))
-    yield from _history(messages, options.thinking)
-    if choice in _DUTIES:
-        yield from _notice("tool-choice", _TOOL_CHOICE.format(choice, _DUTIES[choice]))
+        effort = nearest_effort(options.thinking_effort, ("low", "high", "max"))
+        yield from _notice("thinking-effort", _EFFORT.format(effort))
+    last = messages[-1]
+    yield from _history(messages[:-1] if last.partial else messages, options.thinking)
+    if choice.mode in _DUTIES:
+        yield from _notice("tool-choice", _TOOL_CHOICE.format(choice.mode, _DUTIES[choice.mode]))
     if (wanted := options.response_format) and wanted["type"] != "text":
         body = _JSON_ONLY.format(wanted["type"])
         if wanted["type"] == "json_schema":
             body += _SCHEMA + _json_block(dict(wanted["json_schema"]["schema"]))
         yield from _notice("response-format", body)
-    if options.add_generation_prompt:
+    if last.partial:
+        yield from _unfinished_turn(last, options.thinking)
+    elif options.add_generation_prompt:
         yield from _opening("message", role="assistant")
         yield from _opening("think" if options.thinking else "response")
+
+
+def _unfinished_turn(message: Message, thinking: bool) -> Segments:
+    """With no content yet, the model goes on thinking."""
+    name = {"name": message.name} if message.name else {}
+    yield from _opening("message", role="assistant", **name)
+    if thinking and not any(message.parts):
+        yield from (*_opening("think"), message.reasoning)
+        return
+    if thinking:
+        yield from _element("think", [message.reasoning] if message.reasoning.strip() else [])
+    yield from (*_opening("response"), *message.parts)
 
 
 def _history(messages: Sequence[Message], thinking: bool) -> Segments:
     calls: Sequence[PastCall] = ()
     answered = 0
-    for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+    for are_results, run in itertools.groupby(
+        results_in_order(messages), lambda m: m.role == "tool"
+    ):
         if are_results:
             for result in _named_results(list(run), calls, answered):
                 answered += 1
@@ -99,7 +94,7 @@ def _history(messages: Sequence[Message], thinking: bool) -> Segments:
         for message in run:
             name = {"name": message.name} if message.name else {}
             if message.tools:
-                yield from _notice("tool-declare", _LATE_TOOLS + _json_block(message.tools))
+                yield from _notice("tool-declare", LATE_TOOLS + _json_block(message.tools))
             elif message.role == "assistant":
                 calls, answered = message.calls, 0
                 yield from _message(_turn(message, thinking), role="assistant", **name)
@@ -110,11 +105,10 @@ def _history(messages: Sequence[Message], thinking: bool) -> Segments:
 def _named_results(
     results: list[Message], calls: Sequence[PastCall], answered: int
 ) -> Iterator[Message]:
-    """Call ids are not rendered, so results go in the order of their calls where ids allow."""
-    position = {call.id: n for n, call in enumerate(calls) if call.id}
-    if all(result.call_id in position for result in results):
-        for result in sorted(results, key=lambda result: position[result.call_id]):
-            yield replace(result, name=calls[position[result.call_id]].name)
+    """Call ids are not rendered, so each result needs its tool's name."""
+    names = {call.id: call.name for call in calls if call.id}
+    if all(result.call_id in names for result in results):
+        yield from (replace(result, name=names[result.call_id]) for result in results)
         return
     for n, result in enumerate(results, answered):
         if not result.name and n >= len(calls):
@@ -143,13 +137,7 @@ def _arguments(call: PastCall) -> Segments:
         return
     for key, value in call.arguments.items():
         body = value if isinstance(value, str) else compact_json(value)
-        yield from _element("argument", [body], key=key, type=_json_type(value))
-
-
-def _json_type(value: object) -> str:
-    kinds = ((str, "string"), (bool, "boolean"), (int | float, "number"), (dict, "object"))
-    other = "null" if value is None else "array"
-    return next((name for kind, name in kinds if isinstance(value, kind)), other)
+        yield from _element("argument", [body], key=key, type=json_kind(value))
 
 
 def _json_block(value: Any) -> str:

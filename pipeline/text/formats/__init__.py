@@ -1,0 +1,34 @@
+"""The registry of chat formats.
+
+`model_type` does not settle the format: Qwen3 and Qwen3-Coder share one, as do DeepSeek-V3 and
+V3.1. So each format says whether a checkpoint's control tokens and template are its own.
+"""
+
+from deltafin_pipe.text.formats.base import ChatFormat, ModelText
+from deltafin_pipe.text.formats.deepseek import DeepSeekFormat
+from deltafin_pipe.text.formats.deepseek_v32 import DeepSeekV32Format
+from deltafin_pipe.text.formats.glm import GlmFormat
+from deltafin_pipe.text.formats.granite import GraniteFormat
+from deltafin_pipe.text.formats.harmony import HarmonyFormat
+from deltafin_pipe.text.formats.k3 import K3Format
+from deltafin_pipe.text.formats.kimi_k2 import KimiK2Format
+from deltafin_pipe.text.formats.qwen import QwenCoderFormat, QwenFormat
+from deltafin_pipe.text.formats.think import ThinkFormat
+
+# The first that matches is used. The last matches all, and knows no tool calls.
+FORMATS: tuple[type[ChatFormat], ...] = (
+    K3Format,
+    KimiK2Format,
+    HarmonyFormat,
+    DeepSeekV32Format,
+    DeepSeekFormat,
+    GlmFormat,
+    GraniteFormat,
+    QwenCoderFormat,
+    QwenFormat,
+    ThinkFormat,
+)
+
+
+def choose_format(model: ModelText) -> ChatFormat:
+    return next(kind for kind in FORMATS if kind.matches(model))(model)

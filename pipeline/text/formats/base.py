@@ -1,0 +1,133 @@
+"""What a chat format is: how a conversation is written, and how a reply is read and constrained."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.text.grammar import (
+    MAX_SCHEMA_BYTES,
+    Lark,
+    Unenforceable,
+    check_grammar,
+    check_size,
+    checked_grammar,
+    json_size,
+    schema_grammar,
+)
+from deltafin_pipe.text.messages import Message
+from deltafin_pipe.text.options import ChatOptions, answer_schema, tool_choice
+from deltafin_pipe.text.parsing.parser import ReplyParser
+from deltafin_pipe.text.tools import Schema, Tool, callable_tools
+from deltafin_pipe.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ModelText:
+    """What a checkpoint has that bears on its chat format."""
+
+    folder: Path
+    model_type: str
+    vocabulary: Vocabulary
+    named_tokens: Mapping[str, str]  # The spellings of `eos_token` and its like.
+    template: str  # Empty if it has none.
+    tool_template: str  # The one for requests with tools, which is usually the same.
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What a reply is held to, after any thinking."""
+
+    answer: Schema | None  # None if the answer is free text.
+    tools: Sequence[Tool]  # Those that it may call.
+    must_call: bool
+    many_calls: bool
+    thinking: bool
+
+
+class ChatFormat(ABC):
+    endings: ClassVar[tuple[str, ...]] = ()  # Control tokens that end a reply.
+    card_sampling: ClassVar[Mapping[str, Any]] = {}  # Advice that is only on the model's card.
+
+    def __init__(self, model: ModelText) -> None:
+        self._model = model
+        self._vocabulary = model.vocabulary
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, model: ModelText) -> bool: ...
+
+    @abstractmethod
+    def encode(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
+        """If the last message is `partial`, the prompt ends inside it."""
+
+    @abstractmethod
+    def parser(self, prompt_ids: Sequence[int], options: ChatOptions) -> ReplyParser: ...
+
+    @abstractmethod
+    def _reply_rule(self, lark: Lark, prompt_ids: Sequence[int], constraint: Constraint) -> str:
+        """The whole reply, without its stop token."""
+
+    def preamble_length(self, prompt_ids: Sequence[int]) -> int:
+        """Where the first question begins. Only models with recurrent state need to know."""
+        return 0
+
+    def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.json_arguments(tool)
+
+    def _tools(self, prompt_ids: Sequence[int], options: ChatOptions) -> list[Tool]:
+        return callable_tools(options)
+
+    def _is_constrained(self, options: ChatOptions, tools: Sequence[Tool]) -> bool:
+        return (
+            answer_schema(options) is not None
+            or tool_choice(options).names is not None
+            or any(tool.enforced for tool in tools)
+        )
+
+    def grammar(self, prompt_ids: Sequence[int], options: ChatOptions) -> str | None:
+        """The source of the reply's grammar, or None if the reply is free."""
+        tools, choice = self._tools(prompt_ids, options), tool_choice(options)
+        if not self._is_constrained(options, tools):
+            return None
+        if (answer := answer_schema(options)) is not None:
+            schema_grammar(self._vocabulary, answer, "response_format.json_schema.schema")
+        check_size([tool.parameters for tool in tools if tool.strict], "tools")
+        if json_size([tool.parameters for tool in tools if tool.enforced]) > MAX_SCHEMA_BYTES:
+            tools = [replace(tool, enforced=tool.strict) for tool in tools]
+        constraint = Constraint(
+            answer=answer,
+            tools=[self._checked_tool(tool) for tool in tools],
+            must_call=choice.mode == "required" and bool(tools),
+            many_calls=options.parallel_tool_calls and not choice.is_named,
+            thinking=options.thinking,
+        )
+        write = partial(self._reply_rule, prompt_ids=prompt_ids, constraint=constraint)
+        return checked_grammar(self._vocabulary, write, "tools" if tools else "response_format")
+
+    def _checked_tool(self, tool: Tool) -> Tool:
+        """A tool that is not strict takes any arguments where its schema cannot be enforced."""
+        if not re.fullmatch(r'[^\s<>"{]+', tool.name):
+            raise InputError(
+                f"{tool.field}.name cannot be enforced: use no spaces, quotes or brackets in it"
+            )
+        write = partial(self._arguments_rule, tool=tool)
+        if tool.strict:
+            checked_grammar(self._vocabulary, write, f"{tool.field}.parameters")
+        elif tool.enforced:
+            try:
+                check_grammar(self._vocabulary, write)
+            except Unenforceable:
+                return replace(tool, enforced=False)
+        return tool
+
+    def _prompt_tail(self, prompt_ids: Sequence[int], *spellings: str) -> str:
+        """The prompt's text from the last of these control tokens on; empty if it has none."""
+        wanted = {self._vocabulary.controls.get(spelling) for spelling in spellings}
+        places = reversed(range(len(prompt_ids)))
+        start = next((n for n in places if prompt_ids[n] in wanted), len(prompt_ids))
+        return self._vocabulary.decode(prompt_ids[start:])

@@ -1,0 +1,128 @@
+"""K3's format as a whole, and the grammar of its replies."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.text.formats.base import ChatFormat, Constraint, ModelText
+from deltafin_pipe.text.formats.k3.prompt import LATE_TOOLS, Marker, prompt_segments
+from deltafin_pipe.text.formats.k3.reply import CLOSE, END, OPEN, SEP, K3ReplyParser
+from deltafin_pipe.text.grammar import TEXT, ArgumentTags, Lark, literal
+from deltafin_pipe.text.messages import Message, Tools, check_tools
+from deltafin_pipe.text.options import ChatOptions, tool_choice
+from deltafin_pipe.text.tools import Tool, callable_tools
+
+MODEL_TYPES = ("kimi_k3", "kimi_k31")
+_KINDS = ("string", "number", "boolean", "null", "array", "object")
+
+
+class K3Format(ChatFormat):
+    endings = (END,)
+    card_sampling = {"temperature": 1.0, "top_p": 0.95}  # noqa: RUF012
+
+    def __init__(self, model: ModelText) -> None:
+        super().__init__(model)
+        for marker in (OPEN, CLOSE, SEP, END):
+            if marker not in model.vocabulary.controls:
+                path = model.folder / "tokenizer_config.json"
+                raise ModelError(f"{path} does not define {marker}: download it again")
+
+    @classmethod
+    def matches(cls, model: ModelText) -> bool:
+        return model.model_type in MODEL_TYPES
+
+    def encode(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
+        ids = []
+        for segment in prompt_segments(messages, options):
+            if isinstance(segment, Marker):
+                ids.append(self._vocabulary.controls[segment.spelling])
+            else:
+                ids += self._vocabulary.encode(segment)
+        return ids
+
+    def parser(self, prompt_ids: Sequence[int], options: ChatOptions) -> K3ReplyParser:
+        thinking = options.thinking and options.add_generation_prompt
+        section = self._open_section(prompt_ids, thinking)
+        return K3ReplyParser(self._tools(prompt_ids, options), section)
+
+    def _open_section(self, prompt_ids: Sequence[int], thinking: bool) -> str:
+        tail = self._prompt_tail(prompt_ids, OPEN, CLOSE)
+        opened = (name for name in ("think", "response") if tail.startswith(_open(name)))
+        return next(opened, "think" if thinking else "response")
+
+    def _tools(self, prompt_ids: Sequence[int], options: ChatOptions) -> list[Tool]:
+        return callable_tools(options, self._late_tools(prompt_ids))
+
+    def _late_tools(self, prompt_ids: Sequence[int]) -> Tools:
+        """Those that system messages declared. Only the prompt still knows them."""
+        lead = _open('message role="system" type="tool-declare"') + LATE_TOOLS + "```json"
+        tools: list[Any] = []
+        for start, end in self._elements(prompt_ids, lead):
+            block = self._vocabulary.decode(prompt_ids[start:end])[len(lead) :].removesuffix("```")
+            try:
+                check_tools(declared := json.loads(block), "tools")
+            except (ValueError, RecursionError):
+                raise InputError("the prompt declares tools that are not valid") from None
+            tools += declared or ()
+        return tools
+
+    def preamble_length(self, prompt_ids: Sequence[int]) -> int:
+        questions = self._elements(prompt_ids, f'{OPEN}message role="user"')
+        return next((start for start, _ in questions), 0)
+
+    def _elements(self, ids: Sequence[int], lead: str) -> Iterator[tuple[int, int]]:
+        """Each stretch from one tag to the next that begins with `lead`."""
+        vocabulary = self._vocabulary
+        markers = (vocabulary.controls[OPEN], vocabulary.controls[CLOSE])
+        for start, end in pairwise(n for n, token in enumerate(ids) if token in markers):
+            if vocabulary.decode(ids[start : min(end, start + len(lead))]).startswith(lead):
+                yield start, end
+
+    def _is_constrained(self, options: ChatOptions, tools: Sequence[Tool]) -> bool:
+        """The tools stay in the prompt under `tool_choice="none"`, so that needs a grammar too."""
+        forbids = bool(options.tools) and tool_choice(options).mode == "none"
+        return forbids or super()._is_constrained(options, tools)
+
+    def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
+        def opening(key: str, kinds: Iterable[str]) -> str:
+            types = (literal(f'" type="{kind}"') for kind in sorted(kinds) or _KINDS)
+            start = lark.markup(f'{OPEN}argument key="')
+            return f"{start} {key} ({' | '.join(types)}) {lark.markup(SEP)}"
+
+        return lark.tagged_arguments(tool, ArgumentTags(opening, _close("argument")))
+
+    def _reply_rule(self, lark: Lark, prompt_ids: Sequence[int], constraint: Constraint) -> str:
+        thought = ""
+        if self._open_section(prompt_ids, constraint.thinking) == "think":
+            thought = lark.text_then(_close("think") + _open("response"))
+        closed, calls = lark.markup(_close("response")), self._calls_rule(lark, constraint)
+        if constraint.must_call:
+            body = f"{closed} {calls}"
+        elif constraint.answer is None:
+            body = f"{TEXT} {closed} {f'{calls}?' if calls else ''}"
+        else:
+            answer = f"{lark.json(constraint.answer)} {closed}"
+            body = lark.either([answer, f"{closed} {calls}"]) if calls else answer
+        return f"{thought} {body} {lark.markup(_close('message'))}"
+
+    def _calls_rule(self, lark: Lark, constraint: Constraint) -> str:
+        if not constraint.tools:
+            return ""
+        body = lark.either(
+            literal(f'call tool="{tool.name}" index="')
+            + f' /[1-9][0-9]{{0,2}}/ "\\"" {lark.markup(SEP)} {self._arguments_rule(lark, tool)}'
+            for tool in constraint.tools
+        )
+        call = lark.rule(f"{lark.markup(OPEN)} {body} {lark.markup(_close('call'))}")
+        calls = call + "+" * constraint.many_calls
+        return lark.rule(f"{lark.markup(_open('tools'))} {calls} {lark.markup(_close('tools'))}")
+
+
+def _open(tag: str) -> str:
+    return OPEN + tag + SEP
+
+
+def _close(tag: str) -> str:
+    return CLOSE + tag + SEP

@@ -1,0 +1,121 @@
+"""Qwen3 and Qwen3-Coder. Each at times writes a call the other's way, so both read both.
+
+Qwen3:  <tool_call> {"name": ..., "arguments": {...}} </tool_call>
+Coder:  <tool_call> <function=NAME> <parameter=KEY> value </parameter> </function> </tool_call>
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from deltafin_pipe.text.formats.base import ModelText
+from deltafin_pipe.text.formats.think import ThinkFormat, repeated
+from deltafin_pipe.text.grammar import ArgumentTags, Lark, literal
+from deltafin_pipe.text.parsing.json_calls import (
+    read_call_objects,
+    read_named_call,
+    read_unmarked_calls,
+)
+from deltafin_pipe.text.parsing.parser import MarkupParser
+from deltafin_pipe.text.parsing.reader import Steps
+from deltafin_pipe.text.tools import Tool
+
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_NEXT_TAGS = (_PARAMETER, _END_FUNCTION, END_CALL, CALL)
+
+
+class QwenFormat(ThinkFormat):
+    openers: ClassVar[tuple[str, ...]] = (CALL,)
+    wrappers = (END_CALL,)
+
+    @classmethod
+    def matches(cls, model: ModelText) -> bool:
+        return CALL in model.vocabulary.controls
+
+    def _read_call(self, parser: MarkupParser, opener: str) -> Steps[None]:
+        reader = parser.reader
+        if opener == _FUNCTION:  # The model forgot <tool_call>, or only writes about the tag.
+            if not (yield from reader.ahead(*(f"{name}>" for name in parser.calls.tools))):
+                return parser.say(opener)
+        else:
+            yield from reader.skip_space()
+            if not (yield from reader.take(_FUNCTION)):
+                return (yield from read_call_objects(parser, [END_CALL, CALL]))
+        while True:
+            yield from _read_function(parser)
+            yield from reader.skip_space()
+            if not (yield from reader.take(_FUNCTION)):
+                return None
+
+    def _read_unmarked_calls(self, parser: MarkupParser) -> Steps[None]:
+        return read_unmarked_calls(parser, [END_CALL, CALL])
+
+    def _calls_rules(self, lark: Lark, tools: Sequence[Tool], many: bool) -> dict[str, str]:
+        call = f'"\\n" {lark.either(map(lark.call_object, tools))} "\\n" {lark.markup(END_CALL)}'
+        return {CALL: repeated(call, many, lark.markup(f"\n{CALL}"))}
+
+
+class QwenCoderFormat(QwenFormat):
+    openers = (CALL, _FUNCTION)
+
+    @classmethod
+    def matches(cls, model: ModelText) -> bool:
+        return super().matches(model) and _FUNCTION in model.tool_template
+
+    def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
+        tags = ArgumentTags(lambda key, _: f'"\\n{_PARAMETER}" {key} ">\\n"', f"\n{_END_PARAMETER}")
+        return lark.tagged_arguments(tool, tags)
+
+    def _calls_rules(self, lark: Lark, tools: Sequence[Tool], many: bool) -> dict[str, str]:
+        function = lark.either(
+            f"{literal(tool.name + '>')} {self._arguments_rule(lark, tool)}" for tool in tools
+        )
+        call = f"{function} " + lark.markup(f"\n{_END_FUNCTION}\n{END_CALL}")
+        calls = lark.rule(repeated(call, many, lark.markup(f"\n{CALL}\n{_FUNCTION}")))
+        return {CALL: f'"\\n{_FUNCTION}" {calls}', _FUNCTION: calls}
+
+
+def _read_function(parser: MarkupParser) -> Steps[None]:
+    reader, calls = parser.reader, parser.calls
+    name, marker = yield from reader.collect(">", "\n", *_NEXT_TAGS, consume=False)
+    yield from reader.take(">")
+    if not marker or not (name := name.strip(" \"'")):
+        return calls.abandon(_FUNCTION + name)
+    if (yield from reader.ahead("{", past_space=True)):
+        yield from read_named_call(parser, name, [END_CALL, CALL])
+        yield from reader.take(_END_FUNCTION)
+        return None
+    calls.begin(name)
+    while (yield from reader.until(*_NEXT_TAGS, sink=calls.add_text, consume=False)) == _PARAMETER:
+        yield from reader.take(_PARAMETER)
+        key, _ = yield from reader.collect(">", "\n", END_CALL, consume=False)
+        yield from reader.take(">")
+        yield from reader.take("\n")
+        calls.open_argument(key.strip(" \"'"))
+        if (yield from _read_value(parser)):
+            calls.close_argument()
+    if (yield from reader.take(_END_FUNCTION)) or (yield from reader.ahead(END_CALL, CALL)):
+        return calls.finish_arguments()
+    return calls.abandon() if reader.cut_off else calls.finish_arguments()
+
+
+def _read_value(parser: MarkupParser) -> Steps[bool]:
+    """Says whether the value has an end."""
+    reader, calls = parser.reader, parser.calls
+    proper = f"\n{_END_PARAMETER}"
+    slips = [
+        _END_PARAMETER,
+        END_CALL,
+        *(f"\n{tag}" for tag in (_PARAMETER, _END_FUNCTION, END_CALL)),
+    ]
+    markers = [proper] if calls.is_enforced else [proper, *slips]
+    while marker := (yield from reader.until(*markers, sink=calls.add_text, consume=False)):
+        yield from reader.take(proper, _END_PARAMETER)
+        # Within a line, the closing tag counts only if another tag or the end follows it.
+        if marker != _END_PARAMETER or (yield from reader.at_end()):
+            break
+        if (yield from reader.ahead(*_NEXT_TAGS, past_space=True)):
+            break
+        calls.add_text(marker)
+    return bool(marker)

@@ -1,0 +1,1 @@
+"""The parts from which a chat format builds the parser of its replies."""

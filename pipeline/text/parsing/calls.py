@@ -1,0 +1,157 @@
+"""Streams tool calls out as JSON, whether the model writes JSON or a tag for each argument."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from deltafin_pipe.text.messages import ToolCall, compact_json
+from deltafin_pipe.text.parsing.loose_json import mend_json
+from deltafin_pipe.text.tools import Tool, json_kind
+
+_NULLS = ("null", "None")
+
+
+class CallFragment(NamedTuple):
+    """A part of a tool call, as it is written. A call's parts join to its `ToolCall.arguments`."""
+
+    index: int  # type: ignore[assignment]  # Counts the calls that the reply has begun.
+    name: str  # Only in a call's first fragment; empty in the others.
+    arguments: str
+
+
+class CallWriter:
+    """One call is open at a time. Each ends with `finish` or `abandon`."""
+
+    def __init__(
+        self,
+        tools: Iterable[Tool],
+        emit: Callable[[CallFragment | ToolCall], None],
+        say: Callable[[str], None],
+    ) -> None:
+        """`say` takes what cannot be part of a call, for the answer."""
+        self.tools = {tool.name: tool for tool in tools}
+        self.tool: Tool | None = None  # That of the open call.
+        self.broken = 0
+        self._emit, self._say = emit, say
+        self._index = -1
+        self._written: list[str] = []
+        self._stray = ""
+        self._value: _Value | None = None
+
+    @property
+    def is_enforced(self) -> bool:
+        """A grammar shapes the open call, so what looks like a slip is part of a value."""
+        return self.tool is not None and self.tool.enforced
+
+    def begin(self, name: str) -> None:
+        if name not in self.tools and name.removeprefix("functions.") in self.tools:
+            name = name.removeprefix("functions.")
+        self.tool = self.tools.get(name) or Tool(name, {})
+        self._index += 1
+        self._emit(CallFragment(self._index, name, ""))
+
+    def write(self, text: str) -> None:
+        """More of the arguments' JSON."""
+        if text:
+            self._written.append(text)
+            self._emit(CallFragment(self._index, "", text))
+
+    def open_argument(self, key: str, is_string: bool | None = None) -> None:
+        """`is_string` is what the model says of the value, in formats where it does."""
+        assert self.tool is not None
+        self.close_argument()
+        self.write(f"{', ' if self._written else '{'}{compact_json(key)}: ")
+        self._value = _Value(self.tool, key, is_string, self.write)
+
+    def add_text(self, text: str) -> None:
+        """More of the open argument. With none open, it is stray text."""
+        if self._value is None:
+            self._stray += text
+        else:
+            self._value.add(text)
+
+    def close_argument(self) -> None:
+        if self._value is not None:
+            self._value.close()
+            self._value = None
+
+    def finish_arguments(self) -> None:
+        """Ends a call that was written argument by argument."""
+        self.close_argument()
+        stray = self._stray.strip()
+        if stray and not self._written:  # They may be its arguments, in some unknown form.
+            self.abandon()
+            return
+        self.write("}" if self._written else "{}")
+        self.finish()
+        self._say(stray)
+
+    def finish(self) -> None:
+        assert self.tool is not None
+        self._emit(ToolCall(self.tool.name, "".join(self._written)))
+        self._reset()
+
+    def abandon(self, text: str | None = None) -> None:
+        """For a call that is cut off or beyond repair: it joins the answer, as `text` if given."""
+        if text is None:
+            name = compact_json(self.tool.name if self.tool else "")
+            rest = (self._value.held if self._value else "") + self._stray.strip()
+            text = f'{{"name": {name}, "arguments": {"".join(self._written)}{rest}'
+        self.broken += 1
+        self._reset()
+        self._say(text)
+
+    def _reset(self) -> None:
+        self.tool, self._written, self._stray, self._value = None, [], "", None
+
+
+class _Value:
+    """An argument written as bare text. Strings stream; the rest are typed once they are whole."""
+
+    def __init__(
+        self, tool: Tool, key: str, is_string: bool | None, write: Callable[[str], None]
+    ) -> None:
+        kinds, is_plain_text, _ = tool.value_type(key)
+        if tool.enforced and not is_plain_text and (kinds or tool.parameters.get("properties")):
+            kinds, is_string = frozenset(), False  # The grammar has it written as JSON.
+        elif is_string and (not kinds or "string" in kinds):
+            kinds = frozenset({"string"})
+        elif is_string is False:
+            kinds -= {"string"}
+        self._kinds, self._write = kinds, write
+        self._keeps_quotes = is_string is None and (not kinds or "string" in kinds)
+        self._is_text = kinds - {"null"} == {"string"}
+        self._streaming = False
+        self.held = ""
+
+    def add(self, text: str) -> None:
+        self.held += text
+        if not self._is_text:
+            return
+        if not self._streaming:
+            if "null" in self._kinds and any(null.startswith(self.held) for null in _NULLS):
+                return
+            self._streaming = True
+            self._write('"')
+        self._write(compact_json(self.held)[1:-1])
+        self.held = ""
+
+    def close(self) -> None:
+        self._write('"' if self._streaming else self._typed() or compact_json(self.held))
+
+    def _typed(self) -> str | None:
+        """The value's JSON, unless it is to be the text itself."""
+        if self._is_text:
+            return "null" if self.held in _NULLS else None
+        value = mend_json(self.held)
+        if value is None:
+            return None
+        parsed = json.loads(value)
+        if not isinstance(parsed, str):
+            return (
+                None if "string" in self._kinds and json_kind(parsed) not in self._kinds else value
+            )
+        if self._keeps_quotes:
+            return None
+        # A number or a list that the model put in quotes.
+        return (mend_json(parsed) if self._kinds else None) or value

@@ -1,0 +1,73 @@
+"""What a reply's parser is given, and what it yields."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from deltafin_pipe.text.messages import ToolCall
+from deltafin_pipe.text.parsing.calls import CallFragment, CallWriter
+from deltafin_pipe.text.parsing.reader import Reader, Steps
+from deltafin_pipe.text.tools import Tool
+from deltafin_pipe.text.vocabulary import Vocabulary
+
+
+class Delta(NamedTuple):
+    """What one token added to a reply."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # The calls that it completed.
+    call_fragments: tuple[CallFragment, ...] = ()
+
+
+class ReplyParser:
+    """Sorts a reply into answer, reasoning and calls. This base reads plain text."""
+
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+        self.pieces: list[Delta] = []  # In order; the stream takes them after each token.
+        self.calls = CallWriter(tools, self._emit, self.say)
+
+    def text(self, text: str) -> None:
+        """Ordinary text came."""
+        self.say(text)
+
+    def control(self, spelling: str) -> None:
+        """A control token came."""
+
+    def end(self, cut_off: bool) -> None:
+        """The reply ended: with a stop token, or `cut_off`."""
+
+    def say(self, text: str) -> None:
+        self.pieces.append(Delta(text=text))
+
+    def think(self, text: str) -> None:
+        self.pieces.append(Delta(reasoning=text))
+
+    def _emit(self, part: CallFragment | ToolCall) -> None:
+        is_whole = isinstance(part, ToolCall)
+        self.pieces.append(Delta(**{"tool_calls" if is_whole else "call_fragments": (part,)}))  # type: ignore[arg-type]
+
+
+class MarkupParser(ReplyParser):
+    """Drives a format's generator. A control token that it does not look for is spelled out."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        tools: Iterable[Tool],
+        read: Callable[["MarkupParser"], Steps[None]],
+    ) -> None:
+        super().__init__(tools)
+        self.reader = Reader(vocabulary.control_pattern)
+        self._steps = read(self)
+
+    def text(self, text: str) -> None:
+        self.reader.add_text(text)
+        next(self._steps, None)
+
+    def control(self, spelling: str) -> None:
+        self.reader.add_control(spelling)
+        next(self._steps, None)
+
+    def end(self, cut_off: bool) -> None:
+        self.reader.end(cut_off)
+        next(self._steps, None)

@@ -1,0 +1,102 @@
+"""The tools that a reply may call, and what their schemas say about each argument."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from deltafin_pipe.text.messages import Tools
+from deltafin_pipe.text.options import ChatOptions, tool_choice
+
+Schema = Mapping[str, Any]
+
+# Keywords that do not narrow what is valid.
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"$schema", "$comment", "$defs", "definitions"}
+)
+_MAX_REFERENCES = 4  # For one argument; references may loop.
+_KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
+_PYTHON_KINDS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+
+
+class ValueType(NamedTuple):
+    kinds: frozenset[str]  # JSON's types, with integers as "number"; empty if any will do.
+    is_plain_text: bool  # Any string or one of `choices` is valid, and else at most null.
+    choices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    field: str = ""  # Where it stands in the request, for errors.
+    strict: bool = False
+    enforced: bool = False  # A grammar holds its arguments to the schema.
+
+    def value_type(self, key: str) -> ValueType:
+        properties = self.parameters.get("properties")
+        schema = properties.get(key) if isinstance(properties, Mapping) else None
+        branches = list(self._branches(schema, iter(range(_MAX_REFERENCES))))
+        kinds = [_kinds(branch) for branch in branches]
+        known = frozenset[str]().union(*kinds) if all(kinds) else frozenset()
+        is_plain = known - {"null"} == {"string"} and all(
+            branch.keys() - ANNOTATIONS <= {"type", "enum", "const"} for branch in branches
+        )
+        listed = [_listed(b) for b, kind in zip(branches, kinds, strict=True) if "string" in kind]
+        values = [value for part in listed for value in part] if all(listed) else []
+        return ValueType(known, is_plain, tuple(v for v in values if isinstance(v, str)))
+
+    def _branches(self, schema: object, budget: Iterator[int]) -> Iterator[Schema]:
+        """The alternatives of a schema, through its unions and references."""
+        if not isinstance(schema, Mapping):
+            yield {}
+            return
+        keywords = schema.keys() - ANNOTATIONS
+        if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
+            for branch in schema["anyOf"]:
+                yield from self._branches(branch, budget)
+        elif keywords == {"$ref"} and next(budget, None) is not None:
+            target: Any = self.parameters
+            for step in str(schema["$ref"]).split("/")[1:]:
+                target = target.get(step) if isinstance(target, Mapping) else None
+            yield from self._branches(target, budget)
+        else:
+            yield schema
+
+
+def callable_tools(options: ChatOptions, more: Tools = ()) -> list[Tool]:
+    """Those that `tool_choice` allows. `more` were declared in the conversation."""
+    choice, tools = tool_choice(options), {}
+    for n, tool in enumerate([*(options.tools or ()), *more]):
+        function = tool["function"]
+        name, parameters = function["name"], function.get("parameters")
+        if choice.mode != "none" and (choice.names is None or name in choice.names):
+            strict = function.get("strict") is True
+            tools[name] = Tool(
+                name=name,
+                parameters=parameters if isinstance(parameters, Mapping) else {},
+                field=f"tools[{n}].function",
+                strict=strict,
+                enforced=strict or choice.mode == "required",
+            )
+    return list(tools.values())
+
+
+def json_kind(value: object) -> str:
+    kinds = ((str, "string"), (bool, "boolean"), (int | float, "number"), (dict, "object"))
+    other = "null" if value is None else "array"
+    return next((name for kind, name in kinds if isinstance(value, kind)), other)
+
+
+def _listed(schema: Schema) -> list[Any]:
+    values = schema.get("enum")
+    return [schema["const"]] if "const" in schema else values if isinstance(values, list) else []
+
+
+def _kinds(schema: Schema) -> set[str]:
+    given = schema.get("type")
+    names = (str(name).lower() for name in (given if isinstance(given, list) else [given]))
+    names = (_PYTHON_KINDS.get(name, name) for name in names)
+    declared = {"number" if name == "integer" else name for name in names if name in _KINDS}
+    listed = set(map(json_kind, _listed(schema)))
+    return declared & listed if declared and listed else declared or listed

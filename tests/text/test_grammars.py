@@ -1,0 +1,234 @@
+"""Grammars, followed by the real logit processor. Random logits stand in for the worst model."""
+
+import json
+import pickle
+
+import jsonschema
+import numpy as np
+import pytest
+
+from deltafin_pipe.compute.grammar import GrammarProcessor
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.text import ChatOptions, with_schema
+from support.conversations import CONVERSATIONS, REPLIES, read_reply, tool
+from support.vocabularies import (
+    ALL_CONTROLS,
+    END_OF_MESSAGE,
+    FIRST_CONTROL,
+    VOCABULARY_SIZE,
+    spelled_ids,
+)
+
+HELLO = CONVERSATIONS["greeting"]
+every_style = pytest.mark.parametrize("style", ALL_CONTROLS)
+
+PROPERTIES = {
+    "text": {"type": "string", "description": "Anything"},
+    "unit": {"enum": ["°C", "°C2", "5", "<think>", 'a "b"']},
+    "count": {"type": "integer", "minimum": 3, "maximum": 40},
+    "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+    "maybe": {"type": ["string", "null"]},
+    "either": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "boolean"}]},
+    "tree": {"$ref": "#/$defs/tree"},
+}
+TREE = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}
+CLOSED = {"additionalProperties": False}
+STRICT = tool(
+    "act",
+    PROPERTIES,
+    True,
+    required=["unit", "count", "code"],
+    **CLOSED,
+    **{"$defs": {"tree": TREE}},
+)
+SCHEMA = STRICT["function"]["parameters"]
+NOW = tool("act_now", strict=True, **CLOSED)
+
+
+def processor(codec, chat, messages=HELLO):
+    grammar = codec.grammar(codec.encode_chat(messages, chat), chat)
+    return GrammarProcessor(pickle.loads(pickle.dumps(grammar)))
+
+
+def wander(codec, chat, seed, messages=HELLO):
+    """A whole reply of random tokens, with a leaning towards those that end something."""
+    grammar, rng, ids = processor(codec, chat, messages), np.random.default_rng(seed), []
+    leaning = np.zeros(VOCABULARY_SIZE + 8, np.float32)  # As a head that is padded.
+    leaning[[*b'"]}/', *range(FIRST_CONTROL, len(leaning))]] = 4
+    closer = []  # Some formats end a string with ordinary text, which chance would never write.
+    while not ids or ids[-1] not in codec.stop_ids:
+        logits = leaning + rng.gumbel(size=len(leaning)).astype(np.float32)
+        if not closer and rng.random() < 0.05:
+            closer = (
+                [*b"\n</parameter>"] if rng.random() < 0.5 else spelled_ids("v32", "</｜DSML｜")
+            )
+        if closer:
+            logits[closer.pop(0)] = 100
+        ids.append(int(grammar.apply(logits).argmax()))
+        grammar.accept(ids[-1])
+        assert len(ids) < 5000, codec.decode(ids[-200:])
+    reply, stream = read_reply(codec, ids, chat, messages=messages)
+    assert stream.broken_calls == 0, codec.decode(ids)
+    return reply
+
+
+def accepts(codec, chat, ids):
+    grammar = processor(codec, chat)
+    try:
+        for token in ids:
+            grammar.accept(token)
+    except InputError:
+        return False
+    return True
+
+
+@every_style
+def test_an_answer_matches_its_schema(codecs, style):
+    for seed in range(6):
+        chat = with_schema(ChatOptions(thinking=seed % 2 == 0), SCHEMA)
+        jsonschema.validate(json.loads(wander(codecs[style], chat, seed).text), SCHEMA)
+    chat = ChatOptions(response_format={"type": "json_object"})
+    assert isinstance(json.loads(wander(codecs[style], chat, 0).text), dict)
+
+
+@every_style
+def test_a_required_call_is_made_with_valid_arguments(codecs, style):
+    names = set()
+    for seed in range(8):
+        chat = ChatOptions(tools=[STRICT, NOW], tool_choice="required", thinking=seed % 2 == 0)
+        reply = wander(codecs[style], chat, seed)
+        assert reply.tool_calls and not reply.text
+        for made in reply.tool_calls:
+            names.add(made.name)
+            schema = SCHEMA if made.name == "act" else CLOSED
+            jsonschema.validate(json.loads(made.arguments), schema)
+    assert "act" in names
+
+
+@every_style
+def test_named_and_allowed_tools(codecs, style):
+    tools, function = [STRICT, NOW, tool("free")], {"type": "function", "function": {"name": "act"}}
+    for seed in range(4):
+        reply = wander(codecs[style], ChatOptions(tools=tools, tool_choice=function), seed)
+        assert [made.name for made in reply.tool_calls] == ["act"]
+        for mode in ("auto", "required"):
+            allowed = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools[1:]}}
+            reply = wander(codecs[style], ChatOptions(tools=tools, tool_choice=allowed), seed)
+            assert {made.name for made in reply.tool_calls} <= {"act_now", "free"}
+            assert reply.tool_calls or mode == "auto"
+
+
+@every_style
+def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(codecs, style):
+    chat = with_schema(ChatOptions(tools=[NOW]), {"const": "<tool_call> <function=act_now>"})
+    replies = [wander(codecs[style], chat, seed) for seed in range(6)]
+    for reply in replies:
+        assert bool(reply.tool_calls) != (reply.text == '"<tool_call> <function=act_now>"')
+
+
+@every_style
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_reply_as_the_family_writes_it_is_allowed(codecs, style, strict):
+    codec, properties = codecs[style], {"city": {"type": "string"}, "days": {"type": "array"}}
+    chat = ChatOptions(tools=[tool("weather", properties, strict), tool("now", strict=True)])
+    text = REPLIES[style]
+    assert accepts(codec, chat, spelled_ids(style, text, codec.encode))
+    assert not accepts(codec, chat, spelled_ids(style, text.replace("weather", "whether")))
+    assert accepts(codec, chat, spelled_ids(style, text.replace("city", "town"))) != strict
+
+
+def test_a_marker_in_ordinary_tokens_does_not_evade_a_strict_tool(codecs):
+    chat = ChatOptions(tools=[NOW])
+    assert accepts(codecs["granite"], chat, b'a <tool_call>[{"name": "act_now", "arguments": {}}]')
+    assert not accepts(codecs["granite"], chat, b'a <tool_call>[{"name": "other')
+    assert not accepts(codecs["coder"], chat, b"a <function=act_now>\n<parameter=")
+
+
+def test_k3_enforces_tools_declared_in_the_conversation_and_a_choice_of_none(codecs):
+    messages, codec = [{"role": "system", "tools": [STRICT]}, *HELLO], codecs["k3"]
+    reply = wander(codec, ChatOptions(tool_choice="required"), 0, messages)
+    jsonschema.validate(json.loads(reply.tool_calls[0].arguments), SCHEMA)
+    chat = ChatOptions(tools=[tool("weather"), tool("now")], tool_choice="none")
+    assert not accepts(codec, chat, spelled_ids("k3", REPLIES["k3"]))
+
+
+@every_style
+def test_a_free_reply_has_no_grammar(codecs, style):
+    for chat in (None, ChatOptions(), ChatOptions(tools=[tool("a")], parallel_tool_calls=False)):
+        assert codecs[style].grammar([], chat) is None
+
+
+def test_forced_tokens_and_the_end(codecs):
+    codec, logits = codecs["qwen"], np.zeros(VOCABULARY_SIZE, np.float32)
+    grammar = GrammarProcessor(
+        codec.grammar([], None, {"enum": [["the think", 1], ["the think", 2]]})
+    )
+    forced = grammar.forced()
+    assert forced == grammar.forced() and codec.decode(forced).startswith('["the think"')
+    assert forced == codec.encode('["the think", 1]')[: len(forced)]
+    for token in codec.encode('["the think", 2]'):
+        assert grammar.apply(logits)[END_OF_MESSAGE] == -np.inf
+        grammar.accept(token)
+    for _ in range(3):  # As with ignore_eos.
+        assert np.flatnonzero(grammar.apply(logits) == 0).tolist() == [END_OF_MESSAGE]
+        grammar.accept(END_OF_MESSAGE)
+    assert not logits.any()
+
+
+def test_a_failure_at_run_time_harms_no_other_sequence(codecs):
+    grammar = codecs["qwen"].grammar([], None, {"type": "boolean"})
+    one, other = GrammarProcessor(grammar), GrammarProcessor(grammar)
+    with pytest.raises(InputError, match="could not be enforced"):
+        one.accept(ord("x"))
+    with pytest.raises(InputError, match="logit_bias"):
+        other.apply(np.full(VOCABULARY_SIZE, -np.inf, np.float32))
+    other.accept(ord("t"))
+
+
+def doubling(levels):
+    refer = [{"$ref": f"#/$defs/{n}"} for n in range(levels + 1)]
+    union = {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    defs = {str(n): {"allOf": [refer[n + 1], refer[n + 1], union]} for n in range(levels)}
+    return {"type": "object", "properties": {"a": refer[0]}, "$defs": defs | {str(levels): union}}
+
+
+def holding(schema):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        (holding({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (holding({"type": "string", "pattern": "(?=a)"}), "look-ahead"),
+        (holding({"$ref": "#/$defs/gone"}), "gone"),
+        (holding({"type": "integer", "minimum": 2, "maximum": 1}), "satisfiable"),
+        (holding({"enum": [f"{n:099}" for n in range(3000)]}), "at most 250,000"),
+        (holding({"not": {}}) | {"x-guidance": {"lenient": True}}, "not"),
+        ({"type": "object", "properties": 5}, "cannot be enforced"),
+        (doubling(40), "cannot be enforced"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(codecs, schema, words):
+    function = {"name": "f", "parameters": schema}
+    strict = ChatOptions(tools=[{"type": "function", "function": function | {"strict": True}}])
+    for codec in (codecs["k3"], codecs["qwen"]):
+        for field, chat, raw in (
+            ("schema", None, schema),
+            ("response_format", with_schema(ChatOptions(), schema), None),
+            ("tools", strict, None),
+        ):
+            with pytest.raises(InputError, match=f"^{field}.*{words}") as caught:
+                codec.grammar([], chat, raw)
+            assert "\n" not in str(caught.value)
+    # A tool that is not strict is still called, with any arguments.
+    loose = ChatOptions(tools=[{"function": function}], tool_choice="required", thinking=False)
+    assert codecs["k3"].grammar([], loose) and codecs["qwen"].grammar([], loose)
+
+
+def test_formats_with_a_tag_for_each_argument_refuse_what_tags_cannot_hold(codecs):
+    for schema in ({"minProperties": 1}, {"properties": {'a">': {}}}):
+        chat = ChatOptions(tools=[tool("f", strict=True, **schema)])
+        assert codecs["qwen"].grammar([], chat)
+        with pytest.raises(InputError, match=r"tools\[0\].function.parameters.*format"):
+            codecs["glm"].grammar([], chat)
