@@ -73,9 +73,7 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
     if not hub.is_hub_id(name):
         return _open(name, _local_root(name), drives, found)
     if root := hub.cached(name):
-        if not hub.has_tokenizer(root):  # `plan` fetches the config alone
-            with suppress(ModelError):  # offline, it can still be given ids
-                root = hub.download(name, hub.SMALL_FILES)
+        root = hub.with_small_files(name, root)
         with suppress(_IncompleteError):  # an interrupted download, or one of the config alone
             return _open(name, root, drives, found)
     root = hub.download(name, hub.SMALL_FILES)
