@@ -47,20 +47,24 @@ class Encoding(NamedTuple):
     fp8         E4M3 codes; a scale of `dtype` for each block of `group` × `group` codes, so that
                 plane has a row for each `group` rows. Blocks at the edges may be smaller.
     transposed  values of `dtype`, column by column. It cannot be cut into rows: experts only.
+
+    An expert's matrix may have a last plane with one float of dtype `bias` a row, which is added
+    to its product.
     """
 
     kind: Literal["float", "mxfp4", "affine", "fp8", "transposed"]
     dtype: str = "BF16"
     bits: int = 0
     group: int = 0
+    bias: str = ""
 
     def row_bytes(self, cols: int) -> tuple[int, ...]:
         """The bytes of one row in each plane."""
-        item = ITEM_BYTES[self.dtype]
+        item, bias = ITEM_BYTES[self.dtype], [ITEM_BYTES[self.bias]] if self.bias else []
         if not self.bits:
-            return (cols * item,)
+            return (cols * item, *bias)
         scales = -(-cols // self.group) * item
-        return (cols * self.bits // 8, *[scales] * (2 if self.kind == "affine" else 1))
+        return (cols * self.bits // 8, *[scales] * (2 if self.kind == "affine" else 1), *bias)
 
     @property
     def block_rows(self) -> int:

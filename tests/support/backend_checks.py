@@ -108,6 +108,7 @@ class Rig:
         for start in range(0, len(pieces), size):
             wave = [land(slot, piece) for slot, piece in enumerate(pieces[start : start + size])]
             yield wave
+            self.backend.settle()
             for slot in range(len(wave)):
                 np.frombuffer(self.ring.slot(slot), np.uint8)[:] = 0xFF
 

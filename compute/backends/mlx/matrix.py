@@ -13,40 +13,91 @@ _FLOATS = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 # On CUDA, MLX comes with quantised kernels only for one row and a small matrix. Any other takes it
 # a minute to compile, for each tile size, so there the matrix is decoded for cuBLAS.
 _ON_CUDA, _SMALL = device.kind() == "cuda", 16384
+_FP8_ROWS = 8  # up to so many, scaling copies of the input costs less than decoding the matrix
+_MXFP8_GROUP, _MXFP8_ONE = 32, 127
 
 
 def plane_dtypes(encoding: Encoding) -> tuple[mx.Dtype, ...]:
+    bias = (_FLOATS[encoding.bias],) if encoding.bias else ()
     if encoding.kind == "mxfp4":
-        return (mx.uint32, mx.uint8)
+        return (mx.uint32, mx.uint8, *bias)
     floats = _FLOATS[encoding.dtype]
-    return (floats,) if encoding.kind == "float" else (mx.uint32, floats, floats)
+    codes = {"affine": (mx.uint32, floats), "fp8": (mx.uint8,)}.get(encoding.kind, ())
+    return (*codes, floats, *bias)
 
 
 class MlxMatrix(NamedTuple):
+    """No method evaluates anything, so all can be compiled."""
+
     encoding: Encoding
     planes: Sequence[mx.array]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes)
+
     def apply(self, x: mx.array) -> mx.array:
-        """[T, cols] -> [T, rows], in x's dtype."""
-        if self.encoding.kind == "float":
-            return product(x, self.planes[0].T)
-        if _ON_CUDA and (x.shape[0] > 1 or max(x.shape[1], self.planes[0].shape[0]) > _SMALL):
-            return x @ self._decoded(self.planes, x.dtype).T
-        kind, _, bits, group = self.encoding
-        y = mx.quantized_matmul(x, *self.planes, mode=kind, bits=bits, group_size=group)
-        return y.astype(x.dtype)
+        """[T, cols] -> [T, rows], in x's dtype. MXFP4 and affine planes may have a batch axis."""
+        encoding, planes, kind = self.encoding, self.planes, self.encoding.kind
+        if encoding.bias:
+            y = MlxMatrix(encoding._replace(bias=""), planes[:-1]).apply(x)
+            return (y + planes[-1].reshape(-1)).astype(x.dtype)
+        if kind == "float":
+            return product(x, planes[0].T)
+        if kind == "transposed":
+            return product(x, planes[0].reshape(x.shape[-1], -1))
+        rows, (tokens, cols) = planes[0].shape[-2], x.shape[-2:]
+        if kind == "fp8":
+            whole_blocks = not rows % encoding.group and not cols % _MXFP8_GROUP
+            if whole_blocks and tokens <= _FP8_ROWS and not _ON_CUDA:
+                return self._apply_fp8(x)
+        elif not _ON_CUDA or (tokens == 1 and max(rows, cols) <= _SMALL):
+            bits, group = encoding.bits, encoding.group
+            y = mx.quantized_matmul(x, *planes, mode=kind, bits=bits, group_size=group)
+            return y.astype(x.dtype)
+        return x @ self.decoded(x.dtype).swapaxes(-1, -2)
+
+    def _apply_fp8(self, x: mx.array) -> mx.array:
+        """Without decoding the matrix. MLX multiplies by FP8 only under power-of-two scales, so
+        those are 1, and each block of rows gets a float32 copy of x with its own scales in it.
+        """
+        (codes, scales), block = self.planes, self.encoding.group
+        (tokens, cols), blocks = x.shape, scales.shape[0]
+        scaled = x * mx.repeat(scales.astype(mx.float32), block, 1)[:, None, :cols]
+        ones = mx.full((blocks, block, cols // _MXFP8_GROUP), _MXFP8_ONE, mx.uint8)
+        words = codes.view(mx.uint32).reshape(blocks, block, -1)
+        y = mx.quantized_matmul(scaled, words, ones, mode="mxfp8")
+        return y.swapaxes(0, 1).reshape(tokens, -1).astype(x.dtype)
 
     def rows(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        return self._decoded([plane[ids] for plane in self.planes], dtype)
+        block = self.encoding.block_rows
+        if block > 1:
+            codes, scales = self.planes[0][ids], self.planes[1][ids // block]
+            return _decode_fp8(codes, scales, (1, block), dtype)
+        chosen = MlxMatrix(self.encoding, [plane[ids] for plane in self.planes])
+        return chosen.decoded(dtype).astype(dtype)
 
-    def _decoded(self, planes: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
-        kind, _, bits, group = self.encoding
+    def decoded(self, dtype: mx.Dtype) -> mx.array:
+        """[rows, cols] in `dtype`, except that floats stay as they are."""
+        (codes, *others), (kind, _, bits, group, _) = self.planes, self.encoding
         if kind == "float":
-            return planes[0].astype(dtype)
-        codes, *others = planes
+            return codes
+        if kind == "fp8":
+            return _decode_fp8(codes, others[0], (group, group), dtype)
         if kind == "affine" and others[0].dtype != dtype:  # it decodes in the scales' dtype
             others = [plane.astype(mx.float32) for plane in others]
         return mx.dequantize(codes, *others, mode=kind, bits=bits, group_size=group).astype(dtype)
+
+
+def _decode_fp8(
+    codes: mx.array, scales: mx.array, block: tuple[int, int], dtype: mx.Dtype
+) -> mx.array:
+    (rows, cols), (down, across) = codes.shape, scales.shape
+    if rows % block[0] or cols % block[1]:
+        codes = mx.pad(codes, [(0, -rows % block[0]), (0, -cols % block[1])])
+    values = mx.from_fp8(codes, dtype).reshape(down, block[0], across, block[1])
+    values = (values * scales.astype(mx.float32)[:, None, :, None]).astype(dtype)
+    return values.reshape(codes.shape)[:rows, :cols]
 
 
 def product(x: mx.array, weights: mx.array) -> mx.array:
