@@ -23,6 +23,20 @@ from deltafin_pipe.tools.synth.presets import LAYERS, PRESETS, k3_config
     show_default=True,
     help="k3 has the true widths; medium is 1.4 GB and small is 4 MB.",
 )
+@click.option(
+    "--model",
+    type=click.Choice(["k3", "k3.1"]),
+    default="k3",
+    show_default=True,
+    help="K3.1 adds an indexer to each MLA layer.",
+)
+@click.option(
+    "--routing",
+    type=click.Choice(["even", "k3"]),
+    default="even",
+    show_default=True,
+    help="k3 favours some experts as the real model does, so that a cache hits as often.",
+)
 @click.option("--layers", type=click.IntRange(2, LAYERS), help="Only the first N layers.")
 @click.option("--experts", type=click.IntRange(1, 4096), help="Experts a layer; K3 has 896.")
 @click.option(
@@ -36,6 +50,8 @@ from deltafin_pipe.tools.synth.presets import LAYERS, PRESETS, k3_config
 def command(
     folder: Path,
     preset: str,
+    model: str,
+    routing: str,
     layers: int | None,
     experts: int | None,
     linked: bool,
@@ -52,13 +68,14 @@ def command(
     layers, experts = layers or text["num_hidden_layers"], experts or text["num_experts"]
     config = k3_config(
         preset,
+        indexer=model == "k3.1",
         num_hidden_layers=layers,
         num_experts=experts,
         num_experts_per_token=min(experts, text["num_experts_per_token"]),
     )
     folder, started = user_path(folder), time.monotonic()
     with progress_bar("Writing", in_bytes=True) as report:
-        written = write_checkpoint(folder, config, linked, seed, report)
+        written = write_checkpoint(folder, config, linked, seed, report, routing)
     seconds = round(time.monotonic() - started, 2)
     if as_json:
         summary: dict[str, Any] = {"folder": str(folder), "layers": layers, "experts": experts}
@@ -66,6 +83,6 @@ def command(
         return
     standing = f", standing for {format_size(written.model_bytes)}" if linked else ""
     click.echo(
-        f"Wrote a synthetic K3 with {layers} layers of {experts} experts to {folder}: "
+        f"Wrote a synthetic {model.upper()} with {layers} layers of {experts} experts to {folder}: "
         f"{format_size(written.disk_bytes)}{standing}, in {seconds:.1f} s."
     )

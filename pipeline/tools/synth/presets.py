@@ -26,6 +26,12 @@ _SWITCHES = {
     "num_shared_experts": 2,
     "routed_scaling_factor": 1.0,
 }
+_INDEXER_SWITCHES = {
+    "index_rope_dim": 0,
+    "index_k_norm_type": "layernorm",
+    "index_topk_freq": 1,
+    "index_skip_topk_offset": 1,
+}
 
 # In K3 several widths are equal. In `small` they all differ, so that a mix-up shows.
 # fmt: off
@@ -52,6 +58,11 @@ _KDA_WIDTHS = {
     "num_heads":                      (96,        12,       3),
     "head_dim":                       (128,       128,      32),
 }
+_INDEXER_WIDTHS = {
+    "index_topk":                     (2048,      2048,     16),
+    "index_num_heads":                (32,        8,        5),
+    "index_head_dim":                 (128,       128,      56),
+}
 _VISION_WIDTHS = {
     "vt_num_hidden_layers":           (27,        1,        1),
     "vt_hidden_size":                 (1024,      8,        8),
@@ -61,8 +72,11 @@ _VISION_WIDTHS = {
 # fmt: on
 
 
-def k3_config(preset: str = "k3", **changes: Any) -> dict[str, Any]:
-    """`changes` replace entries of `text_config`; `linear_attn_config` is merged."""
+def k3_config(preset: str = "k3", indexer: bool = False, **changes: Any) -> dict[str, Any]:
+    """With `indexer`, it is K3.1's.
+
+    `changes` replace entries of `text_config`; `linear_attn_config` is merged.
+    """
 
     def column(table: dict[str, tuple[int, int, int]]) -> dict[str, Any]:
         return {key: values[PRESETS.index(preset)] for key, values in table.items()}
@@ -79,6 +93,8 @@ def k3_config(preset: str = "k3", **changes: Any) -> dict[str, Any]:
         "full_attn_layers": mla,
         **changes.get("linear_attn_config", {}),
     }
+    if indexer:
+        text["dsa_config"] = {"dsa_layers": mla, **column(_INDEXER_WIDTHS), **_INDEXER_SWITCHES}
     text.setdefault("num_key_value_heads", text["num_attention_heads"])
     text["quantization_config"] = {
         "quant_method": "compressed-tensors",
@@ -86,7 +102,7 @@ def k3_config(preset: str = "k3", **changes: Any) -> dict[str, Any]:
     }
     ids = control_ids(text["vocab_size"])
     return {
-        "model_type": "kimi_k3",
+        "model_type": "kimi_k31" if indexer else "kimi_k3",
         "synthetic": True,
         "dtype": "bfloat16",
         "bos_token_id": ids["[BOS]"],

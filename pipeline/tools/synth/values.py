@@ -31,6 +31,11 @@ _GAINS = {
     "output_attn_res_proj": 0.55,
 }
 _ROUTER_BIAS = 0.05  # makes some experts more popular than others
+# With K3's routing, an expert's bias falls from `height` as a power of its rank, so that a few are
+# chosen for most tokens. That makes them easy to predict, so the norm before the gate varies more
+# between layers. Both are tuned to statistics that others have published for the real model.
+_K3_BIAS = {"height": 0.86, "knee": 5.0, "power": 0.9}
+_K3_NORM_SPREAD = 0.36
 # With a sign of its own on each channel, layers that share matrices still compute different things.
 _SIGNED_NORMS = ("input_layernorm", "o_norm", "routed_expert_norm")
 _MAGNITUDES = 32749  # a prime, so that they do not repeat in step with the rows
@@ -38,7 +43,7 @@ _MXFP4_RMS = 4.63  # of uniform codes under scales of 1 and 2
 _KIND = re.compile(r"(\w+)(?:\.weight)?$")
 
 
-def draw(tensor: Tensor, block: int, seed: int, kda_heads: int) -> Bytes:
+def draw(tensor: Tensor, block: int, seed: int, kda_heads: int, routing: str = "even") -> Bytes:
     """The tensor's bytes from `block * BLOCK`, to the end of that block or of the tensor."""
     size = min(BLOCK, tensor.nbytes - block * BLOCK)
     name = tensor.name.encode()
@@ -53,7 +58,21 @@ def draw(tensor: Tensor, block: int, seed: int, kda_heads: int) -> Bytes:
         gain = 1 if kind == "embed_tokens" else _GAINS.get(kind, 1) / math.sqrt(tensor.shape[1])
         return _matrix(rng, size // 2, gain)
     count = size * math.prod(tensor.shape) // tensor.nbytes
-    return from_floats(_vector(rng, kind, count, kda_heads), tensor.dtype)
+    values = _k3_routing(rng, kind, count) if routing == "k3" else None
+    if values is None:
+        values = _vector(rng, kind, count, kda_heads)
+    return from_floats(values, tensor.dtype)
+
+
+def _k3_routing(rng: np.random.Generator, kind: str, count: int) -> Floats | None:
+    if kind == "e_score_correction_bias":
+        ranks = rng.permutation(count)
+        values = _K3_BIAS["height"] * (1 + ranks / _K3_BIAS["knee"]) ** -_K3_BIAS["power"]
+    elif kind == "post_attention_layernorm":
+        values = rng.normal(1, _K3_NORM_SPREAD, count) / math.hypot(1, _K3_NORM_SPREAD)
+    else:
+        return None
+    return np.asarray(values, np.float32)
 
 
 def _noise(rng: np.random.Generator, size: int) -> Bytes:
@@ -80,6 +99,8 @@ def _vector(rng: np.random.Generator, kind: str, count: int, kda_heads: int) -> 
         values = 1.5 * values - 3  # channels remember from one token to hundreds
     elif kind == "e_score_correction_bias":
         values *= _ROUTER_BIAS
+    elif kind == "bias":
+        values *= 0.1
     elif kind.endswith("_conv1d"):
         values *= 0.5
     else:

@@ -38,6 +38,7 @@ def write_checkpoint(
     linked: bool = False,
     seed: int = 0,
     report: Report = lambda done, total: None,
+    routing: str = "even",
 ) -> Written:
     """`folder` must be new or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -55,7 +56,8 @@ def write_checkpoint(
         )
     text, existed = config["text_config"], folder.exists()
     meta = folder / deltafin.META if linked else folder
-    draw = partial(values.draw, seed=seed, kda_heads=text["linear_attn_config"]["num_heads"])
+    heads = text["linear_attn_config"]["num_heads"]
+    draw = partial(values.draw, seed=seed, kda_heads=heads, routing=routing)
     try:
         meta.mkdir(parents=True, exist_ok=True)
         create_files(folder, files)
