@@ -1,6 +1,6 @@
 """One layer's mixture of experts: route, borrow each chosen expert once, run them and add up."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,11 @@ from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.ipc.messages import Account, Lent
+from deltafin_pipe.readers.layout import ExpertLayout
 from deltafin_pipe.readers.tensors import Floats
+
+Waves = Iterable[Sequence[Expert]]
+_Offsets = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class PassExperts(NamedTuple):
@@ -21,7 +25,7 @@ class PassExperts(NamedTuple):
 
 
 class StreamingExperts:
-    """`owned`, `_select`, `_picks` and `_complete` differ where ranks share the experts."""
+    """`owned`, `_select`, `_picks` and `_mixture` differ where ranks share the experts."""
 
     def __init__(
         self,
@@ -33,14 +37,9 @@ class StreamingExperts:
     ) -> None:
         self._family, self._layout, self._ops = family, family.layout, ops
         self._trunk, self._slabs, self._mailbox = trunk, slabs, mailbox
-        planes = self._layout.experts.planes
-        self._planes = [planes[role] for role in ("gate", "up", "down")]
-        self._offsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        self.routes: list[Ids] = []
+        self._offsets = _PlaneOffsets(self._layout.experts)
+        self._own_picks = list(np.arange(family.top_k)[:, None])  # of each expert, for one row
         self.owned: NDArray[np.bool_] = np.ones(self._layout.experts.per_layer, bool)
-
-    def route(self, layer: int, x: Array) -> Callable[[Array], Array]:
-        return self._route(self.routes, (), layer, x)
 
     def for_pass(
         self, account: Account, routes: list[Ids], decoding: Sequence[int] = ()
@@ -65,10 +64,12 @@ class StreamingExperts:
         bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
         chosen, weights = self._select(logits, bias)
         routes.append(chosen)
-        picks = self._picks(chosen, self._layout.first_expert(layer))
+        first = self._layout.first_expert(layer)
+        picks = self._picks(chosen, first)
+        decoded = np.unique(chosen[list(decoding)] + first).tolist() if decoding else ()
 
         def borrow() -> Iterator[Sequence[Lent]]:
-            return self._slabs.borrow(list(picks), layer, rows)
+            return self._slabs.borrow(list(picks), layer, rows, [s for s in decoded if s in picks])
 
         # A family does other work before it runs the experts. If that work borrows trunk, lent
         # experts could fill the ring and starve it, so they are asked for last. The drives are
@@ -76,9 +77,13 @@ class StreamingExperts:
         waves = None if layer in self._trunk.borrows_after_gate else borrow()
 
         def run(inputs: Array) -> Array:
-            landed = ([self._expert(x, picks[x.slab]) for x in w] for w in waves or borrow())
-            outputs = ops.experts(inputs, self._family.top_k, self._family.expert_form, landed)
-            return ops.combine(self._complete(outputs, chosen), weights)
+            offsets = self._offsets
+            landed = (
+                [Expert(s, slot, *offsets[at], picks[s], frame) for s, slot, at, _, frame in wave]
+                for wave in waves or borrow()
+            )
+            self._trunk.unpack_after(layer)
+            return self._mixture(inputs, chosen, weights, landed)
 
         return run
 
@@ -86,28 +91,30 @@ class StreamingExperts:
         return self._family.select(logits, bias)
 
     def _picks(self, chosen: Ids, first_slab: int) -> dict[int, Ids]:
+        if chosen.shape[0] == 1:
+            return dict(zip((chosen[0] + first_slab).tolist(), self._own_picks, strict=True))
         return _picks_by_slab(chosen, first_slab)
 
-    def _complete(self, outputs: Array, chosen: Ids) -> Array:
-        return outputs
+    def _mixture(self, x: Array, chosen: Ids, weights: Floats, waves: Waves) -> Array:
+        return self._ops.mixture(x, weights, self._family.expert_form, waves)
 
-    def _expert(self, lent: Lent, picks: Ids) -> Expert:
-        if lent.slot < 0:
-            return Expert(lent.slab, lent.slot, (), (), (), picks, lent.frame)
-        offsets = self._offsets.get(lent.offsets)
-        if offsets is None:
-            offsets = self._offsets[lent.offsets] = [
-                tuple(lent.offsets[run] + offset for run, offset in planes)
-                for planes in self._planes
-            ]
-        return Expert(lent.slab, lent.slot, offsets[0], offsets[1], offsets[2], picks, lent.frame)
+
+class _PlaneOffsets(dict[tuple[int, ...], _Offsets]):
+    """Where the planes of gate, up and down lie in a slot, by where the expert's runs lie."""
+
+    def __init__(self, layout: ExpertLayout) -> None:
+        super().__init__({(): ((), (), ())})  # for an expert that is already on the GPU
+        self._planes = [layout.planes[role] for role in ("gate", "up", "down")]
+
+    def __missing__(self, runs: tuple[int, ...]) -> _Offsets:
+        gate, up, down = (tuple(runs[run] + at for run, at in p) for p in self._planes)
+        self[runs] = gate, up, down
+        return self[runs]
 
 
 def _picks_by_slab(chosen: Ids, first_slab: int) -> dict[int, Ids]:
     """Each expert's places in `chosen`, the busiest expert first: it hides the most reading."""
     flat = chosen.ravel()
-    if len(chosen) == 1:
-        return dict(zip((flat + first_slab).tolist(), np.arange(len(flat))[:, None], strict=True))
     order = np.argsort(flat, kind="stable")
     experts, starts = np.unique(flat[order], return_index=True)
     groups = zip((experts + first_slab).tolist(), np.split(order, starts[1:]), strict=True)

@@ -66,4 +66,4 @@ class FusedStep:
             vector = dict(zip(names, vectors, strict=True)).__getitem__
             return step(_GivenWeights(ops, products, matrix, vector), *args)
 
-        self.run = ops.compile(traced)
+        self.run = ops.compile(traced, [part.form for part in parts])

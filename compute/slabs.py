@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from deltafin_pipe.readers.ipc.channel import Channel
 from deltafin_pipe.readers.ipc.messages import (
@@ -18,15 +18,33 @@ from deltafin_pipe.readers.ipc.messages import (
 )
 from deltafin_pipe.readers.util.trace import Tracer
 
+_MOST_HELD = 32  # a layer with more experts gives their slots back as it goes, for reading ahead
+
 
 class SlabClient:
+    """A lazy backend still reads a layer's slots while the next layer is being launched.
+
+    Their work has finished by the time that the next gate's logits are known, so they go back with
+    the next request, and nothing waits for them.
+    """
+
     def __init__(
-        self, router: Channel, wave: int, longest: int | None = None, tracer: Tracer | None = None
+        self,
+        router: Channel,
+        wave: int,
+        longest: int | None = None,
+        tracer: Tracer | None = None,
+        settle: Callable[[int], None] | None = None,
     ) -> None:
-        """`wave` slabs are worth waiting for, and a wave has `longest` at most."""
-        self._router, self._tracer = router, tracer
+        """`wave` slabs are worth waiting for, and a wave has `longest` at most.
+
+        `settle` is that of a lazy backend.
+        """
+        self._router, self._tracer, self._settle = router, tracer, settle
         self._wave, self._longest = wave, longest or sys.maxsize
-        self._pinned: dict[int, Lent] = {}
+        self._known: dict[int, Lent] = {}  # pinned in the ring, or kept on the GPU
+        self._in_frame: dict[int, int] = {}  # the slab that each frame on the GPU keeps
+        self._held: list[list[int]] = []  # by wave: slabs that the backend may still be reading
         self.account: Account = "load"
         self.totals: Counter[str] = Counter()
 
@@ -38,44 +56,85 @@ class SlabClient:
         self._router.send(Expect(slabs, self.account))
 
     def all_pinned(self, slabs: Sequence[int]) -> bool:
-        return all(map(self._pinned.__contains__, slabs))
+        known = self._known
+        return all(slab in known and known[slab].pinned for slab in slabs)
 
     def borrow(
-        self, slabs: Sequence[int], layer: int | None = None, rows: int = 0
+        self,
+        slabs: Sequence[int],
+        layer: int | None = None,
+        rows: int = 0,
+        decoding: Sequence[int] = (),
     ) -> Iterator[Sequence[Lent]]:
         """Ask now, and receive in waves. Each wave goes back when the next is asked for.
 
         The waves must be used up before anything else is borrowed.
         """
-        if self.all_pinned(slabs):
+        known = self._known
+        here = [known[slab] for slab in slabs if slab in known]
+        owed = len(slabs) - len(here)
+        if not owed and not [lent for lent in here if not lent.pinned]:
             if layer is not None:
                 self.totals[f"{self.account}.cache_hits"] += len(slabs)
-            return iter([[self._pinned[slab] for slab in slabs]])
-        self._router.send(Need(slabs, self.account, self._wave, layer, rows))
-        return self._waves(len(slabs))
+            return iter([here])
+        # The router lends pinned slots again, and says nothing of the experts on the GPU.
+        on_gpu = [lent for lent in here if lent.slot < 0] if here else here
+        need = Need(slabs, self.account, self._wave, layer, rows, decoding, self._finished())
+        self._router.send(need)
+        return self._waves(on_gpu, len(slabs), bool(self._settle) and layer is not None)
 
-    def _waves(self, owed: int) -> Iterator[Sequence[Lent]]:
-        landed: list[Lent] = []
+    def _waves(self, landed: list[Lent], owed: int, lazy: bool) -> Iterator[Sequence[Lent]]:
+        hurry, longest = not lazy or owed > _MOST_HELD, self._longest
         while owed:
-            if not landed:
-                landed += self._wait()
-            if len(landed) < min(owed, self._longest):  # more may have come, if we are behind
-                landed += [lent for ready in self._router.drain() for lent in ready.slabs]
-            count = min(len(landed), self._longest)
-            wave, landed, owed = landed[:count], landed[count:], owed - count
-            self._pinned.update((lent.slab, lent) for lent in wave if lent.pinned)
+            if not landed and hurry:
+                self._give_back()
+            if not landed or hurry:
+                # With work in hand, only look: more may have come if we are behind.
+                for ready in self._router.drain() if landed else [self._wait()]:
+                    landed += ready.slabs
+                    hurry |= ready.crowded
+                if not landed:
+                    continue
+            wave, landed = landed[:longest], landed[longest:]
+            owed -= len(wave)
             yield wave
-            if done := [lent.slab for lent in wave if not lent.pinned and lent.slot >= 0]:
-                self._router.send(Release(done))
+            for lent in [lent for lent in wave if lent.pinned or lent.frame >= 0 <= lent.slot]:
+                self._remember(lent)
+            self._held.append([lent.slab for lent in wave if lent.slot >= 0 and not lent.pinned])
+            if hurry:
+                self._give_back(keep=int(lazy))
 
-    def _wait(self) -> Sequence[Lent]:
+    def _remember(self, lent: Lent) -> None:
+        if lent.frame >= 0:
+            evicted = self._in_frame.get(lent.frame, -1)
+            if evicted in self._known and self._known[evicted].frame == lent.frame:
+                del self._known[evicted]
+            self._in_frame[lent.frame] = lent.slab
+            lent = Lent(lent.slab, -1, (), False, lent.frame)
+        self._known[lent.slab] = lent
+
+    def _finished(self, keep: int = 0) -> list[int]:
+        """The slabs of all but the last `keep` waves, once nothing reads them."""
+        count = len(self._held) - keep
+        if count <= 0:
+            return []
+        if self._settle:
+            self._settle(keep)
+        waves, self._held = self._held[:count], self._held[count:]
+        return [slab for wave in waves for slab in wave]
+
+    def _give_back(self, keep: int = 0) -> None:
+        if slabs := self._finished(keep):
+            self._router.send(Release(slabs))
+
+    def _wait(self) -> Ready:
         began = time.monotonic()
         ready: Ready = self._router.receive()
         ended = time.monotonic()
         self.totals[f"{self.account}.wait_s"] += ended - began  # type: ignore[assignment]
         if self._tracer:
             self._tracer.span("wait", "wait", began, ended, slabs=len(ready.slabs))
-        return ready.slabs
+        return ready
 
     def counters(self) -> Counters:
         """The router's totals and ours, together."""

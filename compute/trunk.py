@@ -25,7 +25,7 @@ class StreamingTrunk:
         self, family: Family, ops: Backend, slabs: SlabClient, residency: Residency
     ) -> None:
         self._family, self._layout, self.ops, self._slabs = family, family.layout, ops, slabs
-        self._residency = residency if isinstance(residency, Residency) else Residency(residency)
+        self._residency = residency
         self._products = trunk_products(family)
         self._parts = [part for parts in self._products.values() for part in parts]
         self._ready: dict[Part, Matrix] = {}  # kept in a form that products take
@@ -107,9 +107,6 @@ class StreamingTrunk:
             due = [p for p in self._streamed if p.layer is None or p.layer >= from_layer]
             self._expect([weight for part in due for weight in part.weights])
         return self
-
-    def expect_pass(self, from_layer: int) -> None:
-        self.for_pass(self._slabs.account, from_layer)
 
     def unpack_after(self, layer: int) -> None:
         """Begin unpacking what comes next, while this layer waits for its experts."""

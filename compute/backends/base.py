@@ -84,10 +84,6 @@ class ExpertForm(NamedTuple):
     activation: Activation
     interleaved: bool = False
 
-    @property
-    def situ(self) -> Any:
-        return self.activation
-
 
 class Rotation(NamedTuple):
     """Rotary positions. Channel i pairs with i + d/2, or if `interleaved` 2i with 2i + 1."""
@@ -190,8 +186,8 @@ class Backend(ABC):
         """A matrix that costs nothing as long as no result that uses it is computed."""
         raise NotImplementedError
 
-    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Of a pure function whose first argument is a list of matrices, always of one form."""
+    def compile(self, step: Callable[..., Any], forms: Sequence[Form]) -> Callable[..., Any]:
+        """Of a pure function whose first argument is a list of matrices of these forms."""
         return step
 
     # Experts
@@ -222,7 +218,7 @@ class Backend(ABC):
         """weight · x / sqrt(mean(x²) + eps), over the last axis."""
 
     @abstractmethod
-    def glu(self, gate: Array, up: Array, situ: Situ | None) -> Array: ...
+    def glu(self, gate: Array, up: Array, activation: Activation) -> Array: ...
 
     @abstractmethod
     def sigmoid_gate(self, x: Array, gate: Array) -> Array:

@@ -4,6 +4,8 @@ Each layer has its own share, because one global order gets no hits on a cyclic 
 layer, an expert's score is its count of uses in decode, fading with time. A newcomer displaces
 only a lower score, so a prefill, which scores nothing, fills empty places and flushes nothing.
 
+A long prefill may borrow slots for reading ahead, which costs the lowest scores their places.
+
 A CUDA card adds places of a second kind, *frames*. An expert has a slot or a frame, never both: a
 newcomer takes the place of the lowest score, of whichever kind that is.
 """
@@ -23,7 +25,9 @@ class ExpertCache(Generic[_Place]):
     ) -> None:
         """One of several ranks is asked for only `owned` of a layer's experts."""
         self._per_layer, self._owned = per_layer, owned or per_layer
-        self._shares = [slots * (n + 1) // layers - slots * n // layers for n in range(layers)]
+        self._slots, self._layers = slots, layers
+        self._shares = _shares(slots, layers)
+        self.lent = 0  # slots that reading ahead may use for now
         self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
         self._scores = [0.0] * (layers * per_layer)
         self._worth = [1.0] * layers  # of one use now; it grows, so that older ones fade
@@ -45,13 +49,27 @@ class ExpertCache(Generic[_Place]):
         """Whether its layer has room for every expert, so that none is ever evicted."""
         return not self._has_frames and self._shares[slab // self._per_layer] >= self._owned
 
-    def frame(self, slab: int) -> tuple[int, bool] | None:
-        """Its frame, if it has one, and whether that is for good."""
-        layer = slab // self._per_layer
-        framed = self._framed[layer]
-        if slab not in framed:
+    def has_frame(self, slab: int) -> bool:
+        return slab in self._framed[slab // self._per_layer]
+
+    def lend(self) -> list[_Place] | None:
+        """Give up a slot in each layer. Returns the places that this frees, or None if it cannot.
+
+        Pinned slots stay, since compute no longer asks before it reads them.
+        """
+        if self.lent == self._slots or (not self._has_frames and max(self._shares) >= self._owned):
             return None
-        return framed[slab], len(framed) + len(self._free_frames[layer]) >= self._owned
+        self.lent = min(self._slots, self.lent + self._layers)
+        self._shares = _shares(self._slots - self.lent, self._layers)
+        freed = []
+        for kept, share in zip(self._kept, self._shares, strict=True):
+            while len(kept) > share:
+                freed.append(kept.pop(min(kept, key=self._scores.__getitem__)))
+        return freed
+
+    def take_back(self) -> None:
+        if self.lent:
+            self.lent, self._shares = 0, _shares(self._slots, self._layers)
 
     def give_frame(self, slab: int) -> int:
         """The frame that an expert which was just read is to be kept in, or -1."""
@@ -96,3 +114,7 @@ class ExpertCache(Generic[_Place]):
             freed = kept.pop(weakest)
         kept[slab] = place
         return freed
+
+
+def _shares(slots: int, layers: int) -> list[int]:
+    return [slots * (n + 1) // layers - slots * n // layers for n in range(layers)]

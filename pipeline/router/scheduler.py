@@ -32,6 +32,7 @@ _GUESSES_IN_FLIGHT, _ROUND_TRIP_S = (2, 6), 3e-3
 # Mirrors take whole slabs, which costs fewer messages, while each has this many to come, so that
 # they can still end together, and this many may be in flight, so that none stands idle.
 _TO_COME, _DEEP = 4, 3
+_LONG_PREFILL = 64  # rows from which a pass may borrow the cache's slots
 _TRIES = 2  # for each slab on each drive
 
 Kind = Literal["demand", "expected", "guess"]
@@ -87,6 +88,7 @@ class Scheduler:
         self._set_aside: set[_Fill] = set()
         self._flights: dict[int, _Flight] = {}
         self._landed: list[Lent] = []  # demands that wait for their wave
+        self._crowded = False  # some demands of this need have had to wait for slots
         self._owed = 0  # demands that have not landed
         self._work = [0.0] * len(drives)  # seconds: its backlog at the need, and the demands since
         self._serving: set[int] = set()  # the drives that have had some of those demands
@@ -117,13 +119,16 @@ class Scheduler:
 
     def take_ready(self) -> Ready | None:
         """What compute should be told now, if anything."""
+        newly = not self._crowded and len(self._queues["demand"]) > len(self._free)
+        self._crowded |= newly
         slabs, self.ready = self.ready, []
-        return Ready(slabs) if slabs else None
+        return Ready(slabs, self._crowded) if slabs or newly else None
 
     # From compute and the predictor
 
     def need(self, need: Need) -> None:
-        self._need, self._accounts["demand"] = need, need.account
+        self.release(need.release)
+        self._need, self._accounts["demand"], self._crowded = need, need.account, False
         self._work = [drive.backlog / drive.rate for drive in self.drives]
         self._serving.clear()
         wanted = set(need.slabs)
@@ -134,11 +139,12 @@ class Scheduler:
         else:
             self._settle_guesses(wanted)
             if need.account == "decode":
-                self.cache.count_uses(list(need.slabs))
+                self.cache.take_back()
+            if decoded := need.slabs if need.account == "decode" else need.decoding:
+                self.cache.count_uses(list(decoded))
         for slab in need.slabs:
-            if need.layer is not None and (framed := self.cache.frame(slab)):
+            if need.layer is not None and self.cache.has_frame(slab):
                 self.totals[f"{need.account}.cache_hits"] += 1
-                self.ready.append(Lent(slab, -1, (), pinned=framed[1], frame=framed[0]))
                 continue
             if need.layer is not None and (kept := self.cache.take(slab)):
                 self.totals[f"{need.account}.cache_hits"] += 1
@@ -255,7 +261,7 @@ class Scheduler:
     def _start_reads(self, now: float, most: float) -> bool:
         # Half of the working slots at most are being read, so a drive that hangs leaves spares.
         depth = max(1, (self._working - len(self._set_aside)) // 2)
-        reading = sum(1 for fill in self._fills.values() if fill.tickets)
+        reading = len({flight.fill for flight in self._flights.values()} - self._set_aside)
         demands = self._queues["demand"]
         if demands and not self._free and not self._lent and not self._landed:
             self._reclaim()
@@ -268,14 +274,16 @@ class Scheduler:
             reading += 1
         if demands:
             return False
-        room = self._working * 3 // 4 - len(self._set_aside)
-        room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
         busy = max(drive.readers for drive in self.drives) + 1
-        guesses = busy
+        prefetches = depth
         if self._accounts.get("guess") == "decode":
             fewest, deepest = _GUESSES_IN_FLIGHT
-            guesses = min(max(fewest, round(_ROUND_TRIP_S / self.read_seconds)), deepest)
-        kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("guess", guesses))
+            prefetches = min(max(fewest, round(_ROUND_TRIP_S / self.read_seconds)), deepest)
+        room = self._working * 3 // 4 + self.cache.lent - len(self._set_aside)
+        room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
+        if room <= 0 and reading < depth and self._accounts.get("guess") == "prefill":
+            room += self._borrow_cache()
+        kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("guess", prefetches))
         for kind, limit in kinds:
             queue = self._queues[kind]
             while queue and self._free and room > 0 and reading < min(limit, depth):
@@ -286,6 +294,13 @@ class Scheduler:
                 if self._start(slab, kind, min(limit, depth), now):
                     room, reading = room - 1, reading + 1
         return False
+
+    def _borrow_cache(self) -> int:
+        """The drives would stop while a prefill's trunk computes. Returns the room gained."""
+        before = self.cache.lent
+        if self._queues["guess"] and self._need.rows >= _LONG_PREFILL:
+            self._free += [place.slot for place in self.cache.lend() or ()]
+        return self.cache.lent - before
 
     def _demand_in_flight(self) -> bool:
         return any(fill.kind == "demand" for fill in self._fills.values())

@@ -26,10 +26,10 @@ def stand_in(monkeypatch, folder, kind, **options):
     return lambda: [json.loads(line) for line in log.read_text().splitlines()]
 
 
-def generate(model, drives=(), max_new=12, **settings):
+def generate(model, drives=(), max_new=12, prompt=PROMPT, **settings):
     settings = {"backend": "mlx", "context": 128, "prefill_rows": 20, "state_memory": 0} | settings
     with Engine(model, drives, **settings) as engine:
-        return engine.generate(PROMPT, max_new=max_new, ignore_eos=True)
+        return engine.generate(prompt, max_new=max_new, ignore_eos=True)
 
 
 def least(model, hardware: Hardware, card=False, **work):

@@ -1,11 +1,12 @@
 """The `mlx` backend, for Metal, CUDA and the CPU.
 
-They differ in `handover`, in `delta`, and in one choice of kernel in `matrix`.
+They differ in how bytes reach them (`handover`). Metal and the CPU run stock operations only, and
+CUDA also has a few kernels of our own (`cuda`).
 
 This file does not import MLX, so that the memory plan can read its constants.
 """
 
-STAGING_FRAMES = 16
+STAGING_FRAMES = 32
 """Places on a CUDA card for experts that are not kept there."""
 
 FREED_BUFFERS = {"cpu": 256 << 20, "metal": 256 << 20, "cuda": 1 << 30}
@@ -14,4 +15,4 @@ FREED_BUFFERS = {"cpu": 256 << 20, "metal": 256 << 20, "cuda": 1 << 30}
 
 def query_block(positions: int) -> int:
     """How many queries attend at a time: fewer in a long context, so that their scores fit."""
-    return max(4, min(128, 2**19 // positions))
+    return max(4, min(128, 2**18 // positions))

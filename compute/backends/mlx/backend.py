@@ -1,38 +1,71 @@
 """The backend's operations in MLX.
 
-MLX is lazy. A layer costs one evaluation for its gate and one for each wave of experts, which on a
-CUDA card is not waited for.
+MLX is lazy. A layer costs one blocking evaluation, for its gate. Everything else is only started.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Backend, Expert, ExpertForm, Ids, Situ, Tile
-from deltafin_pipe.compute.backends.mlx import delta, device, fused
+from deltafin_pipe.compute.backends.base import (
+    FEW_ROWS,
+    Activation,
+    Backend,
+    Expert,
+    ExpertForm,
+    Ids,
+    Tile,
+)
+from deltafin_pipe.compute.backends.mlx import delta, device, experts, fused, packing
 from deltafin_pipe.compute.backends.mlx.attention import MlxAttention
+from deltafin_pipe.compute.backends.mlx.cuda import kernels
+from deltafin_pipe.compute.backends.mlx.experts import Output
 from deltafin_pipe.compute.backends.mlx.fused import wide
-from deltafin_pipe.compute.backends.mlx.handover import Run, open_handover
-from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, product
+from deltafin_pipe.compute.backends.mlx.handover import Handover
+from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes, product
+from deltafin_pipe.compute.backends.mlx.packing import PackedMatrix
+from deltafin_pipe.compute.backends.mlx.shared_memory import AliasedSlots, CopiedSlots
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
+from deltafin_pipe.readers.util.logs import log
 
 _GROWTH = 256  # rows that a growing buffer gains at a time
 
 
+def open_handover(ring: Ring) -> Handover:
+    if device.kind() == "cuda":
+        from deltafin_pipe.compute.backends.mlx.cuda.card import Card
+        from deltafin_pipe.compute.backends.mlx.cuda.frames import Frames
+
+        return Frames(ring, Card())
+    aliased = AliasedSlots(ring)
+    if aliased.works():
+        return aliased
+    if device.kind() == "metal":
+        log.warning("Metal cannot read the ring in place, so every slab is copied, which is slower")
+    return CopiedSlots(ring)
+
+
 class MlxBackend(MlxAttention, Backend):
     name = "mlx"
+    unpacks = True
 
     def __init__(self, ring: Ring, dtype: str) -> None:
         device.configure()
-        self.dtype, self.device = dtype, device.kind()
+        self.dtype, self.device, self.compiles = dtype, device.kind(), device.compiles()
         self._dtype = mx.bfloat16 if dtype == "bfloat16" else mx.float32
-        self._handover = open_handover(ring)
-        self.wave, self.longest_wave = self._handover.wave, self._handover.longest_wave
-        self._state: list[mx.array] = []  # unevaluated, it would keep its inputs alive
+        self._handover = handover = open_handover(ring)
+        self.wave, self.longest_wave, self.lazy = (
+            handover.wave,
+            handover.longest_wave,
+            handover.lazy,
+        )
         self._streaming: mx.array | None = None  # the last product with a streamed matrix
+
+    def close(self) -> None:
+        device.unwire()
 
     def _indices(self, ids: Ids) -> mx.array:
         return self._handover.upload(ids.astype(np.int32))
@@ -46,8 +79,11 @@ class MlxBackend(MlxAttention, Backend):
         return self.vector(values).astype(self._dtype)
 
     def to_host(self, *arrays: mx.array) -> list[Floats]:
-        state, self._state, self._streaming = self._state, [], None
-        return self._handover.download([wide(array) for array in arrays], state)
+        self._streaming = None
+        return self._handover.download([array.astype(mx.float32) for array in arrays])
+
+    def settle(self, keep: int = 0) -> None:
+        self._handover.settle(keep)
 
     def start(self, *arrays: mx.array) -> None:
         mx.async_eval(*arrays)
@@ -71,6 +107,19 @@ class MlxBackend(MlxAttention, Backend):
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix:
         return self._handover.gather(form, waves)
 
+    def gather_packed(
+        self, form: Form, waves: Iterable[Sequence[Tile]]
+    ) -> PackedMatrix | MlxMatrix:
+        return packing.pack(self.gather(form, waves), self.to_host)
+
+    def unpack(self, matrix: PackedMatrix) -> MlxMatrix:
+        plain = matrix.unpack()
+        mx.async_eval(plain.planes)
+        return plain
+
+    def keep_buffers(self, nbytes: int) -> None:
+        device.keep_buffers(nbytes)
+
     def lookup(self, matrix: MlxMatrix, rows: Ids) -> mx.array:
         return matrix.rows(self._indices(rows), self._dtype)
 
@@ -93,66 +142,95 @@ class MlxBackend(MlxAttention, Backend):
     def head_linear(
         self, x: mx.array, matrix: MlxMatrix, first: int, count: int, transpose: bool
     ) -> mx.array:
-        whole = matrix.planes[0]
+        whole = matrix.decoded(x.dtype)
         w = whole.reshape(x.shape[1], -1, whole.shape[1])[:, first : first + count]
         return product(x.swapaxes(0, 1), w if transpose else w.swapaxes(1, 2)).swapaxes(0, 1)
+
+    # Compiling
+
+    def placeholder(self, form: Form) -> MlxMatrix:
+        shapes = zip(form.plane_shapes, plane_dtypes(form.encoding), strict=True)
+        planes = [mx.zeros((rows, size // dtype.size), dtype) for (rows, size), dtype in shapes]
+        return MlxMatrix(form.encoding, planes)
+
+    def compile(self, step: Callable[..., Any], forms: Sequence[Form]) -> Callable[..., Any]:
+        def on_planes(planes: Sequence[Sequence[mx.array]], *args: Any) -> Any:
+            pairs = zip(forms, planes, strict=True)
+            return step([MlxMatrix(form.encoding, own) for form, own in pairs], *args)
+
+        run = fused.compiled(on_planes)
+        return lambda matrices, *args: run([matrix.planes for matrix in matrices], *args)
 
     # Experts
 
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> mx.array:
-        # Each expert has kernels of its own, since MLX's rounding depends on a product's shape.
-        rows = x.shape[0]
-        outputs = [mx.zeros((1, form.down.rows), x.dtype)]
-        source, count = np.zeros(rows * top_k, np.intp), 1
-        for wave in waves:
-            outputs += self._handover.experts(wave, form, self._runner(x, top_k, form.situ, wave))
-            for expert in wave:
-                source[expert.picks] = np.arange(count, count := count + len(expert.picks))
-        if rows == 1:
-            return mx.concatenate([outputs[index] for index in source.tolist()])[None]
-        return self.take(mx.concatenate(outputs), source).reshape(rows, top_k, -1)
+        return self._by_pick(self._handover.experts(x, top_k, form, waves), x, top_k, form)
 
-    def _runner(self, x: mx.array, top_k: int, situ: Situ | None, wave: Sequence[Expert]) -> Run:
-        rows: dict[int, mx.array] = {}
-
-        def run(expert: Expert, gate: MlxMatrix, up: MlxMatrix, down: MlxMatrix) -> mx.array:
-            own = x
-            if len(expert.picks) < x.shape[0]:
-                if not rows:  # only now, when the wave's copies to a card have started
-                    rows.update(self._rows_by_slab(wave, top_k))
-                own = x[rows[expert.slab]]
-            return down.apply(self.glu(gate.apply(own), up.apply(own), situ))
-
-        return run
-
-    def _rows_by_slab(self, wave: Sequence[Expert], top_k: int) -> dict[int, mx.array]:
-        indices = self._indices(np.concatenate([expert.picks for expert in wave]) // top_k)
-        edges = pairwise(accumulate((len(expert.picks) for expert in wave), initial=0))
-        return {e.slab: indices[start:stop] for e, (start, stop) in zip(wave, edges, strict=True)}
+    def _by_pick(
+        self, outputs: Sequence[Output], x: mx.array, top_k: int, form: ExpertForm
+    ) -> mx.array:
+        shape = (x.shape[0], top_k, form.down.rows)
+        if not outputs:
+            return mx.zeros(shape, x.dtype)
+        picks = x.shape[0] * top_k
+        return experts.by_pick(outputs, picks, shape[2], self._handover.upload).reshape(shape)
 
     def combine(self, outputs: mx.array, weights: Floats) -> mx.array:
-        return (self.vector(weights)[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
+        return self._combine(outputs, self.vector(weights))
+
+    def _combine(self, outputs: mx.array, weights: mx.array) -> mx.array:
+        if outputs.shape[0] == 1:
+            return experts.sum_of_rows(outputs, weights)
+        return (weights[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
+
+    def mixture(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array:
+        (rows, top_k), shares = weights.shape, self.vector(weights)
+        outputs = self._handover.experts(x, top_k, form, waves)
+        if rows == 1 and len(outputs) == top_k:
+            own = {picks[0]: values for picks, values in outputs}
+            return experts.sum_of_outputs([own[k] for k in range(top_k)], shares)
+        return self._combine(self._by_pick(outputs, x, top_k, form), shares)
 
     # Element-wise steps
 
+    def _has_norm_kernel(self, x: mx.array, count: int = 1) -> bool:
+        return self.device == "cuda" and kernels.can_norm(x.shape, count)
+
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        if self._has_norm_kernel(x):
+            return kernels.norm([x], weight, weight, eps)
         return mx.fast.rms_norm(wide(x), weight, eps).astype(x.dtype)
 
-    def glu(self, gate: mx.array, up: mx.array, situ: Situ | None) -> mx.array:
-        return fused.swiglu(gate, up) if situ is None else fused.situ(gate, up, *situ)
+    def glu(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+        return fused.glu(gate, up, activation)
 
     def sigmoid_gate(self, x: mx.array, gate: mx.array) -> mx.array:
         return fused.sigmoid_gate(x, gate)
 
     def gated_norm(self, x: mx.array, weight: mx.array, eps: float, gate: mx.array) -> mx.array:
+        if self._has_norm_kernel(x):
+            return kernels.norm([x], weight, weight, eps, gate)
         return fused.sigmoid_gate(mx.fast.rms_norm(wide(x), weight, eps), gate)
 
     def mix(self, values: Sequence[mx.array], weight: mx.array, eps: float) -> mx.array:
-        stack = wide(mx.stack(list(values), 1))  # [T, n, D]
+        return self._mix(values, weight, eps).astype(values[0].dtype)
+
+    def mix_norm(
+        self, values: Sequence[mx.array], mix: mx.array, weight: mx.array, eps: float
+    ) -> mx.array:
+        if self._has_norm_kernel(values[0], len(values)):
+            return kernels.norm(values, mix, weight, eps)
+        return mx.fast.rms_norm(self._mix(values, mix, eps), weight, eps).astype(values[0].dtype)
+
+    def _mix(self, values: Sequence[mx.array], weight: mx.array, eps: float) -> mx.array:
+        few = self.compiles and values[0].shape[0] <= FEW_ROWS
+        stack = fused.stack_wide(values) if few else wide(mx.stack(list(values), 1))  # [T, n, D]
         shares = mx.softmax(mx.fast.rms_norm(stack, weight, eps).sum(-1), -1)
-        return (shares[:, None, :] @ stack)[:, 0].astype(values[0].dtype)
+        return (shares[:, None, :] @ stack)[:, 0]
 
     # Recurrent layers
 
@@ -166,8 +244,8 @@ class MlxBackend(MlxAttention, Backend):
         shifted = [padded[tap : tap + rows] for tap in range(width)]
         # A slice keeps all of `padded` alive.
         history = padded[1:] if rows == 1 else padded[mx.arange(rows, rows + width - 1)]
-        self._state.append(history)
-        return fused.silu_of_taps(shifted, [taps[tap] for tap in range(width)]), history
+        # Left for the next pass to evaluate, the history would keep this one's arrays alive.
+        return mx.depends(fused.silu_of_taps(shifted, fused.unstack(taps)), history), history
 
     def delta_rule(
         self,
@@ -184,6 +262,4 @@ class MlxBackend(MlxAttention, Backend):
         _, heads, dim = q.shape
         if state is None:
             state = mx.zeros((heads, dim, dim), mx.float32)
-        out, state = delta.delta_rule(q, k, v, f, beta, rate, bias, lower_bound, state)
-        self._state.append(state)
-        return out, state
+        return delta.delta_rule(q, k, v, f, beta, rate, bias, lower_bound, state)

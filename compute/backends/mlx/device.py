@@ -10,8 +10,11 @@ from deltafin_pipe.compute.backends.mlx import FREED_BUFFERS
 # By default a float32 product keeps 10 bits of its operands, on CUDA and on Apple's M5.
 os.environ["MLX_ENABLE_TF32"] = "0"
 # CUDA graphs and cuDNN's attention are built for each new shape, and ours change all the time.
-os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
+# Without graphs, kernels also run in the order of their launch, which `cuda.frames` relies on.
+os.environ["MLX_USE_CUDA_GRAPHS"] = "0"
 os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
+# macOS unwires buffers after an idle second, and takes seconds to wire the trunk again.
+os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
 
 
 def kind() -> str:
@@ -30,8 +33,27 @@ def usable_bytes() -> int | None:
     return max(0, int(info["free_memory"]) - int(info["total_memory"]) // 20)
 
 
+def compiles() -> bool:
+    """Not on the CPU, where MLX would need a C++ compiler."""
+    return kind() != "cpu"
+
+
 def configure() -> None:
-    mx.set_cache_limit(FREED_BUFFERS[kind()])
+    keep_buffers(0)
     if kind() == "metal":
         # First come, first wired: the trunk is loaded before the cache's slots are touched.
         mx.set_wired_limit(usable_bytes())
+
+
+def keep_buffers(nbytes: int) -> None:
+    """On Metal, each buffer that is not reused costs a commit of the residency set."""
+    mx.clear_cache()
+    mx.set_cache_limit(FREED_BUFFERS[kind()] + nbytes)
+
+
+def unwire() -> None:
+    """Memory that is wired when a process is killed can stay so until the Mac restarts."""
+    if kind() == "metal":
+        mx.synchronize()
+        mx.set_wired_limit(0)
+        mx.clear_cache()

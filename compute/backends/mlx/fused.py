@@ -4,43 +4,67 @@ Arrays are always arguments: a compiled function would freeze one that it captur
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from deltafin_pipe.compute.backends.base import Activation, Clamped
 from deltafin_pipe.compute.backends.mlx import device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _fused(function: _Function) -> _Function:
-    """Not on the CPU, where MLX would need a C++ compiler."""
-    return function if device.kind() == "cpu" else mx.compile(function, shapeless=True)
+def compiled(function: _Function) -> _Function:
+    """Traced once for each set of shapes, with its element-wise runs fused."""
+    return mx.compile(function) if device.compiles() else function
+
+
+def elementwise(function: _Function) -> _Function:
+    """Traced once for all shapes."""
+    return mx.compile(function, shapeless=True) if device.compiles() else function
 
 
 def wide(x: mx.array) -> mx.array:
     return x.astype(mx.float32)
 
 
-@_fused
-def swiglu(gate: mx.array, up: mx.array) -> mx.array:
+def unstack(x: mx.array, axis: int = 0) -> list[mx.array]:
+    """As views. Indexing by one integer would launch a copy."""
+    return [part.squeeze(axis) for part in mx.split(x, x.shape[axis], axis)]
+
+
+def glu(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    if activation is None:
+        return _swiglu(gate, up)
+    return (_clamped if isinstance(activation, Clamped) else _situ)(gate, up, *activation)
+
+
+@elementwise
+def _clamped(gate: mx.array, up: mx.array, limit: float, alpha: float, shift: float) -> mx.array:
+    g, u = mx.minimum(wide(gate), limit), mx.clip(wide(up), -limit, limit)
+    return (g * mx.sigmoid(alpha * g) * (u + shift)).astype(gate.dtype)
+
+
+@elementwise
+def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     g = wide(gate)
     return (g * mx.sigmoid(g) * wide(up)).astype(gate.dtype)
 
 
-@_fused
-def situ(gate: mx.array, up: mx.array, a: float, b: float) -> mx.array:
+@elementwise
+def _situ(gate: mx.array, up: mx.array, a: float, b: float) -> mx.array:
     g, u = wide(gate), wide(up)
     return (a * mx.tanh(g / a) * mx.sigmoid(g) * (b * mx.tanh(u / b))).astype(gate.dtype)
 
 
-@_fused
+@elementwise
 def sigmoid_gate(x: mx.array, gate: mx.array) -> mx.array:
     """In the gate's dtype."""
     return (wide(x) * mx.sigmoid(wide(gate))).astype(gate.dtype)
 
 
-@_fused
+@elementwise
 def silu_of_taps(rows: Sequence[mx.array], taps: Sequence[mx.array]) -> mx.array:
     z = wide(rows[0]) * taps[0]
     for row, tap in zip(rows[1:], taps[1:], strict=True):
@@ -48,6 +72,19 @@ def silu_of_taps(rows: Sequence[mx.array], taps: Sequence[mx.array]) -> mx.array
     return (z * mx.sigmoid(z)).astype(rows[0].dtype)
 
 
-@_fused
+@elementwise
 def decay(f: mx.array, rate: mx.array, bias: mx.array, lower_bound: float) -> mx.array:
     return mx.exp(lower_bound * mx.sigmoid(rate * (wide(f) + bias)))
+
+
+def stack_wide(values: Sequence[mx.array]) -> mx.array:
+    """n arrays of [T, D] as float32 [T, n, D]. Compiled, it is one kernel and not n copies."""
+    stack = values[0][:, None]
+    for value, mask in zip(values[1:], _masks(len(values)), strict=True):
+        stack = mx.where(mask, value[:, None], stack)
+    return wide(stack)
+
+
+@cache
+def _masks(count: int) -> list[mx.array]:
+    return [mx.array([[row == place] for row in range(count)]) for place in range(1, count)]

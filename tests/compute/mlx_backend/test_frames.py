@@ -1,23 +1,34 @@
 """Each kernel sees its own expert, whatever is kept, evicted or overwritten meanwhile."""
 
 import random
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from deltafin_pipe.compute.backends.base import Expert, ExpertForm
-from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES, device
+from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES, device, experts
 from deltafin_pipe.compute.backends.mlx.cuda.card import Card
 from deltafin_pipe.compute.backends.mlx.cuda.frames import Frames
 from deltafin_pipe.readers.tensors import Encoding, Form
 from support.backend_checks import make_ring
-from support.stand_ins.stand_in import HostCard
+from support.stand_ins.stand_in import DUE, HostCard
 
 pytestmark = pytest.mark.skipif(device.kind() == "metal", reason="Metal has no frames")
 PART = Form(8, 8, Encoding("float", "F32"))
 FORM = ExpertForm(PART, PART, PART, None)
-SLOTS, KEPT = 64, 3
+SLOTS, KEPT = 81, 3
+
+
+def means(x, planes):
+    return mx.stack([own[0].mean() for own in planes])[None]
+
+
+def after_copies(evaluate, *arrays):
+    while DUE:
+        DUE.pop(0)()
+    evaluate(*arrays)
 
 
 class World:
@@ -26,6 +37,8 @@ class World:
         card = Card() if device.kind() == "cuda" else HostCard()
         if device.kind() == "cpu":
             monkeypatch.setattr(mx, "async_eval", lambda *arrays: None)
+            monkeypatch.setattr(mx, "eval", partial(after_copies, mx.eval))
+        monkeypatch.setattr(experts, "expert_function", lambda form, compiled: means)
         copy = card.driver.copy
         card.driver.copy = lambda *args: (self.copies.append(args[2]), copy(*args))
         self.frames = Frames(self.ring, card)
@@ -36,40 +49,38 @@ class World:
         values[:] = [[slab], [100 * slab], [10 * slab]]
         return Expert(slab, slot, (0,), (512,), (256,), np.zeros(1, np.intp), frame)
 
-    def run(self, wave):
-        def means(expert, *matrices):
-            return mx.stack([matrix.planes[0].mean() for matrix in matrices])
+    def run(self, landed, size=99):
+        def waves():
+            for start in range(0, len(landed), size):
+                yield landed[start : start + size]
+                self.frames.settle(0)
+                for expert in landed[start : start + size]:
+                    if expert.slot >= 0:
+                        self.land(0, expert.slot)
 
-        outputs = self.frames.experts(wave, FORM, means)
-        for expert in wave:
-            if expert.slot >= 0:
-                self.land(0, expert.slot)
-        return outputs
+        return [values for _, values in self.frames.experts(mx.zeros((1, 8)), 1, FORM, waves())]
 
     def check(self, outputs, slabs):
-        (found,) = self.frames.download([mx.stack(outputs)], [])
+        (found,) = self.frames.download([mx.concatenate(outputs)])
         assert found.tolist() == [[slab, 10 * slab, 100 * slab] for slab in slabs]
 
 
 def test_planes_that_adjoin_cross_in_one_copy(monkeypatch):
     world = World(monkeypatch)
     world.check(world.run([world.land(1, 1), world.land(3, 3)]), [1, 3])
-    assert world.copies == [3 * PART.nbytes] * 2
+    assert [size for size in world.copies if size > 4] == [3 * PART.nbytes] * 2
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_layers(monkeypatch, seed):
     world, rng, kept = World(monkeypatch), random.Random(seed), {}
     for _ in range(40):
-        slabs = rng.sample(range(1, 41), rng.choice([1, 4, 2 * STAGING_FRAMES + 3]))
-        unkept = [slab for slab in range(1, 41) if slab not in kept.values()]
-        experts = [Expert(s, -1, (), (), (), None, f) for f, s in kept.items() if s in slabs]
+        slabs = rng.sample(range(1, 81), rng.choice([1, 4, 2 * STAGING_FRAMES + 3]))
+        unkept = [slab for slab in range(1, 81) if slab not in kept.values()]
+        landed = [Expert(s, -1, (), (), (), None, f) for f, s in kept.items() if s in slabs]
         for slab in (slab for slab in slabs if slab in unkept):
             frame = rng.randrange(KEPT) if rng.random() < 0.3 else -1
-            experts.append(world.land(slab, slab, frame))
+            landed.append(world.land(slab, slab, frame))
             if frame >= 0:
                 kept[frame] = slab
-        size, outputs = rng.choice([1, 3, 99]), []
-        for start in range(0, len(experts), size):
-            outputs += world.run(experts[start : start + size])
-        world.check(outputs, [expert.slab for expert in experts])
+        world.check(world.run(landed, rng.choice([1, 3, 99])), [expert.slab for expert in landed])

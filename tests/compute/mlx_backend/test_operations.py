@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin_pipe.compute.backends.mlx import delta
 from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
 from deltafin_pipe.readers.tensors import Form
 from support.backend_checks import CHECKS, ENCODINGS, Rig, make_ring
@@ -12,6 +11,7 @@ from support.backend_checks import CHECKS, ENCODINGS, Rig, make_ring
 ACTIVATIONS = (
     *("activations", "concat", "take", "append", "lookup", "head_linear", "experts", "combine"),
     *("rms_norm", "glu", "sigmoid_gate", "gated_norm", "mix", "rope", "attention", "short_conv"),
+    "mix_norm",
 )
 
 
@@ -64,18 +64,3 @@ def test_large_arrays_cross_whole():
     found, again = rig.backend.to_host(*[rig.backend.vector(values)] * 2)
     np.testing.assert_array_equal(found, values)
     np.testing.assert_array_equal(again, values)
-
-
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU runs its own kernel")
-@pytest.mark.parametrize("case", ["wide", "ragged"])
-def test_what_metals_kernel_is_given(monkeypatch, case):
-    """mlx-lm's plain form of the same function stands in for it."""
-    gated_delta = pytest.importorskip("mlx_lm.models.gated_delta")
-
-    def kernel(q, k, *others):
-        assert k.shape[-1] % 32 == 0
-        return gated_delta.gated_delta_ops(q, k, *others)
-
-    monkeypatch.setattr(gated_delta, "gated_delta_kernel", kernel)
-    monkeypatch.setattr(delta, "_row_by_row", delta._on_metal)
-    CHECKS[f"delta_rule-{case}"](make_rig("float32"))

@@ -43,7 +43,7 @@ def test_logits_hold_across_cache_ring_and_residency(small_k3, layout):
     whole = generate(small_k3, dtype=dtype)
     trunk, smallest = whole.stats["memory"]["trunk"], least(small_k3, CPU._replace(dtype=dtype))
     cached = generate(small_k3, dtype=dtype, cache=9 * layout.slot_bytes, ring=0, predict=False)
-    some = generate(small_k3, dtype=dtype, memory=smallest + trunk)
+    some = generate(small_k3, dtype=dtype, memory=smallest + trunk // 3)
     none = generate(small_k3, dtype=dtype, memory=smallest)
     assert {result.logits_sha256 for result in (cached, some, none)} == {whole.logits_sha256}
     assert none.stats["memory"]["trunk"] < some.stats["memory"]["trunk"] < trunk
@@ -66,22 +66,19 @@ def test_metal_streams_the_trunk(small_k3, plain, tmp_path, monkeypatch):
     assert result.logits_sha256 == plain.logits_sha256
 
 
-@pytest.mark.parametrize("kind", ["metal", "cuda"])
-def test_an_early_release_is_noticed(small_k3, plain, tmp_path, monkeypatch, kind):
-    stand_in(monkeypatch, tmp_path, kind, hasty=True, card=CUDA.device_bytes)
+@pytest.mark.parametrize(
+    ("kind", "hasty"), [("metal", "release"), ("cuda", "release"), ("cuda", "launch")]
+)
+def test_a_wait_that_is_left_out_is_noticed(small_k3, plain, tmp_path, monkeypatch, kind, hasty):
+    stand_in(monkeypatch, tmp_path, kind, hasty=hasty, card=CUDA.device_bytes)
     assert changes_the_logits(small_k3, plain, dtype="float32", cache=0, ring=0)
 
 
-def test_evaluations_for_each_token_on_metal(small_k3, tmp_path, monkeypatch):
-    """A layer may wait for its gate and for a wave of experts; the embedding and head once each.
-
-    Experts come four to a wave, and fewer at the end: three waves at most here, and six on K3.
-    """
+def test_metal_waits_once_a_layer(small_k3, plain, tmp_path, monkeypatch):
+    """And once each for the embedding's row and the logits."""
     counts = stand_in(monkeypatch, tmp_path, "metal")
-    generate(small_k3, cache=0)
-    waits = each_decode_pass(counts(), "waits")
-    assert 2 * LAYERS + 2 <= min(waits) <= max(waits) <= (1 + 3) * LAYERS + 2
-    assert max(each_decode_pass(counts(), "starts")) == LAYERS
+    assert generate(small_k3, cache=0).logits_sha256 == plain.logits_sha256
+    assert set(each_decode_pass(counts(), "waits")) == {LAYERS + 2}
 
 
 def test_cuda_waits_once_a_layer(small_k3, plain, layout, tmp_path, monkeypatch):

@@ -9,11 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin_pipe.compute.backends import choose
-from deltafin_pipe.compute.backends.mlx import backend, handover
-from deltafin_pipe.compute.backends.mlx.cuda import frames
+from deltafin_pipe.compute.backends.mlx import backend, shared_memory
+from deltafin_pipe.compute.backends.mlx.cuda import frames, kernels
 from deltafin_pipe.compute.forward import Forward
 
 COUNTS = Counter()
+DUE = []  # what a card does before the kernels that are waited for next
+ALLOCATED = {}  # by address
+EVALUATE = mx.eval
 
 
 def install(kind, log, card=None, hasty=False):
@@ -21,12 +24,15 @@ def install(kind, log, card=None, hasty=False):
     wraps = _alias_host_memory() if kind == "metal" else []
     _defer_work(wraps)
     if kind == "metal" and hasty:
-        handover.AliasedSlots.settle = lambda self, outputs: mx.async_eval(*outputs)
+        shared_memory.AliasedSlots.settle = lambda self, keep: None
     if kind == "cuda":
         choose._mlx_device = lambda: ("cuda", card)
         backend.open_handover = lambda ring: frames.Frames(ring, HostCard())
-        if hasty:
-            HostDriver.ended = lambda self, mark: True
+        kernels.mxfp4_products = mxfp4_products
+        if hasty == "release":
+            frames.Frames.settle = lambda self, keep: None
+        elif hasty:
+            HostCard.after_copies = lambda self: None
     finish = Forward.finish
 
     def finish_and_log(self):
@@ -62,6 +68,8 @@ def _defer_work(wraps):
         COUNTS["waits"] += 1
         for wrap, source in wraps:
             wrap[:] = source
+        while DUE:
+            DUE.pop(0)()
         real(*arrays)
 
     mx.eval = evaluate
@@ -89,9 +97,6 @@ class HostDriver:
     def mark(self):
         return len(self._copies)
 
-    def ended(self, mark):
-        return mark <= self._ended
-
     def wait(self, mark):
         for copy in self._copies[self._ended : mark]:
             ctypes.memmove(*copy)
@@ -104,7 +109,13 @@ class HostCard:
 
     def allocate(self, shapes):
         arrays = [mx.array(np.zeros(shape, np.uint8)) for shape in shapes]
-        return [(array, np.asarray(array).ctypes.data) for array in arrays]
+        placed = [(array, np.asarray(array).ctypes.data) for array in arrays]
+        ALLOCATED.update({address: array for array, address in placed})
+        return placed
+
+    def after_copies(self):
+        mark = self.driver.mark()
+        DUE.append(lambda: self.driver.wait(mark))
 
     def upload(self, values):
         return mx.array(values)
@@ -112,3 +123,19 @@ class HostCard:
     def download(self, arrays, others):
         mx.eval(*arrays, *others)
         return [np.array(array) for array in arrays]
+
+
+def mxfp4_products(jobs, x, rows):
+    """The kernel of that name, as lazy views of whatever lies at the jobs' addresses."""
+    cols, products = x.shape[1], []
+    EVALUATE(jobs)
+    for codes, scales, row, _ in np.array(jobs).view(np.uint64).tolist():
+        planes = _at(codes, rows * cols // 2).view(mx.uint32), _at(scales, rows * cols // 32)
+        planes = [plane.reshape(rows, -1) for plane in planes]
+        products.append(mx.quantized_matmul(x[row : row + 1], *planes, mode="mxfp4"))
+    return mx.concatenate(products)
+
+
+def _at(address, size):
+    start = max(start for start in ALLOCATED if start <= address)
+    return ALLOCATED[start].reshape(-1)[address - start : address - start + size]

@@ -17,6 +17,7 @@ from deltafin_pipe.readers.tensors import Floats
 
 _WORDS = 1 << 22  # of pinned memory for small arrays
 _PLANES = 8
+_MARKS = 1 << 16
 
 
 class Card:
@@ -28,6 +29,13 @@ class Card:
         self._addresses = np.frombuffer(memory, np.uint64)
         memory, self._words_at = self.driver.pinned(4 * _WORDS)
         self._words = np.frombuffer(memory, np.uint32)
+        # The copy stream tells kernels how far it is by copying one of these numbers to the card.
+        memory, self._marks_at = self.driver.pinned(4 * _MARKS)
+        np.frombuffer(memory, np.uint32)[:] = np.arange(_MARKS)
+        ((self._reached, self._reached_at),) = self.allocate([(1, 4)])
+        self._signal = 0
+        self.driver.copy(self._reached_at, self._marks_at, 4)
+        self.driver.wait(self.driver.mark())
         self._used = 0
         self._pending: list[mx.array] = []  # they read or write the words in use
         self._arriving: list[tuple[NDArray[Any], int]] = []
@@ -41,6 +49,12 @@ class Card:
         mx.eval(*arrays)
         return list(zip(arrays, self._addresses[: len(arrays)].tolist(), strict=True))
 
+    def after_copies(self) -> None:
+        """Kernels launched from now on wait for the copies started so far. The host does not."""
+        self._signal = (self._signal + 1) % _MARKS
+        self.driver.copy(self._reached_at, self._marks_at + 4 * self._signal, 4)
+        mx.async_eval(kernels.wait(self._reached_at, self._signal))
+
     def upload(self, values: NDArray[Any]) -> mx.array:
         if values.nbytes <= 8:
             return mx.array(values)
@@ -52,7 +66,11 @@ class Card:
             parts.append(kernels.load(self._words_at + 4 * at, len(part)))
             self._pending.append(parts[-1])
         dtype = mx.float32 if values.dtype == np.float32 else mx.int32
-        return mx.concatenate(parts).view(dtype).reshape(values.shape)
+        return (
+            (parts[0] if len(parts) == 1 else mx.concatenate(parts))
+            .view(dtype)
+            .reshape(values.shape)
+        )
 
     def download(self, arrays: Sequence[mx.array], others: Sequence[mx.array]) -> list[Floats]:
         results = [np.empty(array.shape, np.float32) for array in arrays]

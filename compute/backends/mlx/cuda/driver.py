@@ -7,7 +7,7 @@ from typing import Any
 from deltafin_pipe.readers.util.errors import EngineError
 
 _NON_BLOCKING, _DEVICE_MAP, _NO_TIMING, _RELEASE_THRESHOLD = 1, 2, 2, 4
-_EVENTS = 64
+_EVENTS = 256
 
 
 class Driver:
@@ -53,11 +53,6 @@ class Driver:
         self._marked += 1
         self.call("cuEventRecord", self._events[self._marked % _EVENTS], self._stream)
         return self._marked
-
-    def ended(self, mark: int) -> bool:
-        if mark > self._ended and not self._library.cuEventQuery(self._events[mark % _EVENTS]):
-            self._ended = mark
-        return mark <= self._ended
 
     def wait(self, mark: int) -> None:
         """An old mark's event has been recorded again, which only makes the wait longer."""

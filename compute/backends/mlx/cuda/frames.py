@@ -5,24 +5,29 @@ once and overwritten behind MLX's back. Copies take turns in a few staging frame
 gives an expert a place on the card, its frame changes places with the one that was there, and the
 expert is later lent without a slot.
 
-Two rules keep this sound: no kernel is launched before the copy that it reads has ended, and no
-copy starts before the last kernel that reads its frame has ended.
+Two rules keep this sound. A kernel waits on the card for the copies that it reads, so the host need
+not. No copy starts before the last kernel that reads its frame has ended.
+
+For a few rows, all the MXFP4 experts that have arrived run together, in two launches of a kernel
+that is given their addresses. Otherwise each runs by stock operations.
 """
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
-from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES
+from deltafin_pipe.compute.backends.base import FEW_ROWS, Expert, ExpertForm, Tile
+from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES, experts, fused
+from deltafin_pipe.compute.backends.mlx.cuda import kernels
 from deltafin_pipe.compute.backends.mlx.cuda.card import Card
 from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
-from deltafin_pipe.compute.backends.mlx.handover import Run
+from deltafin_pipe.compute.backends.mlx.experts import Output, Planes
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
@@ -36,16 +41,22 @@ class _Frame:
     """Its planes are in the order of a slot's, so that one copy can move those that adjoin."""
 
     def __init__(self, card: Card, form: ExpertForm, offsets: Sequence[int]) -> None:
-        sizes = [part.rows * row for part in form[:3] for row in part.row_bytes]
-        starts, end = {}, 0
-        for plane in sorted(range(len(sizes)), key=offsets.__getitem__):
-            starts[plane] = end
-            end += sizes[plane] + -sizes[plane] % _ALIGNMENT
+        sizes = [size for part in form[:3] for size in part.plane_bytes]
+        starts, end = {}, 0  # by offset, as interleaved gate and up are the same planes
+        for offset, size in sorted(set(zip(offsets, sizes, strict=True))):
+            starts[offset] = end
+            end += size + -size % _ALIGNMENT
         ((self._memory, address),) = card.allocate([(1, end)])
-        self._planes = [(plane, address + start, sizes[plane]) for plane, start in starts.items()]
-        raw = (self._memory[0, starts[n] : starts[n] + size] for n, size in enumerate(sizes))
-        self.matrices = [_matrix(part, [next(raw) for _ in part.row_bytes]) for part in form[:3]]
-        self.copy = 0  # the driver's mark of the last copy into it
+        self._form = form
+        self._spans = [(starts[at], starts[at] + n) for at, n in zip(offsets, sizes, strict=True)]
+        self.addresses = [address + start for start, _ in self._spans]  # gate's, up's, then down's
+        self._planes = [(n, self.addresses[n], sizes[n]) for n in map(offsets.index, starts)]
+
+    @cached_property
+    def planes(self) -> Planes:
+        raw = (self._memory[0, start:stop] for start, stop in self._spans)
+        planes = [_typed(part, [next(raw) for _ in part.plane_bytes]) for part in self._form[:3]]
+        return planes[::2] if self._form.interleaved else planes
 
     def copies(self, source: int, offsets: Sequence[int]) -> list[list[int]]:
         """The target, source and size of each."""
@@ -59,9 +70,13 @@ class _Frame:
         return copies
 
 
+_Placed = list[tuple[Expert, _Frame]]
+
+
 class Frames:
-    wave = 1  # the last copy of a layer is waited for, so it should be short
+    wave = 1  # the last copy of a layer delays its kernels, so it should be short
     longest_wave: int | None = _AT_ONCE
+    lazy = True
 
     def __init__(self, ring: Ring, card: Card) -> None:
         self._card, self._driver = card, card.driver
@@ -69,74 +84,107 @@ class Frames:
         self._pinned: set[int] = set()  # addresses
         weakref.finalize(self, _unpin, card.driver, self._pinned, ring)
         self._can_pin = True
-        self._kept: dict[tuple[int, ExpertForm], _Frame] = {}
+        self._kept: dict[ExpertForm, dict[int, _Frame]] = defaultdict(dict)
         self._staging: dict[ExpertForm, deque[_Frame]] = defaultdict(deque)  # longest unused first
         self._readers: dict[_Frame, mx.array] = {}  # each frame's last output, perhaps unfinished
-        self._unlaunched: list[mx.array] = []
+        self._marks: list[int] = []  # the driver's, after each wave whose copies may not have ended
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         return self._card.upload(values)
 
-    def download(self, arrays: Sequence[mx.array], others: Sequence[mx.array]) -> list[Floats]:
-        results = self._card.download(arrays, [*others, *self._readers.values()])
-        self._readers, self._unlaunched = {}, []
+    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
+        results = self._card.download(arrays, list(self._readers.values()))
+        self._readers, self._marks = {}, []
         return results
 
+    def settle(self, keep: int) -> None:
+        if (count := len(self._marks) - keep) > 0:
+            self._driver.wait(max(self._marks[:count]))
+            del self._marks[:count]
+
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix:
-        planes = self._card.allocate([(form.rows, row) for row in form.row_bytes])
+        planes = self._card.allocate(form.plane_shapes)
         for wave in waves:
             for slot, offsets, first, rows in wave:
-                source = self._slot_address(slot)
-                for (_, address), offset, row in zip(planes, offsets, form.row_bytes, strict=True):
-                    self._driver.copy(address + first * row, source + offset, rows * row)
+                source, spans = self._slot_address(slot), form.spans(first, rows)
+                for (_, address), offset, (start, stop) in zip(planes, offsets, spans, strict=True):
+                    self._driver.copy(address + start, source + offset, stop - start)
             self._driver.wait(self._driver.mark())
-        return _matrix(form, [plane for plane, _ in planes])
+        return MlxMatrix(form.encoding, _typed(form, [plane for plane, _ in planes]))
 
-    def experts(self, wave: Sequence[Expert], form: ExpertForm, run: Run) -> list[mx.array]:
-        """Launching takes time too, so it is done while a copy would be waited for."""
-        outputs, copying = [], False
-        for start in range(0, len(wave), _AT_ONCE):
-            group = wave[start : start + _AT_ONCE]
-            for expert, frame in [(expert, self._frame(expert, form)) for expert in group]:
-                output = self._readers[frame] = run(expert, *frame.matrices)
-                if not self._driver.ended(frame.copy):
-                    copying = True
-                    self._launch()
-                    self._driver.wait(frame.copy)
-                self._unlaunched.append(output)
-                outputs.append(output)
-        if not copying:
-            self._launch()
+    def experts(
+        self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> list[Output]:
+        together = x.shape[0] <= FEW_ROWS and _can_run_together(form)
+        run = self._run_together if together else self._run_each
+        kept, staging = self._kept[form], self._staging[form]
+        outputs: list[Output] = []
+        placed: _Placed = []
+        copied = 0  # of those placed
+
+        def launch() -> None:
+            nonlocal placed, copied
+            if copied:
+                self._card.after_copies()
+            outputs.extend(run(x, top_k, form, placed))
+            placed, copied = [], 0
+
+        for wave in waves:
+            arrived = False
+            for expert in wave:
+                if expert.slot < 0:
+                    placed.append((expert, kept[expert.frame]))
+                    continue
+                if copied == _AT_ONCE:
+                    launch()
+                frame = self._fill(expert, form, staging)
+                placed.append((expert, frame))
+                copied, arrived = copied + 1, True
+                if expert.frame < 0:
+                    staging.append(frame)
+                    continue
+                if expert.frame in kept:
+                    staging.append(kept[expert.frame])
+                kept[expert.frame] = frame
+            self._marks.append(self._driver.mark() if arrived else 0)
+            if placed and not together:
+                launch()
+        if placed:
+            launch()
         return outputs
 
-    def _launch(self) -> None:
-        if self._unlaunched:
-            mx.async_eval(*self._unlaunched)
-            self._unlaunched = []
+    def _run_each(self, x: mx.array, top_k: int, form: ExpertForm, placed: _Placed) -> list[Output]:
+        run = experts.expert_function(form, x.shape[0] <= FEW_ROWS)
+        inputs = experts.inputs(x, [expert for expert, _ in placed], top_k, self.upload)
+        outputs = []
+        for (expert, frame), rows in zip(placed, inputs, strict=True):
+            self._readers[frame] = run(rows, frame.planes)
+            outputs.append((expert.picks, self._readers[frame]))
+        mx.async_eval([values for _, values in outputs])
+        return outputs
 
-    def _frame(self, expert: Expert, form: ExpertForm) -> _Frame:
-        """One that holds the expert, or will when its copy ends."""
-        if expert.slot < 0:
-            return self._kept[expert.frame, form]
-        staging, frame = self._staging[form], self._fill(expert, form)
-        if expert.frame < 0:
-            staging.append(frame)
-        else:
-            if evicted := self._kept.get((expert.frame, form)):
-                staging.append(evicted)
-            self._kept[expert.frame, form] = frame
-        return frame
+    def _run_together(
+        self, x: mx.array, top_k: int, form: ExpertForm, placed: _Placed
+    ) -> list[Output]:
+        work = sorted([(pick, frame.addresses) for e, frame in placed for pick in e.picks.tolist()])
+        inner, outer = form.gate.rows, form.down.rows
+        jobs = [(at[0], at[1], pick // top_k, inner) for pick, at in work]
+        jobs += [(at[2], at[3], pick // top_k, inner) for pick, at in work]
+        jobs += [(at[4], at[5], row, outer) for row, (_, at) in enumerate(work)]
+        table = self.upload(np.array(jobs, np.uint64).view(np.int32))
+        values = _joint_function(form, x.shape[0] == 1)(table, x)
+        mx.async_eval(values)
+        self._readers.update({frame: values for _, frame in placed})
+        return [(np.array([pick for pick, _ in work]), values)]
 
-    def _fill(self, expert: Expert, form: ExpertForm) -> _Frame:
+    def _fill(self, expert: Expert, form: ExpertForm, staging: deque[_Frame]) -> _Frame:
         """Take a frame out of staging, and start a copy into it."""
-        staging, offsets = self._staging[form], expert.gate + expert.up + expert.down
-        full = len(staging) == STAGING_FRAMES
+        offsets, full = expert.gate + expert.up + expert.down, len(staging) == STAGING_FRAMES
         frame = staging.popleft() if full else _Frame(self._card, form, offsets)
         if (reader := self._readers.pop(frame, None)) is not None:
             mx.eval(reader)
         for copy in frame.copies(self._slot_address(expert.slot), offsets):
             self._driver.copy(*copy)
-        frame.copy = self._driver.mark()
         return frame
 
     def _slot_address(self, slot: int) -> int:
@@ -152,9 +200,24 @@ class Frames:
         return address
 
 
-def _matrix(form: Form, planes: Sequence[mx.array]) -> MlxMatrix:
-    typed = zip(planes, plane_dtypes(form.encoding), strict=True)
-    return MlxMatrix(form.encoding, [p.view(dtype).reshape(form.rows, -1) for p, dtype in typed])
+def _can_run_together(form: ExpertForm) -> bool:
+    return experts.can_stack(form) and all(map(kernels.can_multiply, (form.up, form.down)))
+
+
+@cache
+def _joint_function(form: ExpertForm, compiled: bool) -> Callable[[mx.array, mx.array], mx.array]:
+    def run(jobs: mx.array, x: mx.array) -> mx.array:
+        count = jobs.shape[0] // 3
+        inner = kernels.mxfp4_products(jobs[: 2 * count], x, form.gate.rows)
+        inner = fused.glu(inner[:count], inner[count:], form.activation)
+        return kernels.mxfp4_products(jobs[2 * count :], inner, form.down.rows)
+
+    return fused.compiled(run) if compiled else run
+
+
+def _typed(form: Form, planes: Sequence[mx.array]) -> list[mx.array]:
+    typed = zip(planes, form.plane_shapes, plane_dtypes(form.encoding), strict=True)
+    return [plane.view(dtype).reshape(rows, -1) for plane, (rows, _), dtype in typed]
 
 
 def _unpin(driver: Driver, addresses: set[int], ring: Ring) -> None:

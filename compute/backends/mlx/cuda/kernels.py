@@ -1,120 +1,29 @@
-"""Our CUDA kernels, which MLX compiles at their first use."""
+"""Launching our CUDA kernels, which MLX compiles at their first use."""
 
-from functools import cache
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from deltafin_pipe.compute.backends.mlx.cuda.sources import HEADER, NORM_VALUES, SOURCES
+from deltafin_pipe.readers.tensors import Form
+
 _BLOCK, _WARP = 128, 32
-_ROWS = 4  # of a head's state, for each warp
-
-_HEADER = """
-__device__ inline float warp_sum(float x) {
-  for (int step = 16; step; step >>= 1) x += __shfl_xor_sync(0xffffffffu, x, step);
-  return x;
-}
-__device__ inline float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
-"""
-
-# Each kernel's inputs, outputs and body.
-SOURCES = {
-    "allocate": (
-        ["address"],
-        ["out"],
-        "*reinterpret_cast<const void**>(address[0]) = out;",
-    ),
-    "load": (
-        ["address", "count"],
-        ["out"],
-        """
-        const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
-        if (i < count[0]) out[i] = reinterpret_cast<const volatile unsigned*>(address[0])[i];
-        """,
-    ),
-    "store": (
-        ["address", "count", "values"],
-        ["done"],
-        """
-        const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
-        if (i < count[0]) reinterpret_cast<float*>(address[0])[i] = values[i];
-        """,
-    ),
-    # A warp keeps ROWS rows of one head's state in registers for all the steps, and its lanes
-    # share the key channels. Rows do not depend on each other, so warps never wait.
-    "delta": (
-        ["q", "k", "v", "f", "beta", "rate", "bias", "bound", "before"],
-        ["out", "after"],
-        """
-        constexpr int EACH = (D + 31) / 32;
-        const int steps = beta_shape[0], heads = beta_shape[1], head = blockIdx.y;
-        const int lane = threadIdx.x % 32;
-        const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * ROWS;
-        if (first >= D) return;
-        const float speed = rate[head], lower = bound[0];
-        const size_t origin = (size_t(head) * D + first) * D;
-        float state[ROWS][EACH], shift[EACH];
-        #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-          const int c = i * 32 + lane;
-          shift[i] = c < D ? bias[head * D + c] : 0.0f;
-          #pragma unroll
-          for (int r = 0; r < ROWS; r++)
-            state[r][i] = c < D && first + r < D ? before[origin + r * D + c] : 0.0f;
-        }
-        for (int t = 0; t < steps; t++) {
-          const size_t row = size_t(t) * heads + head, at = row * D;
-          const float share = logistic(float(beta[row]));
-          float query[EACH], key[EACH], decay[EACH], value[ROWS], qq = 0.0f, kk = 0.0f;
-          #pragma unroll
-          for (int r = 0; r < ROWS; r++) value[r] = float(v[at + min(first + r, D - 1)]);
-          #pragma unroll
-          for (int i = 0; i < EACH; i++) {
-            const int c = i * 32 + lane;
-            query[i] = c < D ? float(q[at + c]) : 0.0f;
-            key[i] = c < D ? float(k[at + c]) : 0.0f;
-            decay[i] = c < D ? expf(lower * logistic(speed * (float(f[at + c]) + shift[i]))) : 0.0f;
-            qq += query[i] * query[i];
-            kk += key[i] * key[i];
-          }
-          const float query_scale = rsqrtf((warp_sum(qq) + 1e-6f) * D);
-          const float key_scale = rsqrtf(warp_sum(kk) + 1e-6f);
-          #pragma unroll
-          for (int r = 0; r < ROWS; r++) {
-            float recalled = 0.0f, result = 0.0f;
-            #pragma unroll
-            for (int i = 0; i < EACH; i++) {
-              state[r][i] *= decay[i];
-              recalled += state[r][i] * key[i];
-            }
-            const float change = (value[r] - warp_sum(recalled) * key_scale) * share * key_scale;
-            #pragma unroll
-            for (int i = 0; i < EACH; i++) {
-              state[r][i] += change * key[i];
-              result += state[r][i] * query[i];
-            }
-            result = warp_sum(result) * query_scale;
-            if (lane == 0 && first + r < D) out[at + first + r] = T(result);
-          }
-        }
-        #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-          const int c = i * 32 + lane;
-          #pragma unroll
-          for (int r = 0; r < ROWS; r++)
-            if (c < D && first + r < D) after[origin + r * D + c] = state[r][i];
-        }
-        """,
-    ),
-}
+_ROWS = 4  # of a head's state or of an expert's matrix, for each warp
+_WIDEST = 8192  # of a row that the norm and MXFP4 kernels take
+_MOST_NORM_ROWS = 4096  # beyond this, launches no longer matter
 
 
 @cache
 def _kernel(name: str) -> Any:
     inputs, outputs, source = SOURCES[name]
-    return mx.fast.cuda_kernel(f"deltafin_{name}", inputs, outputs, source, _HEADER)
+    return mx.fast.cuda_kernel(f"deltafin_{name}", inputs, outputs, source, HEADER)
 
 
+@lru_cache(1024)
 def _scalar(value: float, dtype: type) -> mx.array:
     """MLX keeps arrays of up to 8 bytes in a pool that never migrates."""
     return mx.array(np.array([value], dtype))
@@ -151,6 +60,63 @@ def store(address: int, values: mx.array) -> mx.array:
         output_dtypes=[mx.uint8],
         grid=(values.size, 1, 1),
         threadgroup=(_BLOCK, 1, 1),
+    )[0]
+
+
+def wait(address: int, mark: int) -> mx.array:
+    """Kernels launched after this one start when the word at `address` has reached `mark`."""
+    return _kernel("wait")(
+        inputs=[_scalar(address, np.uint64), mx.array([mark], mx.uint32)],
+        output_shapes=[(1,)],
+        output_dtypes=[mx.uint8],
+        grid=(1, 1, 1),
+        threadgroup=(1, 1, 1),
+    )[0]
+
+
+def can_norm(shape: Sequence[int], count: int) -> bool:
+    return count < NORM_VALUES and shape[-1] <= _WIDEST and math.prod(shape[:-1]) <= _MOST_NORM_ROWS
+
+
+def norm(
+    values: Sequence[mx.array],
+    mix: mx.array,
+    weight: mx.array,
+    eps: float,
+    gate: mx.array | None = None,
+) -> mx.array:
+    """`Backend.mix_norm`, times the sigmoid of `gate` if there is one."""
+    x, flags = mx.contiguous(values[0]), len(values) | (gate is not None) << 8
+    spare = [x] * (NORM_VALUES - len(values) - 1) + [x if gate is None else gate]
+    threads = min(1024, -(-x.shape[-1] // _WARP) * _WARP)
+    return _kernel("norm")(
+        inputs=[_options(flags, eps), mix, weight, x, *values[1:], *spare],
+        template=[("T", x.dtype)],
+        output_shapes=[x.shape],
+        output_dtypes=[x.dtype],
+        grid=(x.size // x.shape[-1] * threads, 1, 1),
+        threadgroup=(threads, 1, 1),
+    )[0]
+
+
+@cache
+def _options(flags: int, eps: float) -> mx.array:
+    return mx.array(np.array([flags, np.float32(eps).view(np.uint32)], np.uint32))
+
+
+def can_multiply(form: Form) -> bool:
+    return form.encoding.kind == "mxfp4" and form.cols <= _WIDEST
+
+
+def mxfp4_products(jobs: mx.array, x: mx.array, rows: int) -> mx.array:
+    """[jobs, rows]. A job is eight 32-bit words: see the kernel's source."""
+    return _kernel("mxfp4")(
+        inputs=[jobs, x],
+        template=[("T", x.dtype), ("ROWS", _ROWS), ("GROUPS", _WIDEST // 32)],
+        output_shapes=[(jobs.shape[0], rows)],
+        output_dtypes=[x.dtype],
+        grid=(-(-rows // _ROWS) * _WARP, jobs.shape[0], 1),
+        threadgroup=(2 * _BLOCK, 1, 1),
     )[0]
 
 

@@ -1,0 +1,242 @@
+"""The source of our CUDA kernels. Sizes come at run time, so that few variants are compiled."""
+
+NORM_VALUES = 10
+
+HEADER = """
+__device__ inline float warp_sum(float x) {
+  for (int step = 16; step; step >>= 1) x += __shfl_xor_sync(0xffffffffu, x, step);
+  return x;
+}
+__device__ inline float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ inline float2 halves(unsigned bits) {
+  return __half22float2(*reinterpret_cast<const __half2*>(&bits));
+}
+"""
+
+# Each kernel's inputs, outputs and body.
+SOURCES = {
+    "allocate": (
+        ["address"],
+        ["out"],
+        "*reinterpret_cast<const void**>(address[0]) = out;",
+    ),
+    "load": (
+        ["address", "count"],
+        ["out"],
+        """
+        const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < count[0]) out[i] = reinterpret_cast<const volatile unsigned*>(address[0])[i];
+        """,
+    ),
+    "store": (
+        ["address", "count", "values"],
+        ["done"],
+        """
+        const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < count[0]) reinterpret_cast<float*>(address[0])[i] = values[i];
+        """,
+    ),
+    # It holds up MLX's stream until the copy stream has written a mark, which wraps at 2^16. If
+    # that has not happened after about a minute, it fails rather than hang the card.
+    "wait": (
+        ["address", "mark"],
+        ["done"],
+        """
+        const volatile unsigned* seen = reinterpret_cast<const volatile unsigned*>(address[0]);
+        const unsigned wanted = mark[0];
+        const long long began = clock64();
+        while (short(*seen - wanted) < 0)
+          if (clock64() - began > (1ll << 37)) __trap();
+        """,
+    ),
+    # A block takes one row: it blends the first `count` values as `Backend.mix` does, applies
+    # rms_norm, and multiplies by the sigmoid of the last value if `gated`.
+    "norm": (
+        ["options", "mix", "weight", *(f"v{n}" for n in range(NORM_VALUES))],
+        ["out"],
+        """
+        constexpr int EACH = 8, MOST = 10;
+        __shared__ float sums[2 * MOST + 1][32];
+        const int count = options[0] & 255, gated = options[0] >> 8, width = weight_shape[0];
+        const float eps = __uint_as_float(options[1]);
+        const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+        const size_t row = size_t(blockIdx.x) * width;
+        const T* values[MOST] = {v0, v1, v2, v3, v4, v5, v6, v7, v8, v9};
+        float shares[MOST] = {1.0f}, x[EACH] = {}, squares = 0.0f;
+        if (count > 1) {
+          #pragma unroll
+          for (int n = 0; n < MOST; n++) if (n < count) {
+            float square = 0.0f, dot = 0.0f;
+            #pragma unroll
+            for (int i = 0; i < EACH; i++) {
+              const int c = i * blockDim.x + threadIdx.x;
+              if (c < width) {
+                const float value = float(values[n][row + c]);
+                square += value * value;
+                dot += value * mix[c];
+              }
+            }
+            square = warp_sum(square);
+            dot = warp_sum(dot);
+            if (lane == 0) { sums[2 * n][warp] = square; sums[2 * n + 1][warp] = dot; }
+          }
+          __syncthreads();
+          float best = -3e38f, total = 0.0f;
+          #pragma unroll
+          for (int n = 0; n < MOST; n++) if (n < count) {
+            const float square = warp_sum(lane < warps ? sums[2 * n][lane] : 0.0f);
+            const float dot = warp_sum(lane < warps ? sums[2 * n + 1][lane] : 0.0f);
+            shares[n] = dot * rsqrtf(square / width + eps);
+            best = fmaxf(best, shares[n]);
+          }
+          #pragma unroll
+          for (int n = 0; n < MOST; n++) if (n < count) total += shares[n] = expf(shares[n] - best);
+          #pragma unroll
+          for (int n = 0; n < MOST; n++) shares[n] /= total;
+        }
+        #pragma unroll
+        for (int i = 0; i < EACH; i++) {
+          const int c = i * blockDim.x + threadIdx.x;
+          #pragma unroll
+          for (int n = 0; n < MOST; n++)
+            if (n < count && c < width) x[i] += shares[n] * float(values[n][row + c]);
+          squares += x[i] * x[i];
+        }
+        squares = warp_sum(squares);
+        if (lane == 0) sums[2 * MOST][warp] = squares;
+        __syncthreads();
+        squares = warp_sum(lane < warps ? sums[2 * MOST][lane] : 0.0f);
+        const float scale = rsqrtf(squares / width + eps);
+        #pragma unroll
+        for (int i = 0; i < EACH; i++) {
+          const int c = i * blockDim.x + threadIdx.x;
+          if (c < width) {
+            const float y = x[i] * scale * weight[c];
+            out[row + c] = T(gated ? y * logistic(float(v9[row + c])) : y);
+          }
+        }
+        """,
+    ),
+    # Each job is one MXFP4 matrix times one row of x: the addresses of its codes and scales, that
+    # row, and the matrix's rows. A warp takes ROWS of them, and a lane a group of 32 at a time.
+    "mxfp4": (
+        ["jobs", "x"],
+        ["out"],
+        """
+        constexpr int STRIDE = 36;  // of a group of x, so that lanes use different banks
+        __shared__ __align__(16) float input[GROUPS * STRIDE];
+        const auto* job = reinterpret_cast<const unsigned long long*>(jobs) + 4 * blockIdx.y;
+        const uint4* codes = reinterpret_cast<const uint4*>(job[0]);
+        const unsigned char* scales = reinterpret_cast<const unsigned char*>(job[1]);
+        const int cols = x_shape[1], groups = cols / 32, rows = int(job[3]);
+        const T* source = x + job[2] * cols;
+        for (int c = threadIdx.x; c < cols; c += blockDim.x)
+          input[c / 32 * STRIDE + c % 32] = float(source[c]);
+        __syncthreads();
+        const int lane = threadIdx.x % 32;
+        const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * ROWS;
+        if (first >= rows) return;
+        float totals[ROWS] = {};
+        for (int g = lane; g < groups; g += 32) {
+          uint4 packed[ROWS];
+          float scale[ROWS], own[32];
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) {
+            const size_t at = size_t(min(first + r, rows - 1)) * groups + g;
+            packed[r] = codes[at];
+            scale[r] = __uint_as_float(max(unsigned(scales[at]) << 23, 1u << 22));
+          }
+          #pragma unroll
+          for (int i = 0; i < 32; i += 4) {
+            const float4 four = *reinterpret_cast<const float4*>(input + g * STRIDE + i);
+            own[i] = four.x; own[i + 1] = four.y; own[i + 2] = four.z; own[i + 3] = four.w;
+          }
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) {
+            const unsigned words[4] = {packed[r].x, packed[r].y, packed[r].z, packed[r].w};
+            float even = 0.0f, odd = 0.0f;
+            #pragma unroll
+            for (int i = 0; i < 16; i++) {
+              // A code's bits, put in a float16, are its value over 2^14.
+              const unsigned two = words[i / 4] >> i % 4 * 4;
+              const float2 pair = halves((two & 0x70007) << 9 | (two & 0x80008) << 12);
+              even += pair.x * own[i / 4 * 8 + i % 4];
+              odd += pair.y * own[i / 4 * 8 + i % 4 + 4];
+            }
+            totals[r] += (even + odd) * 16384.0f * scale[r];
+          }
+        }
+        #pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+          const float total = warp_sum(totals[r]);
+          if (lane == 0 && first + r < rows) out[size_t(blockIdx.y) * rows + first + r] = T(total);
+        }
+        """,
+    ),
+    # A warp keeps ROWS rows of one head's state in registers for all the steps, and its lanes
+    # share the key channels. Rows do not depend on each other, so warps never wait.
+    "delta": (
+        ["q", "k", "v", "f", "beta", "rate", "bias", "bound", "before"],
+        ["out", "after"],
+        """
+        constexpr int EACH = (D + 31) / 32;
+        const int steps = beta_shape[0], heads = beta_shape[1], head = blockIdx.y;
+        const int lane = threadIdx.x % 32;
+        const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * ROWS;
+        if (first >= D) return;
+        const float speed = rate[head], lower = bound[0];
+        const size_t origin = (size_t(head) * D + first) * D;
+        float state[ROWS][EACH], shift[EACH];
+        #pragma unroll
+        for (int i = 0; i < EACH; i++) {
+          const int c = i * 32 + lane;
+          shift[i] = c < D ? bias[head * D + c] : 0.0f;
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++)
+            state[r][i] = c < D && first + r < D ? before[origin + r * D + c] : 0.0f;
+        }
+        for (int t = 0; t < steps; t++) {
+          const size_t row = size_t(t) * heads + head, at = row * D;
+          const float share = logistic(float(beta[row]));
+          float query[EACH], key[EACH], decay[EACH], value[ROWS], qq = 0.0f, kk = 0.0f;
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) value[r] = float(v[at + min(first + r, D - 1)]);
+          #pragma unroll
+          for (int i = 0; i < EACH; i++) {
+            const int c = i * 32 + lane;
+            query[i] = c < D ? float(q[at + c]) : 0.0f;
+            key[i] = c < D ? float(k[at + c]) : 0.0f;
+            decay[i] = c < D ? expf(lower * logistic(speed * (float(f[at + c]) + shift[i]))) : 0.0f;
+            qq += query[i] * query[i];
+            kk += key[i] * key[i];
+          }
+          const float query_scale = rsqrtf((warp_sum(qq) + 1e-6f) * D);
+          const float key_scale = rsqrtf(warp_sum(kk) + 1e-6f);
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) {
+            float recalled = 0.0f, result = 0.0f;
+            #pragma unroll
+            for (int i = 0; i < EACH; i++) {
+              state[r][i] *= decay[i];
+              recalled += state[r][i] * key[i];
+            }
+            const float change = (value[r] - warp_sum(recalled) * key_scale) * share * key_scale;
+            #pragma unroll
+            for (int i = 0; i < EACH; i++) {
+              state[r][i] += change * key[i];
+              result += state[r][i] * query[i];
+            }
+            result = warp_sum(result) * query_scale;
+            if (lane == 0 && first + r < D) out[at + first + r] = T(result);
+          }
+        }
+        #pragma unroll
+        for (int i = 0; i < EACH; i++) {
+          const int c = i * 32 + lane;
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++)
+            if (c < D && first + r < D) after[origin + r * D + c] = state[r][i];
+        }
+        """,
+    ),
+}

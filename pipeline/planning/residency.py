@@ -1,0 +1,140 @@
+"""Which trunk matrices are kept plain, which packed, and which streamed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from deltafin_pipe.compute import kernels
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.products import Part
+from deltafin_pipe.compute.residency import can_pack, packed_bytes
+from deltafin_pipe.readers.tensors import Form
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class TrunkPlan(NamedTuple):
+    packed: list[Part]
+    streamed: list[Part]
+    kept_bytes: int
+    buffer_bytes: int  # for the copies that a pass makes of packed and streamed matrices
+
+    @property
+    def nbytes(self) -> int:
+        return self.kept_bytes + self.buffer_bytes
+
+
+def plan_trunk(
+    parts: Sequence[Part], hardware: Hardware, room: int, cache: int, pack: str
+) -> TrunkPlan:
+    """`room` is for the trunk and the cache, which could use `cache` bytes of it.
+
+    It must be enough for `streaming_bytes` of all the parts.
+    """
+    plain = _fit(parts, [], hardware, room)
+    packable = [part for part in parts if can_pack(part.form)] if pack != "off" else []
+    always = pack == "on" or (hardware.backend == "native" and kernels.packing_is_faster())
+    if not always:
+        lacking = sum(part.form.nbytes for part in parts) + cache - room
+        packable = _enough_to_free(lacking, packable, hardware)
+    packed = _fit(parts, packable, hardware, room)
+    if packed.nbytes > room or _read(packed) > _read(plain):  # the buffers outweigh the saving
+        return plain
+    return packed
+
+
+def streaming_order(parts: Sequence[Part]) -> list[Part]:
+    """The order in which matrices give up their memory.
+
+    Few large reads cost less than many small ones. A matrix that is used after its layer's gate
+    delays that layer's expert reads, so those come later. So does the head, which is far larger
+    than any read-ahead. Matrices of one size are taken evenly over the pass, so that read-ahead
+    always has something near to read.
+    """
+    seen: Counter[Form] = Counter()
+    largest = max(part.form.nbytes for part in parts[:-1] or parts)
+
+    def rank(part: Part) -> tuple[bool, bool, bool, int, float]:
+        seen[part.form] += 1
+        small, awkward = part.form.nbytes < largest / 16, part.after_gate or part.layer is None
+        return part.sensitive, small, awkward, -part.form.nbytes, seen[part.form] * _GOLDEN % 1
+
+    return sorted(parts, key=rank)
+
+
+def streaming_bytes(streamed: Sequence[Part], hardware: Hardware) -> int:
+    """MLX copies a streamed matrix out whole, and the native backend only a sensitive one.
+
+    With MLX, a layer's copies may all be alive until its gate is known.
+    """
+    if hardware.backend == "native":
+        return max((part.form.nbytes for part in streamed if part.sensitive), default=0)
+    by_layer: Counter[int | None] = Counter()
+    for part in streamed:
+        by_layer[part.layer] += part.form.nbytes
+    head = by_layer.pop(None, 0)
+    largest = max(by_layer.values(), default=0)
+    return largest + max(largest, head)
+
+
+def shed(parts: Sequence[Part], room: int, cost: Callable[[Part], int]) -> list[Part]:
+    """Those that must stream, for the others to fit."""
+    excess, streamed = sum(map(cost, parts)) - room, []
+    for part in streaming_order(parts) if excess > 0 else ():
+        if excess > 0:
+            streamed.append(part)
+            excess -= cost(part)
+    return streamed
+
+
+def _fit(parts: Sequence[Part], packable: list[Part], hardware: Hardware, room: int) -> TrunkPlan:
+    sizes = {part: part.form.nbytes for part in parts}
+    sizes.update({part: packed_bytes(part.form) for part in packable})
+    unpacking, copies, streamed = _unpacking_bytes(packable, hardware), 0, []
+    while True:
+        streamed = shed(parts, room - unpacking - copies, sizes.__getitem__)
+        if (needed := streaming_bytes(streamed, hardware)) <= copies:
+            break
+        copies = needed
+    gone = set(streamed)
+    packed = [part for part in packable if part not in gone]
+    kept = sum(size for part, size in sizes.items() if part not in gone)
+    return TrunkPlan(packed, streamed, kept, _unpacking_bytes(packed, hardware) + needed)
+
+
+def _read(plan: TrunkPlan) -> int:
+    return sum(part.form.nbytes for part in plan.streamed)
+
+
+def _enough_to_free(lacking: int, packable: list[Part], hardware: Hardware) -> list[Part]:
+    """Largest first. A shape that few layers have saves less than its buffer costs."""
+    by_form: dict[Form, list[Part]] = defaultdict(list)
+    for part in packable:
+        by_form[part.form].append(part)
+    chosen: list[Part] = []
+    for form in sorted(by_form, key=lambda form: -form.nbytes):
+        alike, saving = by_form[form], form.nbytes - packed_bytes(form)
+        buffers = _unpacking_bytes(alike, hardware)
+        if lacking > 0 and len(alike) * saving > buffers:
+            taken = alike[: -(-(lacking + buffers) // saving)]
+            chosen += taken
+            lacking -= len(taken) * saving - buffers
+    return chosen
+
+
+def _unpacking_bytes(packed: Sequence[Part], hardware: Hardware) -> int:
+    """MLX reuses a buffer for the next matrix of its size.
+
+    A layer's matrices are unpacked together, while the layer before still uses those that follow
+    its gate. On the CPU, operations are not fused, so they leave intermediate arrays too.
+    """
+    if hardware.backend == "native":
+        return 0
+    uses: Counter[tuple[Form, int | None]] = Counter()
+    for part in packed:
+        uses[part.form, part.layer] += 1 + part.after_gate
+    buffers: Counter[Form] = Counter()
+    for (form, _), count in uses.items():
+        buffers[form] = max(buffers[form], count)
+    unfused = 4 * max((form.nbytes for form in buffers), default=0) * (hardware.device == "cpu")
+    return sum(form.nbytes * count for form, count in buffers.items()) + unfused

@@ -1,0 +1,49 @@
+"""The steps that a GPU compiles, compiled for the CPU instead."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.tools.synth.presets import LAYERS, k3_config
+from deltafin_pipe.tools.synth.writer import write_checkpoint
+from support.gpus import change_compute, generate, least, stand_in
+
+pytestmark = [
+    pytest.mark.skipif(mx.default_device() != mx.cpu, reason="MLX has a real GPU"),
+    pytest.mark.skipif(not shutil.which("g++"), reason="MLX compiles for the CPU with g++"),
+]
+
+
+def test_a_token_of_k3_stays_within_metals_budgets(tmp_path, monkeypatch):
+    """All of K3's layers with 16 experts each, none of them cached, at small widths."""
+    counts = {"num_hidden_layers": LAYERS, "num_experts": 64, "num_experts_per_token": 16}
+    config = k3_config("small", attn_res_block_size=12, **counts)
+    write_checkpoint(tmp_path / "k3", config, linked=True)
+    stand_in(monkeypatch, tmp_path, "metal")
+    change_compute(monkeypatch, "COMPILE", 1)
+    change_compute(monkeypatch, "BUDGETS", tmp_path / "budgets.jsonl")
+    settings = {"dtype": "bfloat16", "cache": 0, "ring": "4MB", "pack": "off"}
+    generate(tmp_path / "k3", prompt=[7], max_new=4, **settings)
+    last = json.loads((tmp_path / "budgets.jsonl").read_text().splitlines()[-1])
+    print({name: last[name] for name in ("waits", "starts", "launches", "calls")})
+    assert LAYERS <= last["waits"] <= 2 * LAYERS
+    assert 3 * 16 * LAYERS < last["launches"] <= 100 * LAYERS
+    assert 16 * LAYERS < last["calls"] <= 66_500 / 3
+
+
+def test_compiled_steps_take_their_weights_as_arguments(small_k3, tmp_path, monkeypatch):
+    plain = generate(small_k3, prompt=[7])
+    stand_in(monkeypatch, tmp_path, "metal")
+    change_compute(monkeypatch, "COMPILE", 1)
+    smallest = least(small_k3, Hardware("mlx", "float32", "cpu"))
+    kept, packed, streamed = (
+        generate(small_k3, prompt=[7], **settings)
+        for settings in ({"pack": "off"}, {"pack": "on"}, {"memory": smallest})
+    )
+    assert kept.ids == plain.ids
+    assert kept.logits_sha256 == packed.logits_sha256 == streamed.logits_sha256
+    assert streamed.stats["memory"]["trunk_streamed"] > 0
+    assert packed.stats["memory"]["trunk"] < kept.stats["memory"]["trunk"]
