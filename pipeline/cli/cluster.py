@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from deltafin_pipe.cluster import group
-from deltafin_pipe.cluster.launch import Host, Launch, Seat, launched, read_hosts
+from deltafin_pipe.cluster.launch import Assignment, Host, Launch, launched, read_hosts
 
 _GENERATING = ("run", "chat", "serve", "batch")
 _WRITING = ("place", "pull")
@@ -23,14 +23,14 @@ _WRITING = ("place", "pull")
     type=click.Path(dir_okay=False, path_type=Path),
     help="The same in TOML, with each rank's own drives and ssh name.",
 )
-@click.option("--seat", hidden=True)
+@click.option("--seat", "assignment", hidden=True)
 @click.argument("words", nargs=-1, required=True, metavar="COMMAND [ARGS]...")
 @click.pass_context
 def command(
     context: click.Context,
     hosts: str | None,
     file: Path | None,
-    seat: str | None,
+    assignment: str | None,
     words: tuple[str, ...],
 ) -> object:
     """Run a command on several machines, which share the experts.
@@ -40,8 +40,8 @@ def command(
     """
     if words[0] not in (*_GENERATING, *_WRITING):
         raise click.UsageError(f"COMMAND must be one of {', '.join((*_GENERATING, *_WRITING))}")
-    if seat is not None:
-        with launched(_parse_seat(seat)):
+    if assignment is not None:
+        with launched(_parse_assignment(assignment)):
             return _invoke(context, list(words))
     if (hosts is None) == (file is None):
         raise click.UsageError("give exactly one of --hosts and --file")
@@ -74,9 +74,9 @@ def _follow(**arguments: Any) -> None:
         engine.follow()
 
 
-def _parse_seat(text: str) -> Seat:
+def _parse_assignment(text: str) -> Assignment:
     try:
-        return msgspec.json.decode(text, type=Seat)
+        return msgspec.json.decode(text, type=Assignment)
     except msgspec.DecodeError:
         raise click.UsageError("--seat is from another version: install one on all") from None
 

@@ -45,8 +45,8 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     rank: list[Host]
 
 
-class Seat(msgspec.Struct):
-    """What makes a process one of the ranks."""
+class Assignment(msgspec.Struct):
+    """What the launcher tells a process: its rank, every rank's address, and its variables."""
 
     rank: int
     addresses: list[str]
@@ -63,18 +63,18 @@ def read_hosts(file: Path) -> list[Host]:
 
 
 @contextmanager
-def seated(seat: Seat) -> Iterator[None]:
-    """This process as that rank."""
+def as_rank(assignment: Assignment) -> Iterator[None]:
+    """Set the variables that make this process that rank."""
     with tempfile.NamedTemporaryFile("w", prefix="deltafin-pipe-hosts-") as file:
-        json.dump([[address] for address in seat.addresses], file)
+        json.dump([[address] for address in assignment.addresses], file)
         file.flush()
-        os.environ.update({**seat.env, RANK: str(seat.rank), HOSTFILE: file.name})
+        os.environ.update({**assignment.env, RANK: str(assignment.rank), HOSTFILE: file.name})
         yield
 
 
 @contextmanager
-def launched(seat: Seat) -> Iterator[None]:
-    """This process as a rank after the first. It repeats no error that rank 0 has reported."""
+def launched(assignment: Assignment) -> Iterator[None]:
+    """Run as a rank after the first. An error that rank 0 has reported is not printed again."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     dismissed, closed = threading.Event(), threading.Event()
 
@@ -83,23 +83,23 @@ def launched(seat: Seat) -> Iterator[None]:
             while os.read(0, 1):
                 dismissed.set()
         closed.set()
-        time.sleep(1)  # in which it normally ends by itself
+        time.sleep(1)  # it normally exits by itself within this time
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(_EXIT_S / 2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        with seated(seat):
+        with as_rank(assignment):
             yield
     except (DeltafinError, KeyboardInterrupt) as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        lost = f"rank 0 ({seat.addresses[0]}) was lost: run again"
+        lost = f"rank 0 ({assignment.addresses[0]}) was lost: run again"
         cause = str(error) or (lost if closed.is_set() else "it was interrupted")
         closed.wait(2)
         if dismissed.is_set():
             sys.exit(1)
-        raise EngineError(f"on rank {seat.rank}, {cause}") from None
+        raise EngineError(f"on rank {assignment.rank}, {cause}") from None
 
 
 class Launch:
@@ -123,7 +123,7 @@ class Launch:
             for rank in range(1, len(self._hosts)):
                 self._others[rank] = self._start(rank)
                 threading.Thread(target=self._watch, args=[rank], daemon=True).start()
-            stack.enter_context(seated(self._seat(0)))
+            stack.enter_context(as_rank(self._assignment(0)))
             self._stack = stack.pop_all()
         return self
 
@@ -131,18 +131,18 @@ class Launch:
         self._stack.close()
 
     def wait(self) -> None:
-        """For the others to finish work of their own."""
+        """Wait for the other ranks to finish their own work."""
         for rank, process in self._others.items():
             if process.wait():
                 raise EngineError(self._obituary(rank))
 
-    def _seat(self, rank: int) -> Seat:
-        return Seat(rank, list(map(str, self._addresses)), self._hosts[rank].env)
+    def _assignment(self, rank: int) -> Assignment:
+        return Assignment(rank, list(map(str, self._addresses)), self._hosts[rank].env)
 
     def _start(self, rank: int) -> "subprocess.Popen[bytes]":
         host, name = self._hosts[rank], self._addresses[rank].host
-        seat = msgspec.json.encode(self._seat(rank)).decode()
-        words = ["cluster", "--seat", seat, *self._words, *host.args]
+        assignment = msgspec.json.encode(self._assignment(rank)).decode()
+        words = ["cluster", "--seat", assignment, *self._words, *host.args]
         command = [sys.executable, "-P", "-m", "deltafin_pipe", *words]
         if host.ssh or not _is_local(name):
             options = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
