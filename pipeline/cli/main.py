@@ -80,7 +80,10 @@ def main() -> NoReturn:
 
 
 def _mend_streams() -> None:
-    """A closed stream's number would go to the ring, and a locale may lack a model's characters."""
+    """Open the standard streams that are closed, or the ring would get one of their descriptors.
+
+    Also replace the characters that the locale cannot encode, in place of failing on them.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             fd = os.open(os.devnull, os.O_RDWR)

@@ -22,10 +22,10 @@ from deltafin_pipe.readers.util.logs import log
 
 JOIN_S = 300
 DONE = "the job is done"
-"""The end of a group that lost nobody."""
+"""The `ending` of a group that finished with all its ranks."""
 
 unstarted: list[str] = []
-"""Where the launcher says why a rank will never come, so that the wait for it ends."""
+"""The launcher adds a reason here when a rank exits before it joins, which ends the wait for it."""
 
 _BEAT_S, _GREETING_S, _NOTICE_S, _RETRY_S = 0.25, 10, 10, 0.05
 _LEAST_SILENCE_S = 2
@@ -44,7 +44,7 @@ class _Link:
         self.socket, self.peer = sock, peer
         self._incoming, self._received = sock.dup(), bytearray()
         self._incoming.settimeout(_BEAT_S)
-        self._sending = threading.RLock()  # the finalizer of a dropped request may send
+        self._sending = threading.RLock()  # reentrant, since a dropped request's finalizer sends
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: _Message) -> None:
@@ -100,7 +100,7 @@ class Control:
             raise
 
     def gather(self, ours: _T, kind: type[_T]) -> list[_T]:
-        """What each rank gives to the same call."""
+        """An all-gather: every rank calls it with its own value, and gets all of them in order."""
         self._take(_Message("say", self.rank, msgspec.to_builtins(ours)))
         ranks = range(self.members.size)
         self._wait(lambda: all(self._heard[rank] for rank in ranks))
@@ -113,7 +113,7 @@ class Control:
         self._send(_Message("wake", self.rank))
 
     def on_end(self, callback: Callable[[str], None]) -> None:
-        """It is called when another rank ends the group or is lost, or now if that is past."""
+        """Call it when another rank ends the group or is lost, or now if that has happened."""
         with self._changed:
             self._on_end, ending = callback, self.ending
         if ending:
@@ -123,7 +123,7 @@ class Control:
         """End the group for all, as done or with this rank's failure."""
         said = "it was interrupted" if isinstance(cause, KeyboardInterrupt) else cause
         self._end(DONE if cause is None else f"{self.members.name(self.rank)} stopped: {said}")
-        for reader in self._readers:  # to close with anything unread could lose our last words
+        for reader in self._readers:  # closing with unread data could lose our last message
             if reader is not threading.current_thread():
                 reader.join(0.5)
 
@@ -188,14 +188,14 @@ class Control:
         self._readers[-1].start()
 
     def _greet(self, peer: int, connect: Callable[[], socket.socket]) -> _Link | None:
-        """None if nobody is there, or somebody who is no rank."""
+        """None if nothing answers, or what answers is not a rank."""
         try:
             link = _Link(connect(), peer)
         except OSError:
             return None
         link.socket.settimeout(_GREETING_S)
         link.send(ours := _Message("hello", self.rank, self.members.size))
-        theirs = ours  # which is also what a socket hears that has connected to itself
+        theirs = ours  # a socket that connected to itself would also receive this
         with suppress(OSError):
             theirs = link.receive()
         if theirs == _Message("hello", peer, self.members.size):
@@ -237,7 +237,7 @@ class Control:
             self._on_end(reason)
 
     def _take(self, message: _Message, source: _Link | None = None) -> None:
-        with self._changed:  # so that no ending can overtake it
+        with self._changed:  # so that no "end" is sent before it
             self._send(message, source)
             self._started = True
             if message.kind == "say":

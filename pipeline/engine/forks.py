@@ -8,7 +8,7 @@ _P = ParamSpec("_P")
 
 
 def unless_forked(action: Callable[_P, object]) -> Callable[_P, None]:
-    """`action` in this process, and nothing in a fork of it."""
+    """Wrap `action` so that it does nothing when a fork of this process calls it."""
     owner = os.getpid()
 
     def act(*args: _P.args, **kwargs: _P.kwargs) -> None:

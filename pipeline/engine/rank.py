@@ -48,10 +48,10 @@ class Rank:
             raise
 
     def follow(self, load: Callable[[], Supervisor]) -> None:
-        """Until rank 0 is done, which it may be without ever loading."""
+        """Do this rank's share until rank 0 closes. Rank 0 may close without ever loading."""
         ended: SimpleQueue[Failed] = SimpleQueue()
         try:
-            load().listen(_NO_REQUEST, ended.put)  # which also keeps the machine awake
+            load().listen(_NO_REQUEST, ended.put)  # an open request also keeps a Mac awake
             raise EngineError(ended.get().reason)
         except EngineError:
             if self.control.ending != DONE:
@@ -83,7 +83,7 @@ class _RankSupervisor(Supervisor):
     def _load(self, model: Model, work: Workload, report: Callable[[int, int], None]) -> None:
         try:
             super()._load(model, work, report)
-            self._control.gather(True, bool)  # or the first rank to load would spin until the last
+            self._control.gather(True, bool)  # a barrier: waiting in a collective would spin
         except BaseException as error:
             self._control.leave(error)
             raise

@@ -28,7 +28,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores: a second thread on a core adds nothing to a kernel that fills it."""
+    """Physical cores, within affinity and quotas. Hyper-threads do not speed up the kernels."""
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         cores.append(len(os.sched_getaffinity(0)))

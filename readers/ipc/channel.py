@@ -21,7 +21,7 @@ class Channel:
         self._received = bytearray()
         self._messages: deque[Any] = deque()
         self._unsent = bytearray()
-        self._sending = threading.RLock()  # a finalizer may send
+        self._sending = threading.RLock()  # reentrant, since a dropped request's finalizer sends
 
     def fileno(self) -> int:
         return self.socket.fileno()

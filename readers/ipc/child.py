@@ -160,7 +160,7 @@ def child_main(serve: Callable[[Channel], None]) -> NoReturn:
         serve(parent)
     except Exception as error:
         report(error)
-        # It stays until its channel is closed, or its exit could be blamed for a peer's death.
+        # Wait for the parent to close the channel, so that it reports the cause and not this exit.
         with suppress(OSError):
             while parent.socket.recv(1 << 16):
                 pass
