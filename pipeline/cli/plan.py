@@ -36,11 +36,11 @@ _MOST_ROWS = 100
 
 def _positive(text: str) -> float:
     try:
-        if 0 < (value := float(text)) < math.inf:
+        if 1e-6 <= (value := float(text)) <= 1e6:
             return value
     except ValueError:
         pass
-    raise InputError(f"{text!r} is not a number above 0: write it like 0.5")
+    raise InputError(f"{text!r} is not a number above 0 and up to a million: write it like 0.5")
 
 
 _NUMBER, _COUNT = Parsed("number", _positive), click.IntRange(1, 2**31)

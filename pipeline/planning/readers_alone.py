@@ -25,6 +25,11 @@ class Reading(NamedTuple):
     def rate(self) -> float:
         return self.nbytes / self.seconds
 
+    @property
+    def delivered(self) -> float:
+        """By the readers' counts, so it is right for a drive that holds part of each expert."""
+        return sum(self.drive_bytes) / self.seconds
+
 
 class ReadersAlone:
     def __init__(self, model: Model, slabs: SlabClient) -> None:

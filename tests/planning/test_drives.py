@@ -6,7 +6,9 @@ import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.planning import tuning_file
+from deltafin_pipe.planning.meter import Meter
 from deltafin_pipe.planning.projection.drives import find_drives, room_needed
+from deltafin_pipe.planning.readers_alone import Reading
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
@@ -79,6 +81,20 @@ def test_stripes_for_other_speeds_count_as_they_lie(model, tmp_path):
     tuning_file.save(dict(zip(paths, saved, strict=True)))
     _, balance = find_drives(str(model), list(map(Drive, paths)))
     assert balance.prefill == pytest.approx(1 / 9, rel=0.03)
+
+
+def test_stripes_are_measured_by_the_bytes_that_each_drive_gives(model, tmp_path, monkeypatch):
+    """Two like drives hold nine tenths and one tenth, so the second finishes experts sooner."""
+
+    def alone(meter, drive, setting):
+        return Reading(1.0, round(1e9 / (0.9, 0.1)[drive]), [10**9], [1])
+
+    monkeypatch.setattr(Meter, "alone", alone)
+    monkeypatch.setattr(Meter, "together", lambda *_: Reading(0.9, 10**9, [9e8, 1e8], [1, 0]))
+    drives = list(map(Drive, placed(model, tmp_path, [9e9, 1e9])))
+    speeds, balance = find_drives(str(model), drives)
+    assert [speed.rate for speed in speeds] == pytest.approx([1e9, 1e9], rel=0.03)
+    assert balance.decode == pytest.approx(1 / 1.8, rel=0.03)
 
 
 def test_mirrors_serve_at_any_speeds(model, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import NamedTuple
 
 from deltafin_pipe.compute.backends.hardware import Hardware
@@ -163,7 +164,9 @@ def packed_bytes(family: Family, memory: MemoryPlan) -> int:
     return sum(family.layout.trunk[name].form.nbytes for name in memory.residency.packed)
 
 
-def total(passes: Sequence[Cost]) -> Cost:
-    """`experts` stays that of the first pass."""
-    _, *columns = zip(*passes, strict=True)
-    return Cost._make([passes[0].experts, *(None if None in c else sum(c) for c in columns)])
+def total(passes: Sequence[tuple[int, Cost]]) -> Cost:
+    """Of so many passes of each cost. `experts` stays that of the first."""
+    counts, costs = zip(*passes, strict=True)
+    _, *columns = zip(*costs, strict=True)
+    sums = (None if None in column else sum(map(mul, counts, column)) for column in columns)
+    return Cost._make([costs[0].experts, *sums])

@@ -97,9 +97,9 @@ def _holding(model: Model) -> Drives:
         for number, drive in enumerate(tuned.drives):
             if not alone[number] and number in meter.largest_reads():
                 setting = Setting(drive.readers or DEFAULT_READERS, drive.read_size)
-                rate = meter.alone(number, setting).rate
+                rate = meter.alone(number, setting).delivered
                 alone[number] = Speed(model.drives[number], rate, "measured")
-        delivered = [meter.together({}).rate if len(alone) > 1 else float("inf")]
+        delivered = [meter.together({}).delivered if len(alone) > 1 else float("inf")]
     speeds = [
         found or Speed(d, 0.0, "unused") for d, found in zip(model.drives, alone, strict=True)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from deltafin_pipe.compute.backends.hardware import Hardware
@@ -77,7 +78,7 @@ def _changes(setup: Setup, target: Target) -> Iterator[tuple[str, Target]]:
     if target.balance.poor:  # which comes before buying a drive, as adding one stripes afresh too
         yield "stripes that follow the speeds: `place --replan`", replace(target, balance=Balance())
     else:
-        rate = sorted(target.rates)[(len(target.rates) - 1) // 2]
+        rate = median_low(filter(None, target.rates))
         yield f"another drive of {format_rate(rate)}", replace(target, rates=[*target.rates, rate])
     if target.hardware.device == "metal" and setup.ram and setup.memory is None:
         yield "a raised wired limit", replace(setup, gpu_memory=setup.ram).target()

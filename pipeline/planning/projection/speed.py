@@ -78,8 +78,8 @@ def project(
     rows = min(prompt, memory.rows_per_pass)
     later, rest = divmod(prompt - rows, rows)
     kept = [min(1.0, count / experts.per_layer) for count in places]
-    passes = [costs.prefill(rows, 0, 0), *[costs.prefill(rows, *kept)] * later]
-    passes += [costs.prefill(rest, *kept)] if rest else []
+    passes = [(1, costs.prefill(rows, 0, 0)), (later, costs.prefill(rows, *kept))]
+    passes += [(1, costs.prefill(rest, *kept))] if rest else []
     prefill = total(passes)
 
     loaded = sum(w.form.nbytes for w in family.layout.trunk.values() if w.role == "matrix")
@@ -91,7 +91,7 @@ def project(
         step=step,
         bytes_per_token=step.nbytes / sequences,
         tok_s=sequences / step.seconds if step.seconds else None,
-        passes=len(passes),
+        passes=sum(count for count, _ in passes),
         prefill=prefill,
         ttft_s=prefill.seconds,
         load_s=loaded / (sum(target.rates) * target.balance.prefill) if target.rates else None,

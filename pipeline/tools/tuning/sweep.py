@@ -126,15 +126,11 @@ def _race(
     running = list(settings)
     for number in range(rounds):
         for done, setting in enumerate(running, 1):
-            rates[setting].append(_rate(measure(setting)))
+            rates[setting].append(measure(setting).delivered)
             progress((number + done / len(running)) / rounds)
         top = max(map(median, rates.values()))
         running = [s for s in reversed(running) if max(rates[s]) >= _CONTENDER * top] or running
     return rates
-
-
-def _rate(reading: Reading) -> float:
-    return sum(reading.drive_bytes) / reading.seconds
 
 
 def _choose(rates: Rates, measure: Callable[[Setting], Reading]) -> tuple[Setting, Trial | None]:
@@ -146,7 +142,7 @@ def _choose(rates: Rates, measure: Callable[[Setting], Reading]) -> tuple[Settin
     gains = []
     for number in range(FEWEST_PAIRS):
         order = (holder, challenger) if number % 2 else (challenger, holder)
-        pair = {setting: _rate(measure(setting)) for setting in order}
+        pair = {setting: measure(setting).delivered for setting in order}
         gains.append(pair[challenger] / pair[holder])
     trial = Trial(challenger, Spread(median(gains), min(gains), max(gains)))
     return challenger if trial.won else holder, trial

@@ -78,6 +78,23 @@ def test_an_aim_within_the_spread_is_level(found, at_most, verdict, monkeypatch)
     assert Target("", Spread(*found), 2.0, at_most).verdict == verdict
 
 
+def test_the_instant_drive_skips_only_what_the_buffer_still_holds(tmp_path):
+    """The file changes between reads, so a byte shows when it was really read."""
+    script = """if True:
+        import os
+        expert, table = (os.open(name, os.O_RDWR | os.O_CREAT) for name in "et")
+        slot = memoryview(bytearray(1000))
+        os.pwrite(table, b"t", 0)
+        for value, fd, size in ((b"a", expert, 1000), (b"b", table, 1), (b"c", expert, 1000)):
+            os.pwrite(expert, value * 1000, 0)
+            os.preadv(fd, [slot[:size]], 0)
+            print(bytes(slot[:2]).decode())
+    """
+    env = {"PYTHONPATH": str(SUITE / "instant_drive")}
+    said = subprocess.check_output([sys.executable, "-c", script], env=env, cwd=tmp_path, text=True)
+    assert said.split() == ["aa", "ta", "ca"]
+
+
 def test_widened_experts_give_the_same_logits(granite, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(SUITE)
     from suite.widen import write_widened
