@@ -1,21 +1,28 @@
 """Several drives: the ladder, and the cost of checking reads."""
 
+import os
+import time
 from dataclasses import replace
+from inspect import isbuiltin
+from itertools import product
+from statistics import median
 
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.store import checksums
 from deltafin_pipe.readers.util.units import parse_rate
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.tools.bench import ladder, tables
 from deltafin_pipe.tools.bench.arms import Arm
 from deltafin_pipe.tools.bench.charts import Chart
 from deltafin_pipe.tools.bench.log import Log
-from deltafin_pipe.tools.bench.results import Spread, paired
+from deltafin_pipe.tools.bench.results import Spread, paired, spread_of
 from deltafin_pipe.tools.bench.sweep import Request, drive_text
 from suite.config import Table
-from suite.parts import Experiment, Logged, Section, granite
-from suite.rig import READERS, Rig, announce, weight_bytes
+from suite.parts import Experiment, Logged, Section, Target, granite
+from suite.rig import Rig, announce, weight_bytes
 
-_CHECKS = {"unchecked": False, "--verify-reads": True}
+_CHECKS = {"unchecked": False, "checked": True}
+_SPEEDS = ("Rate-limited", "No limits")
 
 
 def run_ladder(rig: Rig, settings: Table, log: Log) -> None:
@@ -51,44 +58,58 @@ def report_ladder(logged: Logged) -> list[Section]:
 
 
 def run_verify(rig: Rig, settings: Table, log: Log) -> None:
-    with (
-        rig.scratch(weight_bytes(rig.granite.folder)) as root,
-        ladder.scratch_stores(rig.granite, [Drive(root, limit=1e9)], Options()) as (store,),
-    ):  # with a limit, placing does not measure the drive
-        ladder.log_manifests(log, "store", [store])
-        arms, drives = [], [drive_text(replace(store, limit=None))]
-        for name, verify in _CHECKS.items():
-            options = {"cache": 0, "verify_reads": verify}
-            job = rig.ours(rig.short_prompt, settings["new"], drives=drives, options=options)
-            alone = rig.readers(job, f"{name}, {READERS}")
-            arms += [alone, Arm(name, job, alone.name)]
-        rig.run(arms, settings, log)
+    _time_page_sums(settings["repeats"], log)
+    with rig.scratch(weight_bytes(rig.granite.folder)) as root:
+        rates = map(parse_rate, settings["limits"])
+        drives = [Drive(root / f"drive{n + 1}", limit=rate) for n, rate in enumerate(rates)]
+        for drive in drives:
+            drive.path.mkdir()
+        with ladder.scratch_stores(rig.granite, drives, Options()) as stores:
+            ladder.log_manifests(log, "stores", stores)
+            unlimited = [replace(store, limit=None) for store in stores]
+            arms = []
+            for (speed, some), (check, verify) in product(
+                zip(_SPEEDS, (stores, unlimited), strict=True), _CHECKS.items()
+            ):
+                options, texts = {"cache": 0, "verify_reads": verify}, list(map(drive_text, some))
+                job = rig.ours(rig.short_prompt[:1], settings["new"], drives=texts, options=options)
+                arms.append(Arm(f"{speed}, {check}", job))
+            rig.run(arms, settings, log)
+
+
+def _time_page_sums(repeats: int, log: Log) -> None:
+    """On one core, over more memory than its caches hold, as is what a drive has just written."""
+    data = memoryview(os.urandom(2**20) * 512)
+    for _ in range(repeats):
+        began = time.thread_time()
+        checksums.page_sums(data)
+        rate = len(data) / (time.thread_time() - began)
+        log.write("page sums", rate=rate, compiled=isbuiltin(checksums.whole_page_sums))
 
 
 def report_verify(logged: Logged) -> list[Section]:
-    results = logged.results
-    measures = {
-        "Readers alone, GB/s": (
-            [results[results[n].readers] for n in _CHECKS],
-            "prefill_rate",
-            1e9,
-        ),
-        "Decode, steady tok/s": ([results[name] for name in _CHECKS], "steady_tok_s", 1),
-    }
-    rows = [
-        [
-            title,
-            *(tables.spread(arm.spread(key), unit) for arm in arms),
-            tables.times(paired(arms[1].series(key), arms[0].series(key))),
-        ]
-        for title, (arms, key, unit) in measures.items()
-    ]
+    results, settings = logged
+    timed, rows, ratios = results.of_type("page sums"), [], []
+    for speed in _SPEEDS:
+        off, on = (results[f"{speed}, {check}"] for check in _CHECKS)
+        ratios.append(paired(on.series("steady_tok_s"), off.series("steady_tok_s")))
+        speeds = (tables.spread(arm.spread("steady_tok_s")) for arm in (off, on))
+        rows.append([speed, *speeds, tables.times(ratios[-1])])
+    rates = [record["rate"] for record in timed]
     text = (
-        f"Granite with no cache, from one store {logged.folders} with no limit. The readers share "
-        "their cores with compute and never wait for a drive, so none of the cost is hidden."
+        f"Steady tok/s of Granite with no cache, striped over folders {logged.folders} that are "
+        f"limited to {', '.join(settings['limits'])}. A limit does not hide the checking, which "
+        "is added after each read's time. With no limits, the readers copy from memory on the "
+        "cores that compute needs, which is the worst case."
     )
-    paragraphs = [text, tables.without_blanks(["", "Unchecked", "`--verify-reads`", "Ratio"], rows)]
-    return [Section("SCALING", "Checking reads as they arrive", paragraphs)]
+    how = "" if timed[0]["compiled"] else ", by the xxhash package, which holds the GIL"
+    cores = (
+        f"One core sums {tables.spread(spread_of(rates), 1e9)} GB/s of pages{how}. Drives that "
+        f"give 33.5 GB/s would therefore need {33.5e9 / median(rates):.1f} such cores."
+    )
+    table = tables.without_blanks(["Drives", "`--no-verify-reads`", "Default", "Ratio"], rows)
+    target = Target("Decode on the ladder, checked over unchecked", ratios[0], 0.97)
+    return [Section("SCALING", "Checking reads as they arrive", [text, table, cores], [target])]
 
 
 EXPERIMENTS = [
@@ -101,6 +122,6 @@ EXPERIMENTS = [
         [granite],
     ),
     Experiment(
-        "verify", "The cost of `--verify-reads`", "SCALING", run_verify, report_verify, [granite]
+        "verify", "The cost of checking reads", "SCALING", run_verify, report_verify, [granite]
     ),
 ]
