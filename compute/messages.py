@@ -1,6 +1,5 @@
 """The messages between the main process and compute, in the order in which they are sent."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,9 +38,6 @@ class KeptState(NamedTuple):
     saved: SavedState | None = None
 
 
-Keeping = KeptState
-
-
 class Share(NamedTuple):
     """This machine's part, where there are several."""
 
@@ -61,16 +57,15 @@ class Load(NamedTuple):
     family: Family
     ring: RingSpec
     router_fd: int
+    residency: Residency
+    pool_tokens: int  # of KV cache, for all sequences together
     rows_per_pass: int
     sequences: int
     threads: int
     predict: bool
     trace: Path | None
     keeping: KeptState = KeptState()
-    streamed: frozenset[str] = frozenset()
-    residency: Residency | None = None
     share: Share | None = None
-    pool_tokens: int = sys.maxsize  # of KV cache, for all sequences together
 
 
 class Loaded(NamedTuple):

@@ -13,7 +13,6 @@ from deltafin_pipe.compute.forward import Runtime
 from deltafin_pipe.compute.generation.batcher import Batcher, Inbox
 from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.compute.messages import Cancel, Load, Loaded, Progress, Submit
-from deltafin_pipe.compute.residency import Residency
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
 from deltafin_pipe.readers.ipc.channel import Channel, channel_from
@@ -57,7 +56,7 @@ def _load(
     if tracer:
         trace_backend(ops, tracer)
     slabs = SlabClient(channel_from(load.router_fd), ops.wave, ops.longest_wave, tracer)
-    trunk = StreamingTrunk(family, ops, slabs, load.residency or Residency(load.streamed))
+    trunk = StreamingTrunk(family, ops, slabs, load.residency)
     next_report = 0.0
 
     def report(done: int, total: int) -> None:

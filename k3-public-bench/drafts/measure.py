@@ -1,15 +1,16 @@
 """What drafts gain on Granite, with no expert cache and a rate-limited drive.
 
-    python k3-public-bench/drafts/measure.py run [PROMPT ...]   # adds to runs.jsonl
-    python k3-public-bench/drafts/measure.py report             # the tables of results/DRAFTS.md
+    python k3-public-bench/drafts/measure.py run       # the runs that runs.jsonl still lacks
+    python k3-public-bench/drafts/measure.py report    # the tables of results/DRAFTS.md
 
-Each run is a pair of requests, with drafts and without. Each has a new engine, so nothing that was
-learnt from one prompt helps the next.
+Each prompt is answered with drafts and without, in alternating order. Each run has a new engine, so
+nothing that was learnt from one prompt helps the next.
 """
 
 import json
 import statistics
 import tomllib
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from deltafin_pipe.checkpoint.model import open_model
 HERE = Path(__file__).parent
 PROMPTS: dict[str, dict[str, str]] = tomllib.loads((HERE / "prompts.toml").read_text())
 LOG = HERE / "runs.jsonl"
-LIMIT = 3_000_000_000  # bytes a second
+LIMIT = 2_000_000_000  # bytes a second
 MAX_NEW = 96
 
 
@@ -38,14 +39,17 @@ def answer(prompt: str, draft: str) -> dict[str, Any]:
         "tok_s": stats["steady_tok_s"],
         "passes": stats["decode"]["passes"],
         "bytes_read": stats["decode"]["bytes_read"],
+        "wait_s": stats["decode"]["wait_s"],
         **stats["draft"],
         "logits_sha256": result.logits_sha256,
         "text": result.text,
     }
 
 
-def read_log() -> list[dict[str, Any]]:
-    return [json.loads(line) for line in LOG.read_text().splitlines()] if LOG.exists() else []
+def read_log() -> dict[tuple[str, str], dict[str, Any]]:
+    """By prompt and --draft."""
+    runs = map(json.loads, LOG.read_text().splitlines() if LOG.exists() else [])
+    return {(run["prompt"], run["draft"]): run for run in runs}
 
 
 @click.group()
@@ -54,37 +58,37 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("names", nargs=-1)
-def run(names: tuple[str, ...]) -> None:
-    for kind, prompts in PROMPTS.items():
-        for name in [name for name in prompts if name in names or not names]:
-            order = ("off", "auto") if len(read_log()) % 2 else ("auto", "off")
-            pair = {draft: answer(prompts[name], draft) for draft in order}
-            if pair["auto"]["logits_sha256"] != pair["off"]["logits_sha256"]:
-                raise click.ClickException(f"drafts changed the logits of {name!r}")
-            with LOG.open("a") as log:
-                print(json.dumps({"kind": kind, "prompt": name, **pair}), file=log)
-            click.echo(f"{name}: {pair['auto']['tok_s'] / pair['off']['tok_s']:.2f}")
+@click.option("--most", type=click.IntRange(1), help="Stop after this many runs.")
+def run(most: int | None) -> None:
+    prompts, done = PROMPTS["copy"] | PROMPTS["open"], read_log()
+    orders = cycle([("auto", "off"), ("off", "auto")])
+    runs = [(name, draft) for name in prompts for draft in next(orders)]
+    for name, draft in [run for run in runs if run not in done][:most]:
+        measured = answer(prompts[name], draft)
+        with LOG.open("a") as log:
+            print(json.dumps({"prompt": name, "draft": draft, **measured}), file=log)
+        click.echo(f"{name}, --draft {draft}: {measured['tok_s']:.2f} tok/s")
 
 
 @main.command()
 def report() -> None:
-    for kind in PROMPTS:
-        click.echo(f"\n| Prompt ({kind}) | Tokens | Off, tok/s | Drafts, tok/s | Ratio ", nl=False)
-        click.echo("| Passes | Accepted of proposed | Bytes read |\n" + "|---" * 8 + "|")
+    runs = read_log()
+    columns = "Off, tok/s | Drafts, tok/s | Ratio | Passes | Accepted of proposed | Bytes read"
+    for prompts in PROMPTS.values():
+        click.echo(f"\n| Prompt | {columns} |\n{'|---' * 7}|")
         ratios = []
-        for pair in [pair for pair in read_log() if pair["kind"] == kind]:
-            on, off = pair["auto"], pair["off"]
+        for name in prompts:
+            on, off = runs[name, "auto"], runs[name, "off"]
+            if on["logits_sha256"] != off["logits_sha256"]:
+                raise click.ClickException(f"drafts changed the logits of {name!r}")
             ratios.append(on["tok_s"] / off["tok_s"])
             click.echo(
-                f"| {pair['prompt']} | {on['tokens']} | {off['tok_s']:.2f} | {on['tok_s']:.2f} "
-                f"| {ratios[-1]:.2f} | {on['passes']} | {on['accepted']} of {on['proposed']} "
+                f"| {name} | {off['tok_s']:.2f} | {on['tok_s']:.2f} | {ratios[-1]:.2f} "
+                f"| {on['passes']} of {off['passes']} | {on['accepted']} of {on['proposed']} "
                 f"| {on['bytes_read'] / off['bytes_read']:.0%} |"
             )
-        if ratios:
-            click.echo(
-                f"| **Geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}** | | | |"
-            )
+        mean = statistics.geometric_mean(ratios)
+        click.echo(f"| **Geometric mean** | | | **{mean:.2f}** | | | |")
 
 
 if __name__ == "__main__":

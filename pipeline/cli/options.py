@@ -32,6 +32,25 @@ RATE = Parsed("rate", parse_rate)
 DRIVE = Parsed("drive", Drive.parse)
 
 
+def list_of(name: str, parse: Callable[[str], object], auto: bool = False) -> Parsed:
+    """Repeated values count once. With `auto`, that word is allowed, and gives None."""
+
+    def parse_all(text: str) -> list[object]:
+        words = (word.strip() for word in text.split(","))
+        return list(dict.fromkeys(None if auto and w == "auto" else parse(w) for w in words))
+
+    return Parsed(f"{name},...", parse_all)
+
+
+def counts(most: int, auto: bool = False) -> Parsed:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= most):
+            raise InputError(f"{text!r} is not a count from 1 to {most:,}: write a list like 1,2,4")
+        return int(text)
+
+    return list_of("n", parse, auto)
+
+
 def group(*options: Callable[[Any], Any]) -> Callable[[_F], _F]:
     """Several options as one decorator, in the order of the help."""
 

@@ -40,9 +40,10 @@ def describe_stats(stats: dict[str, Any]) -> str:
     lines += [
         f"drive       {drive['path']}: {format_size(drive['bytes_read'])}, {drive['readers']} "
         f"readers, {'direct' if drive['direct_io'] else 'buffered'}, last in "
-        f"{drive['finished_last']:,} layers"
+        f"{drive['finished_last']:,} layers{_health(drive)}"
         for drive in stats["drives"]
     ]
+    lines += [f"drive       {path}: absent" for path in stats["absent_drives"]]
     return "\n".join(lines)
 
 
@@ -55,6 +56,12 @@ def describe_interval(now: dict[str, Any], before: dict[str, Any], seconds: floa
     waited = sum(now[phase]["wait_s"] - before[phase]["wait_s"] for phase in ("prefill", "decode"))
     waiting = _share(min(1.0, waited / seconds))
     return f"drives {rates} | cache hits {_hits(now['decode'])} | waiting {waiting}"
+
+
+def _health(drive: dict[str, Any]) -> str:
+    if drive["problem"]:
+        return f"; FAILING, {drive['failed_reads']:,} failed reads: {drive['problem']}"
+    return f"; back after {drive['failed_reads']:,} failed reads" if drive["losses"] else ""
 
 
 def _hits(decode: dict[str, Any]) -> str:

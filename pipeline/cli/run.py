@@ -103,7 +103,7 @@ def command(
             engine.load(len(ids), max_new, progress=report)
         with Screen(show_text=not as_json, live=stats) as screen:
             generation = engine.stream(
-                request if chat else ids,
+                ids,
                 max_new=max_new,
                 sampling=flags.resolve(codec.recommended_sampling),
                 stop=stop,

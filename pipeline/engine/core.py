@@ -25,6 +25,7 @@ from deltafin_pipe.engine.supervisor import Supervisor
 from deltafin_pipe.planning.memory import Workload
 from deltafin_pipe.planning.tuning_file import with_tuning
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.ipc.messages import DriveState
 from deltafin_pipe.readers.util.errors import EngineError, InputError
 from deltafin_pipe.text import ReplyStream, load_codec
 
@@ -79,6 +80,11 @@ class EngineCore:
     def failure(self) -> str | None:
         """Why the processes stopped, if they have."""
         return self.running[0].failure if self.running else None
+
+    @property
+    def drives(self) -> tuple[DriveState, ...]:
+        """Their state now, also between requests. Empty until the model is loaded."""
+        return self.running[0].drives if self.running else ()
 
     def workload(self) -> Workload:
         """What the settings alone say of the requests to come."""

@@ -251,21 +251,19 @@ class Engine:
             drafts=True,
             live=_live,
             spare_seed=secrets.randbits(63),
-            keep_at=self._keep_at(prompt, ids, chat),
+            keep_at=self._keep_at(ids, chat),
             resume=resume,
         )
         reply = self._codec.reply(ids, chat, [stop] if isinstance(stop, str) else stop or ())
         return self._core.submit(submit, reply, progress)
 
-    def _keep_at(self, prompt: Any, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
+    def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
         """Only a recurrent state needs this: a KV cache can be cut back to any position."""
         keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
             return KeepAt()
         passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        preamble = self._codec.preamble_length(messages, chat) if _is_chat(messages) else 0
-        return KeepAt(preamble, max(0, len(ids) - passing))
+        return KeepAt(self._codec.preamble_length(ids), max(0, len(ids) - passing))
 
     def _record(self, ids: Sequence[int], max_new: int = 1) -> Recording:
         """The logits and routes of every position, for tests and measurements."""

@@ -8,6 +8,7 @@ from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.messages import Counts
 from deltafin_pipe.planning.memory import MemoryPlan
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
+from deltafin_pipe.readers.ipc.messages import DriveState
 
 
 class Setup(NamedTuple):
@@ -31,7 +32,9 @@ class Timing(NamedTuple):
     tokens: Sequence[float]
 
 
-def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0) -> dict[str, Any]:
+def build_stats(
+    setup: Setup, counts: Counts, timing: Timing, states: Sequence[DriveState], replayed: int = 0
+) -> dict[str, Any]:
     def total(name: str) -> float:
         return counts.totals.get(name, 0)
 
@@ -76,9 +79,13 @@ def build_stats(setup: Setup, counts: Counts, timing: Timing, replayed: int = 0)
                 "bytes_read": total(f"drive.{index}.bytes_read"),
                 "direct_io": counts.direct[index] if counts.direct else None,
                 "finished_last": total(f"drive.{index}.finished_last"),
+                "problem": states[index].problem,
+                "losses": states[index].losses,
+                "failed_reads": states[index].failed_reads,
             }
             for index, drive in enumerate(setup.drives)
         ],
+        "absent_drives": [state.path for state in states[len(setup.drives) :]],
         "memory": {
             "budget": setup.plan.budget,
             **setup.plan.parts,

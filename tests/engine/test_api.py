@@ -7,6 +7,7 @@ import pytest
 
 import deltafin_pipe
 from deltafin_pipe import Drive, Engine, InputError, Sampling
+from deltafin_pipe.engine.engine import core_of
 from support.faults import copies
 
 
@@ -132,5 +133,5 @@ def test_a_stream_that_is_dropped_does_not_hold_up_the_next(small_k3):
         for _ in engine.stream([1], max_new=1000, ignore_eos=True):
             break
         engine.generate([1], max_new=1)
-        uses = engine._running[0].take_usage().total()
+        uses = core_of(engine).running[0].take_usage().total()
     assert uses < 900 * 4 * 4
