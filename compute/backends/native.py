@@ -25,7 +25,7 @@ from deltafin_pipe.compute.kernels.matrix import (
     pack_tiles,
 )
 from deltafin_pipe.readers.ipc.ring import Ring
-from deltafin_pipe.readers.tensors import Floats, Form, to_floats
+from deltafin_pipe.readers.tensors import Encoding, Floats, Form, to_floats
 
 _SWIGLU, _SITU, _CLAMPED, _SIGMOID = range(4)  # the kinds of `Activation` in kernels.h
 
@@ -104,6 +104,11 @@ class NativeBackend(Backend):
 
     def gather_packed(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
         return pack_tiles(self._kernels, form, self._landed(waves))
+
+    def float_matrix(self, values: Floats) -> EncodedMatrix:
+        """[rows, cols] activations as a matrix, without a copy if they are dense."""
+        form = Form(len(values), values.shape[1], Encoding("float", "F32"))
+        return EncodedMatrix(form, describe(form), (_dense(values).view(np.uint8),))
 
     def lookup(self, matrix: EncodedMatrix, rows: Ids) -> Floats:
         return decode_rows(self._kernels, matrix, rows)

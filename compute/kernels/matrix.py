@@ -39,7 +39,7 @@ class EncodedMatrix(NamedTuple):
         return sum(plane.nbytes for plane in self.planes)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def describe(form: Form) -> Description:
     kind, dtype, bits, group = form.encoding[:4]
     if kind == "float" and dtype in _FLOAT_KINDS:

@@ -1,107 +1,142 @@
 """The native products, beside memory bandwidth, NumPy and MLX's CPU kernel."""
 
 import time
-from collections.abc import Callable, Sequence
-from itertools import cycle
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, cycle
+from statistics import median
 
 import numpy as np
 
-from deltafin_pipe.checkpoint.tensorfiles import from_floats
 from deltafin_pipe.compute import kernels
-from deltafin_pipe.compute.kernels.matrix import describe
-from deltafin_pipe.readers.tensors import MXFP4, Bytes, Encoding, Floats, Form, decode
+from deltafin_pipe.compute.kernels.matrix import EncodedMatrix, describe, pack_tiles
+from deltafin_pipe.readers.tensors import FP8, MXFP4, Encoding, Floats, Form, decode, from_floats
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.tools.bench.jobs import Figures, KernelsJob
 
-_ENCODINGS = {"mxfp4": MXFP4, "bf16": Encoding("float", "BF16")}
-_SETTLE_S = 0.1  # until another library's threads have stopped spinning
+_BF16 = Encoding("float", "BF16")
+_ENCODINGS = {"mxfp4": MXFP4, "fp8": FP8, "bf16": _BF16, "packed": _BF16}
+_ROUNDS = 5  # in which the products that are compared take turns
 
 
 def measure_kernels(job: KernelsJob) -> Figures:
-    """Rates are bytes of weights a second. NumPy's threads are set by the caller's environment."""
+    """Rates are of bytes as stored, `weights_s` of weights, and a number of rows gives FLOP/s.
+
+    NumPy's threads are set by the caller's environment.
+    """
     random = np.random.default_rng(0)
     inputs = {n: random.standard_normal((n, job.shape[1]), np.float32) for n in {1, *job.rows}}
     figures: Figures = {"isa": kernels.choose_isa()}
-    for name, encoding in _ENCODINGS.items():
-        figures[name] = _measure_form(job, Form(*job.shape, encoding), inputs)
+    for names in (["mxfp4"], ["fp8"], ["bf16", "packed"]):
+        figures |= _measure_in_turns(job, {name: _Copies(job, name) for name in names}, inputs)
     weights = random.standard_normal(job.shape, np.float32)
     figures["numpy"] = {str(n): _numpy_flops(inputs[n], weights, job.seconds) for n in job.rows}
     return figures
 
 
-def _measure_form(job: KernelsJob, form: Form, inputs: dict[int, Floats]) -> Figures:
-    pool, matrices = _fill_pool(form, job.weight_bytes)
-    native, description = kernels.start(job.threads), describe(form)
-    reference = decode(form.encoding, form.cols, matrices[0]).astype(np.float64)
+class _Copies:
+    """Copies of one random matrix. Products use them in turn, so that each comes from memory."""
 
-    def seconds(rows: int, at_least: int) -> float:
-        x, out = inputs[rows], np.empty((rows, form.rows), np.float32)
-        native.linear(x, description, matrices[0], out)
-        expected = x[-1] @ reference.T
+    def __init__(self, job: KernelsJob, name: str) -> None:
+        self._name, self._native = name, kernels.start(job.threads)
+        matrix = _random_matrix(Form(*job.shape, _ENCODINGS[name]))
+        self._reference = decode(matrix.form.encoding, matrix.form.cols, matrix.planes)
+        if name == "packed":
+            whole = (matrix.planes[0].data, (0,), 0, matrix.form.rows)
+            matrix = pack_tiles(self._native, matrix.form, [[whole]])
+        planes = [plane.reshape(-1) for plane in matrix.planes]
+        self.memory = np.tile(np.concatenate(planes), (-(-job.weight_bytes // matrix.nbytes), 1))
+        edges = list(accumulate(len(plane) for plane in planes[:-1]))
+        self.matrices = [matrix._replace(planes=tuple(np.split(c, edges))) for c in self.memory]
+        self._turns = cycle(self.matrices)
+
+    def multiply(self, x: Floats, out: Floats) -> None:
+        matrix = next(self._turns)
+        self._native.linear(x, matrix.description, matrix.planes, out)
+
+    def check(self, x: Floats, out: Floats) -> None:
+        self.multiply(x, out)
+        expected = np.einsum("c,rc->r", x[-1], self._reference, dtype=np.float64)
         if not np.abs(out[-1] - expected).max() <= 1e-4 * np.abs(expected).max():
-            raise EngineError(f"the {form.encoding.kind} kernel is wrong: please report it")
-        return _seconds_each(
-            lambda planes: native.linear(x, description, planes, out),
-            matrices,
-            job.seconds,
-            at_least,
-        )
+            raise EngineError(f"the {self._name} kernel is wrong: please report it")
 
-    figures: Figures = {
-        "pool_bytes": pool.nbytes,
-        "memory_rate": max(kernels.read_bandwidth(pool, job.threads) for _ in range(3)),
-        "matvec_rate": form.nbytes / seconds(1, len(matrices)),
-    }
-    figures |= {str(n): 2 * n * form.rows * form.cols / seconds(n, 1) for n in job.rows}
-    if job.against_mlx and form.encoding == MXFP4:
-        figures["mlx_rate"] = form.nbytes / _mlx_seconds(inputs[1], form, matrices)
+
+def _random_matrix(form: Form) -> EncodedMatrix:
+    random, sizes = np.random.default_rng(1), form.plane_bytes
+    values = random.standard_normal(form.rows * form.cols, np.float32)
+    if form.encoding == MXFP4:
+        planes = [random.integers(0, 256, sizes[0], np.uint8)]
+        planes.append(random.integers(118, 124, sizes[1], np.uint8))
+    elif form.encoding == FP8:
+        scales = random.uniform(1e-4, 1e-3, sizes[1] // 4).astype(np.float32)
+        planes = [from_floats((100 * values).clip(-448, 448), "F8_E4M3"), scales.view(np.uint8)]
+    else:
+        planes = [from_floats(values, "BF16")]
+    return EncodedMatrix(form, describe(form), tuple(planes))
+
+
+def _measure_in_turns(
+    job: KernelsJob, arms: Mapping[str, _Copies], inputs: Mapping[int, Floats]
+) -> Figures:
+    weights = job.shape[0] * job.shape[1]
+    seconds: dict[tuple[str, int], list[float]] = {(name, n): [] for name in arms for n in inputs}
+    memory_rates: dict[str, list[float]] = {name: [] for name in arms}
+    for rows, x in inputs.items():
+        out = np.empty((rows, job.shape[0]), np.float32)
+        for copies in arms.values():
+            copies.check(x, out)
+        for name, copies in [*arms.items()] * _ROUNDS:
+            at_least = -(-len(copies.matrices) // _ROUNDS) if rows == 1 else 1
+            product = partial(copies.multiply, x, out)
+            seconds[name, rows].append(_seconds_each(product, job.seconds / _ROUNDS, at_least))
+            if rows == 1:
+                memory_rates[name].append(kernels.read_bandwidth(copies.memory, job.threads))
+    figures: Figures = {}
+    for name, copies in arms.items():
+        one_row = median(seconds[name, 1])
+        figures[name] = {
+            "pool_bytes": copies.memory.nbytes,
+            "memory_rate": median(memory_rates[name]),
+            "matvec_rate": copies.matrices[0].nbytes / one_row,
+            "weights_s": weights / one_row,
+        } | {str(n): 2 * n * weights / median(seconds[name, n]) for n in job.rows}
+        if job.against_mlx and name == "mxfp4":
+            each = _mlx_seconds(inputs[1], copies.matrices)
+            figures[name]["mlx_rate"] = copies.matrices[0].nbytes / each
     return figures
 
 
-def _fill_pool(form: Form, nbytes: int) -> tuple[Bytes, list[list[Bytes]]]:
-    """Copies of one random matrix, each as its planes."""
-    random = np.random.default_rng(1)
-    sizes = [form.rows * row for row in form.row_bytes]
-    if form.encoding == MXFP4:
-        codes = random.integers(0, 256, sizes[0], np.uint8)
-        matrix = np.concatenate([codes, random.integers(118, 124, sizes[1], np.uint8)])
-    else:
-        matrix = from_floats(random.standard_normal(form.rows * form.cols, np.float32), "BF16")
-    pool = np.tile(matrix, (-(-nbytes // form.nbytes), 1))
-    return pool.reshape(-1), [np.split(copy, np.cumsum(sizes)[:-1]) for copy in pool]
-
-
-def _seconds_each(
-    call: Callable[[Any], object], operands: Sequence[Any], seconds: float, at_least: int
-) -> float:
-    time.sleep(_SETTLE_S)
-    call(operands[-1])
-    began, count, turns = time.perf_counter(), 0, cycle(operands)
+def _seconds_each(call: Callable[[], object], seconds: float, at_least: int) -> float:
+    call()
+    began, count = time.perf_counter(), 0
     while count < at_least or time.perf_counter() - began < seconds:
-        call(next(turns))
+        call()
         count += 1
     return (time.perf_counter() - began) / count
 
 
 def _numpy_flops(x: Floats, weights: Floats, seconds: float) -> float:
-    """In whichever order of operands it does better."""
-    orders: list[Callable[[Floats], Floats]] = [lambda w: x @ w.T, lambda w: w @ x.T]
-    best = min(_seconds_each(order, [weights], seconds / 2, 1) for order in orders)
-    return 2 * len(x) * weights.size / best
+    """At its best: on one float32 matrix, in the faster order of operands, and not allocating."""
+    products = [partial(np.matmul, a, b.T, out=a @ b.T) for a, b in [(x, weights), (weights, x)]]
+    return 2 * len(x) * weights.size / min(_seconds_each(p, seconds / 2, 1) for p in products)
 
 
-def _mlx_seconds(x: Floats, form: Form, matrices: list[list[Bytes]]) -> float:
+def _mlx_seconds(x: Floats, matrices: Sequence[EncodedMatrix]) -> float:
     import mlx.core as mx
 
     with mx.stream(mx.cpu):
-        row = mx.array(x)
-        copies = [
-            (mx.array(c.view(np.uint32).reshape(form.rows, -1)), mx.array(s.reshape(form.rows, -1)))
-            for c, s in matrices
-        ]
+        row, rows = mx.array(x), matrices[0].form.rows
+        copies = cycle(
+            [
+                (
+                    mx.array(codes.view(np.uint32).reshape(rows, -1)),
+                    mx.array(scales.reshape(rows, -1)),
+                )
+                for _, _, (codes, scales) in matrices
+            ]
+        )
 
-        def product(planes: tuple[Any, Any]) -> None:
-            mx.eval(mx.quantized_matmul(row, *planes, mode="mxfp4", bits=4, group_size=32))
+        def product() -> None:
+            mx.eval(mx.quantized_matmul(row, *next(copies), mode="mxfp4", bits=4, group_size=32))
 
-        return _seconds_each(product, copies, 0, len(copies))
+        return _seconds_each(product, 0, len(matrices))
