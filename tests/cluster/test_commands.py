@@ -137,5 +137,5 @@ def test_mistakes_start_nothing(ssh, tmp_path):
     assert "must be one of" in refusal(*on_loopback(2), "doctor")
     assert "unknown field `drive`" in refusal(*with_file(tmp_path, {"drive": "x"}, {}), "run")
     assert "is not this machine" in refusal(*with_file(tmp_path, REMOTE, {}), "run")
-    assert "--max-new" in refusal(*with_file(tmp_path, {}, REMOTE), "run", "--max-new", 0)
+    assert "--max-new" in refusal(*with_file(tmp_path, {}, REMOTE), "run", "--max-new", -1)
     assert not ssh.exists()

@@ -56,7 +56,7 @@ def converse(engine):
     return [(result.ids, result.logits_sha256) for result in (first, second)], second.stats
 
 
-def test_rank_0_binds_a_rank_that_would_decide_otherwise(small_k3, tmp_path, monkeypatch):
+def test_rank_0_overrules_a_rank_that_would_decide_otherwise(small_k3, tmp_path, monkeypatch):
     settings = {"threads": 1, "dtype": "float32", "state_memory": "50MB"}
     with Engine(small_k3, **settings) as engine:
         expected, whole = converse(engine)

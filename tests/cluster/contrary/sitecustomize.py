@@ -3,9 +3,9 @@
 import sys
 
 if sys.orig_argv[4:5] == ["compute"]:
-    from deltafin_pipe.compute.families.base import Family
+    from deltafin_pipe.compute.layers.routing import Routing
     from deltafin_pipe.compute.sampling import Sampler
 
-    _select = Family.select
-    Family.select = lambda self, logits, bias: _select(self, -logits, bias)
+    _select = Routing.select
+    Routing.select = lambda self, logits, bias: _select(self, -logits, bias)
     Sampler.choose = lambda self, logits, position: int(logits.argmin())
