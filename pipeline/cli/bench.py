@@ -10,9 +10,16 @@ from typing import Any
 import click
 
 from deltafin_pipe.checkpoint.model import Model, open_model, read_config
-from deltafin_pipe.cli.options import SIZE, drive_option, group, log_options, pack_option
+from deltafin_pipe.cli.options import (
+    SIZE,
+    counts,
+    drive_option,
+    group,
+    list_of,
+    log_options,
+    pack_option,
+)
 from deltafin_pipe.cli.progress import progress_bar
-from deltafin_pipe.cli.tune import counts, list_of
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.kernels import choose_isa
 from deltafin_pipe.planning import limits

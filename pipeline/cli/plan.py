@@ -14,12 +14,13 @@ from deltafin_pipe.cli.options import (
     RATE,
     SIZE,
     Parsed,
+    counts,
     drive_option,
     group,
+    list_of,
     log_options,
     pack_option,
 )
-from deltafin_pipe.cli.tune import counts, list_of
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.planning.projection import Link, machine, text

@@ -1,35 +1,15 @@
 """`tune`: find the reader count and read size that suit each drive."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from deltafin_pipe.cli.options import Parsed, drive_option, log_options
+from deltafin_pipe.cli.options import Parsed, counts, drive_option, log_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.logs import log
-
-
-def list_of(name: str, parse: Callable[[str], object], auto: bool = False) -> Parsed:
-    """Repeated values count once. With `auto`, that word is allowed, and gives None."""
-
-    def parse_all(text: str) -> list[object]:
-        words = (word.strip() for word in text.split(","))
-        return list(dict.fromkeys(None if auto and w == "auto" else parse(w) for w in words))
-
-    return Parsed(f"{name},...", parse_all)
-
-
-def counts(most: int, auto: bool = False) -> Parsed:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= most):
-            raise InputError(f"{text!r} is not a count from 1 to {most:,}: write a list like 1,2,4")
-        return int(text)
-
-    return list_of("n", parse, auto)
 
 
 def _sizes(text: str) -> list[int | None]:
