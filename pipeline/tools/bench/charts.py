@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from textwrap import fill
+from textwrap import wrap
 from typing import Any, NamedTuple
 
 from deltafin_pipe.tools.bench.results import Spread
@@ -30,9 +30,10 @@ def draw(chart: Chart, note: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    count = len(chart.series)
+    count, lines = len(chart.series), wrap(note, 110)
+    inches = 1 + 0.15 * len(lines) + len(chart.labels) * (0.12 + 0.2 * count)
     with rc_context(_STYLE):
-        figure = Figure((7, 1.3 + len(chart.labels) * (0.12 + 0.2 * count)), layout="constrained")
+        figure = Figure((7, inches), layout="constrained")
         axes, height = figure.subplots(), 0.8 / count
         for index, (name, values) in enumerate(chart.series.items()):
             found = {
@@ -53,7 +54,7 @@ def draw(chart: Chart, note: str, path: Path) -> None:
         axes.margins(x=0.12)
         axes.set_xlabel(chart.unit)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.suptitle(fill(note, 110), fontsize=8, color=_COLOURS[-1])
+        figure.suptitle("\n".join(lines), fontsize=8, color=_COLOURS[-1])
         if count > 1 and axes.containers:
             figure.legend(loc="outside lower center", ncols=count, frameon=False)
         figure.savefig(path, dpi=150, metadata={"Date": None, "Creator": None})

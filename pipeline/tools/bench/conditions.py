@@ -14,9 +14,9 @@ def machine(results: Results) -> str:
 
 
 def drives(results: Results) -> list[str]:
-    """A log without `drive` lines still has the engine's own account of them."""
-    found = results.of_type("drive") or [d for stats in _stats(results) for d in stats["drives"]]
-    return list(dict.fromkeys(map(_drive, found)))
+    """Without `drive` lines, those of the run that had the most."""
+    used = max((stats["drives"] for stats in _stats(results)), key=len, default=[])
+    return list(map(_drive, results.of_type("drive") or used))
 
 
 def _drive(found: Record) -> str:

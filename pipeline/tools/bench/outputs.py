@@ -95,9 +95,9 @@ def _show(results: Results) -> _Shown:
             for policy in replayed[0]["hit_rates"]
         }
         return _Shown(titled, Chart("Cache hits, %", labels, hits))
-    if (kernels := results["kernels"]).runs:
-        return _show_kernels(kernels)
     arms = tables.requests(results)
+    if not arms and results["kernels"].runs:
+        return _show_kernels(results["kernels"])
     if rungs := [arm for arm in arms if "placement" in arm.facts]:
         ladders = [tables.ladder_table(results, phase) for phase in ("decode", "prefill")]
         return _Shown(ladders, arms_chart(rungs, "steady_tok_s", "Steady tok/s"))

@@ -91,7 +91,9 @@ def test_a_saved_log_renders_as_the_run_did_with_a_csv_and_a_chart(granite, tmp_
 def test_each_published_log_renders(log, tmp_path):
     outputs, results = Outputs(csv=tmp_path / "c.csv"), Results(read_log(log))
     outputs.write(results)
-    assert outputs.text(results).count("\n|") > 2
+    text = outputs.text(results)
+    assert text.count("\n|") > 2
+    assert all(f"| {arm.name} " in text for arm in results if "new" in arm.job)
     assert len(outputs.csv.read_text().splitlines()) > 2
 
 
