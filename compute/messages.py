@@ -32,7 +32,7 @@ class SavedState(NamedTuple):
 
 
 class KeptState(NamedTuple):
-    """Where state may stay after its request."""
+    """Where a sequence's state may be kept after its request: in so many bytes, and on disk."""
 
     memory: int = 0
     saved: SavedState | None = None
@@ -98,12 +98,12 @@ class Submit(NamedTuple):
     live: bool = False  # send counts with each Progress and Token
     record_routes: bool = False
     record_logits: bool = False
-    spare_seed: int | None = None  # for sampling that names none
+    spare_seed: int | None = None  # used if `sampling` has no seed, and saved so it can resume
     keep_at: KeepAt = KeepAt()
     resume: bool = False
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens after the first
     grammar: Grammar | None = None
-    drafts: bool = False
+    drafts: bool = False  # its decode passes may try drafts
     script: Script | None = None
 
     @property

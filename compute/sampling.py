@@ -70,7 +70,8 @@ class Sampling:
 
 
 def _within(value: Any, least: float, most: float) -> bool:
-    return isinstance(value, Real) and least <= value <= most and value < math.inf
+    is_number = isinstance(value, Real)
+    return bool(is_number and least <= value <= most and value < math.inf)
 
 
 class LogitProcessor(Protocol):

@@ -24,8 +24,8 @@ class SharedExperts(StreamingExperts):
     def _select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
         chosen, weights = super()._select(logits, bias)
         ours = np.stack([chosen.astype(np.int32), weights.astype(np.float32).view(np.int32)])
-        bound = self._lockstep.broadcast(ours.ravel().view(np.uint8)).view(np.int32)
-        ids, bits = bound.reshape(ours.shape)
+        agreed = self._lockstep.broadcast(ours.ravel().view(np.uint8)).view(np.int32)
+        ids, bits = agreed.reshape(ours.shape)
         return ids.astype(np.intp), bits.view(np.float32)
 
     def _picks(self, chosen: Ids, first_slab: int) -> dict[int, Ids]:

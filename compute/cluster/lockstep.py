@@ -1,8 +1,9 @@
 """Keeping every rank's batcher in step with rank 0's.
 
-A batcher's course follows from its messages, from where it took them, and from the tokens. So rank
-0 shares those. Each of its broadcasts also says how many messages it has waiting, and all ranks
-see just so many until the next, which lets them look between layers without a collective.
+What a batcher does depends only on its messages, on the layer at which it took them, and on the
+tokens and drafts that are chosen. Rank 0 therefore broadcasts all of those. Every broadcast also
+carries the number of messages that wait in rank 0's inbox, and until the next one all ranks see
+exactly that many. So they can check for messages between layers without a collective.
 """
 
 from queue import SimpleQueue
@@ -36,21 +37,21 @@ class _Cancel(msgspec.Struct, tag=True):
 
 
 class Lockstep:
-    """Stands in for the batcher's inbox. That of another rank has a Wake for each message."""
+    """The batcher's inbox. On the ranks after the first, the real one holds a Wake a message."""
 
     def __init__(self, transport: Transport, rank: int, inbox: "SimpleQueue[Any]") -> None:
         self._transport, self._leads, self._inbox = transport, rank == 0, inbox
         self._announced = 0
 
     def broadcast(self, data: Bytes) -> Bytes:
-        """Rank 0's bytes. The others give as many, of any value."""
+        """Returns rank 0's bytes. Every other rank passes as many bytes, which are ignored."""
         waiting = np.array([self._inbox.qsize()], "<i8").view(np.uint8)
         first: Bytes = self._transport.gather(np.concatenate([waiting, data]))[0]
         self._announced = int.from_bytes(first[:8].tobytes(), "little")
         return first[8:].copy()
 
     def agree(self, decision: int) -> int:
-        """Rank 0's."""
+        """Returns rank 0's decision."""
         return int(self.broadcast(np.array([decision], "<i8").view(np.uint8)).view("<i8")[0])
 
     def empty(self) -> bool:

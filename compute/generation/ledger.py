@@ -52,7 +52,7 @@ class Ledger:
         return Counts(change, now.direct)
 
     def take_usage(self) -> dict[int, int]:
-        """Decode's uses of each expert since the last call. Prefill reads them all alike."""
+        """Decode's uses of each expert since the last call. A prefill would count nearly all."""
         used = np.flatnonzero(self._usage)
         usage = dict(zip(used.tolist(), self._usage[used].tolist(), strict=True))
         self._usage[:] = 0

@@ -22,7 +22,7 @@ from deltafin_pipe.readers.util.units import format_size
 _T = TypeVar("_T")
 _MOST_FILES = 2000
 _ABANDONED_S = 600
-_LEAST_SHARE = 64  # a file is not read for the sake of less than one part in this many
+_LEAST_SHARE = 64  # a file is read only if at least 1/64 of its tokens would be gained
 
 
 class StateFolder:
@@ -34,7 +34,7 @@ class StateFolder:
         self._warned: set[str] = set()
 
     def best(self, tokens: Tokens, beat: int) -> tuple[int, Snapshot] | None:
-        """The state that reaches furthest into `tokens`, and how far, if that is beyond `beat`."""
+        """The state that covers the most of `tokens`, and how many, if that is more than `beat`."""
         found = [(label.reach(tokens), path) for path, label in self._scan().items()]
         for reach, path in sorted(found, reverse=True):
             worth_it = (reach - beat) * _LEAST_SHARE >= len(self._labels[path].tokens)

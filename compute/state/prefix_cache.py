@@ -45,7 +45,7 @@ class PrefixCache:
         self._snapshots.pop(tokens.tobytes(), None)
 
     def lend(self, size: int) -> bool:
-        """Set so much of the budget aside, in place of what was set aside before."""
+        """Reserve `size` bytes of the budget for a paused prefill, replacing any earlier amount."""
         if size > self.budget:
             return False
         self._lent = size

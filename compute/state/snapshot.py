@@ -1,6 +1,7 @@
 """A copy of a sequence's state in host memory, the same for every backend."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +27,14 @@ def common_prefix(one: Tokens, other: Tokens) -> int:
 
 
 class Label(NamedTuple):
-    """What a snapshot is good for."""
+    """What a search needs to know of a snapshot, without its arrays."""
 
     tokens: Tokens
     rewindable: bool
     has_logits: bool
 
     def reach(self, tokens: Tokens) -> int:
-        """How many of `tokens` it saves feeding. Without its logits, the last must be fed."""
+        """How many of `tokens` need no prefill. The last does, unless its logits were kept."""
         common = common_prefix(self.tokens, tokens)
         whole = common == len(self.tokens)
         if common == len(tokens) and not (whole and self.has_logits):
@@ -41,7 +42,7 @@ class Label(NamedTuple):
         return common if whole or self.rewindable else 0
 
     def covers(self, other: "Label") -> bool:
-        """Whether the other adds nothing worth its room."""
+        """Whether this serves nearly every prompt that the other does, so the other can go."""
         if common_prefix(self.tokens, other.tokens) < len(other.tokens):
             return False
         if len(self.tokens) > len(other.tokens):
@@ -51,8 +52,8 @@ class Label(NamedTuple):
 
 class Snapshot(NamedTuple):
     tokens: Tokens
-    growing: dict[str, Packed]
-    fixed: dict[str, Packed]
+    growing: dict[str, Packed]  # the KV caches
+    fixed: dict[str, Packed]  # the recurrent arrays
     logits: Floats | None  # that follow the last token
 
     @property
@@ -65,14 +66,15 @@ class Snapshot(NamedTuple):
         return sum(array.nbytes for array in arrays if array is not None)
 
     def restore(self, ops: Backend, length: int) -> State:
-        """A state of its own, for as many tokens as `Label.reach` allows."""
+        """A new state of the first `length` tokens, which must be what `Label.reach` gave."""
         state = State(length, _Restored(ops, self.fixed) if self.fixed else None)
         for name, rows in self.growing.items():
             state.caches[name] = KVCache(_unpack(ops, rows[:length]), length)
         return state
 
 
-class _Restored(NamedTuple):
+@dataclass
+class _Restored:
     """A snapshot's recurrent arrays, each unpacked when its layer first needs it."""
 
     ops: Backend
@@ -101,7 +103,7 @@ def capture(ops: Backend, state: State, tokens: Tokens, logits: Floats | None) -
 def _pack_recurrent(ops: Backend, state: State) -> dict[str, Packed]:
     if isinstance(state.restored, _Restored):
         return state.restored.fixed
-    fixed = {}
+    fixed: dict[str, Packed] = {}
     for key, array in state.recurrent_arrays.items():
         names = (key,) if isinstance(key, str) else key
         slices = np.split(_pack(ops, array), len(names), -1)

@@ -37,7 +37,7 @@ def _parse_ids(text: str) -> list[int]:
 @click.option("--system", help="With --chat: a system message.")
 @click.option(
     "--thinking",
-    type=click.Choice(["off", "low", "high", "max"]),
+    type=click.Choice(["off", "low", "medium", "high", "max"]),
     help="With --chat: how hard a reasoning model thinks.  [default: max]",
 )
 @click.option("--max-new", type=click.IntRange(0), default=DEFAULT_MAX_NEW, show_default=True)

@@ -77,8 +77,7 @@ class Generation:
         reply: ReplyStream,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._setup, self._submit = setup, submit
-        self._drives = lambda: supervisor.drives
+        self._supervisor, self._setup, self._submit = supervisor, setup, submit
         self._reply, self._progress = reply, progress
         self._messages: SimpleQueue[_Message] = SimpleQueue()
         self._taking = threading.RLock()  # or a second reader would wait for an end that has come
@@ -138,7 +137,8 @@ class Generation:
 
     def _stats(self) -> dict[str, Any]:
         timing = Timing(deltafin_pipe._STARTED, self._submitted, self._times)
-        return build_stats(self._setup, self._counts, timing, self._drives(), self._replayed)
+        drives = self._supervisor.drives
+        return build_stats(self._setup, self._counts, timing, drives, self._replayed)
 
     def _recording(self) -> Recording:
         self.result()
