@@ -15,8 +15,9 @@ from deltafin_pipe.cluster import HOSTFILE, RANK
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.engine.engine import Engine
 from deltafin_pipe.readers.tensors import Floats
-from deltafin_pipe.readers.util.errors import EngineError
+from deltafin_pipe.readers.util.errors import EngineError, ModelError
 from deltafin_pipe.readers.util.logs import log
+from deltafin_pipe.tools.doctor.findings import REPORT
 
 NATIVE = Hardware("native", "float32", "cpu")
 VOCABULARY = 512
@@ -28,7 +29,7 @@ _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.08}
 
 
 class Answer(NamedTuple):
-    """The log-probabilities of the whole vocabulary after each token, in two phases."""
+    """The logits after each token of a prompt and of its greedy reply."""
 
     tokens: list[int]  # the prompt and the reply
     prefill: Floats
@@ -99,11 +100,14 @@ def prompt(length: int) -> list[int]:
 
 
 def answer(engine: Engine, ids: Sequence[int], max_new: int = NEW_TOKENS) -> Answer:
-    every = {"logprobs": VOCABULARY, "prompt_logprobs": VOCABULARY}
-    result = engine.generate(ids, max_new=max_new, ignore_eos=True, **every)
-    rows = [*(best for _, best in result.prompt_logprobs or ()), *(result.logprobs or ())]
-    table = np.array([[value for _, value in sorted(row)] for row in rows], np.float32)
-    return Answer([*ids, *result.ids], table[: len(ids)], table[len(ids) :])
+    try:
+        logits = engine._record(ids, max_new).logits
+    except ModelError:  # its message blames the weights, which here are sound
+        logits = None
+    if logits is None:
+        raise EngineError(f"the backend's logits are not finite: {REPORT}")
+    reply = logits[len(ids) - 1 :].argmax(1).tolist()
+    return Answer([*ids, *reply], logits[: len(ids)], logits[len(ids) :])
 
 
 def compare(answers: Sequence[Answer], dtype: str, reference: Engine) -> Difference:

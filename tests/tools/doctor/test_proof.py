@@ -51,9 +51,7 @@ def test_a_sound_backend_passes_and_only_its_layer_time_is_kept(tmp_path, privat
     (scratch := tmp_path / "scratch").mkdir()
     env = planted(tmp_path) | {"TMPDIR": str(scratch), "HF_HUB_OFFLINE": "1", "HF_TOKEN": "secret"}
     report, checks = doctor("--backend", "native", env=env)
-    assert [checks[name]["status"] for name in ("arithmetic", "exactness", "K3 layer")] == [
-        "ok"
-    ] * 3
+    assert {checks[name]["status"] for name in ("arithmetic", "exactness", "K3 layer")} == {"ok"}
     assert 0 < checks["arithmetic"]["figures"]["float32"]["decode"] < 1e-4
     for packed, name in ((False, "plain"), (True, "packed")):
         saved = layer_time.load(trial.NATIVE, packed)
@@ -70,8 +68,8 @@ def test_a_sound_backend_passes_and_only_its_layer_time_is_kept(tmp_path, privat
         pytest.param(
             "mlx",
             "float32",
-            "experts",
-            "right * self.activations([[1.02], [1], [1], [1]])",
+            "mixture",
+            "real(self, a[0], (a[1] * [1.02, 1, 1, 1]).astype('float32'), *a[2:])",
             id="one expert in four, by 2%",
         ),
         pytest.param(
@@ -89,13 +87,14 @@ def test_a_sound_backend_passes_and_only_its_layer_time_is_kept(tmp_path, privat
             id="only in bfloat16",
             marks=slow,
         ),
-        pytest.param("mlx", "bfloat16", "combine", "right * float('nan')", id="NaN", marks=slow),
+        pytest.param("mlx", "bfloat16", "mixture", "right * float('nan')", id="NaN", marks=slow),
     ],
 )
 def test_a_planted_fault_fails(tmp_path, private_home, backend, dtype, operation, wrong):
     env = planted(tmp_path, backend, operation, wrong)
     report, checks = doctor("--backend", backend, "--dtype", dtype, env=env)
     assert not report["ok"] and checks["arithmetic"]["status"] == "fail"
+    assert "do not trust this backend" in checks["arithmetic"]["remedy"]
     assert not os.listdir(private_home)
 
 
