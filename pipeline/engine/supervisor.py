@@ -140,10 +140,8 @@ class Supervisor:
             ours.callback(to_router.close)
             ours.callback(to_compute.close)
             fds = [ring_fd, to_router.fileno()]
-            self._compute = Child(
-                "compute", "deltafin_pipe.compute.process", fds, deadline=settings.read_deadline
-            )
-            self._children.append(self._compute)
+            self._compute = Child("compute", "deltafin_pipe.compute.process", fds)
+            self._add_child(self._compute)
             available = limits.available_memory()
             self.hardware = self._choose_hardware()
             self._is_wired = self.hardware.device == "metal"
@@ -184,10 +182,14 @@ class Supervisor:
                 read_deadline=settings.read_deadline,
                 trace=settings.trace,
             )
-            self._children.append(start_router(setup))
+            self._add_child(start_router(setup))
         watcher = threading.Thread(target=self._watch, name="deltafin-pipe", daemon=True)
         watcher.start()
         self._watcher = watcher
+
+    def _add_child(self, child: Child) -> None:
+        child.deadline = self._settings.read_deadline
+        self._children.append(child)
 
     def _choose_hardware(self) -> Hardware:
         self._send(Choose(self._settings.backend, self._settings.dtype))

@@ -41,13 +41,10 @@ class Child:
         fds: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
         own_group: bool = True,
-        deadline: float = 30.0,
     ) -> None:
-        """Runs `module`, which calls `child_main`. `fds` keep their numbers there.
-
-        A child with its `own_group` is ended if a signal keeps it stopped for `deadline` seconds.
-        """
+        """Runs `module`, which calls `child_main`. `fds` keep their numbers there."""
         self.name, self._own_group = name, own_group
+        self.deadline = 30.0  # with its own group, it is ended if a signal stops it for so long
         self.stopped_s: float | None = None  # set if that is why it ended
         self.channel, theirs = channel_pair()
         settings = [log.settings.level, "json" if log.settings.json else "text"]
@@ -69,8 +66,7 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._who = f"the {name} process (pid {self.process.pid})"
         if own_group:
-            deadline = max(deadline, _WARNING_S)
-            threading.Thread(target=self._watch_for_stops, args=[deadline], daemon=True).start()
+            threading.Thread(target=self._watch_for_stops, daemon=True).start()
 
     def ask_to_exit(self) -> None:
         """It first runs what it gave to `exiting.before_exit`, even if it is stopped now."""
@@ -116,7 +112,7 @@ class Child:
         if self.process.stdin:
             self.process.stdin.close()
 
-    def _watch_for_stops(self, deadline: float) -> None:
+    def _watch_for_stops(self) -> None:
         """Ending it closes its channels, which wakes whoever waits for it.
 
         The kernel says whether it is stopped, so a slow child is never taken for one. Time is
@@ -133,7 +129,7 @@ class Child:
                 before, used = used, process.cpu_times()
                 stuck = process.status() == psutil.STATUS_STOPPED and used == before
                 stopped_s = stopped_s + _CHECK_S if stuck else 0.0
-                if stopped_s >= deadline:
+                if stopped_s >= (deadline := max(self.deadline, _WARNING_S)):
                     self.stopped_s = deadline
                     self.ask_to_exit()
                 elif stopped_s == _WARNING_S:
