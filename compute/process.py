@@ -55,7 +55,8 @@ def _load(
     tracer = Tracer(load.trace, "compute") if load.trace else None
     if tracer:
         trace_backend(ops, tracer)
-    slabs = SlabClient(channel_from(load.router_fd), ops.wave, ops.longest_wave, tracer)
+    settle = ops.settle if ops.lazy else None
+    slabs = SlabClient(channel_from(load.router_fd), ops.wave, ops.longest_wave, tracer, settle)
     trunk = StreamingTrunk(family, ops, slabs, load.residency)
     next_report = 0.0
 

@@ -7,7 +7,7 @@ import numpy as np
 from deltafin_pipe.compute.backends.base import Array, Ids
 from deltafin_pipe.compute.cluster.lockstep import Lockstep
 from deltafin_pipe.compute.cluster.transport import Transport
-from deltafin_pipe.compute.experts import StreamingExperts
+from deltafin_pipe.compute.experts import StreamingExperts, Waves
 from deltafin_pipe.compute.messages import Share
 from deltafin_pipe.readers.tensors import Floats
 
@@ -31,6 +31,10 @@ class SharedExperts(StreamingExperts):
     def _picks(self, chosen: Ids, first_slab: int) -> dict[int, Ids]:
         picks, owners, rank = super()._picks(chosen, first_slab), self._owners, self._share.rank
         return {slab: ids for slab, ids in picks.items() if owners[slab - first_slab] == rank}
+
+    def _mixture(self, x: Array, chosen: Ids, weights: Floats, waves: Waves) -> Array:
+        outputs = self._ops.experts(x, chosen.shape[1], self._family.expert_form, waves)
+        return self._ops.combine(self._complete(outputs, chosen), weights)
 
     def _complete(self, outputs: Array, chosen: Ids) -> Array:
         """Outputs are copied and never added, so they keep every bit."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,23 +25,14 @@ def plan_with_state(
     family: Family, hardware: Hardware, budget: int, work: Workload, settings: Settings
 ) -> tuple[MemoryPlan, int]:
     """The plan, and how many bytes of state may stay in memory."""
-    bare = plan_memory(family, hardware, budget, work)
-    one = family.state_bytes(bare.context, hardware.item) + 4 * (family.vocab_size + bare.context)
-
-    def plan(memory: int) -> tuple[MemoryPlan, int]:
-        if not memory and not settings.state_dir:
-            return bare, 0
-        in_transit = one if settings.state_dir else min(one, memory)
-        kept = replace(work, context=bare.context, kept_state=memory + in_transit)
-        return plan_memory(family, hardware, budget, kept), memory
-
-    if settings.state_memory is None:
-        with suppress(InputError):
-            return plan(min(budget // 10, 2 * (work.sequences + 1) * one))
-    try:
-        return plan(settings.state_memory or 0)
-    except InputError as error:
-        raise InputError(f"{error}; or lower --state-memory, or do without --state-dir") from None
+    work = replace(
+        work,
+        state_memory=settings.state_memory,
+        saves_state=settings.state_dir is not None,
+        drafts=settings.drafts_on(hardware.backend),
+    )
+    plan = plan_memory(family, hardware, budget, work)
+    return plan, plan.state_memory
 
 
 def prepare_root(root: Path) -> None:

@@ -10,6 +10,7 @@ from support.cli import refusal, run_cli, run_json
 from support.faults import inject
 
 ASK = ("--prompt", "line one\nzwei ü", "--max-new", 6, "--ignore-eos", "--dtype", "float32")
+ASK += ("--draft", "off")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ PROMPT = list(range(7, 47))
 @pytest.fixture(scope="session")
 def generate():
     def run(model, drives=(), **settings):
-        with Engine(model, drives, **settings) as engine:
+        with Engine(model, drives, **{"draft": "off", **settings}) as engine:
             return engine.generate(PROMPT, max_new=12, ignore_eos=True)
 
     return run
