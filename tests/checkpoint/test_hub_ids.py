@@ -15,7 +15,12 @@ REPO = "someone/model"
 
 
 @pytest.fixture
-def fetched(small_k3, tmp_path, monkeypatch):
+def published(small_k3, tmp_path):
+    return shutil.copytree(small_k3, tmp_path / "published")
+
+
+@pytest.fixture
+def fetched(published, tmp_path, monkeypatch):
     """The client's download is a copy into a private cache. This lists the files copied."""
     names, repo = [], tmp_path / "hub/models--someone--model"
     snapshot = repo / "snapshots" / ("1" * 40)
@@ -23,8 +28,10 @@ def fetched(small_k3, tmp_path, monkeypatch):
     (repo / "refs").mkdir()
     (repo / "refs/main").write_text(snapshot.name)
 
-    def download(name, allow_patterns, dry_run=False):
-        files = [f for f in small_k3.iterdir() if any(fnmatch(f.name, p) for p in allow_patterns)]
+    def download(name, allow_patterns, dry_run=False, revision=None):
+        if "*.json" in allow_patterns and any(snapshot.glob("*.safetensors")):
+            assert revision == snapshot.name  # main may have moved since the weights came
+        files = [f for f in published.iterdir() if any(fnmatch(f.name, p) for p in allow_patterns)]
         files = [file for file in files if not (snapshot / file.name).exists()]
         if dry_run:
             return [SimpleNamespace(file_size=f.stat().st_size, will_download=True) for f in files]
@@ -64,3 +71,25 @@ def test_a_shard_that_the_drives_lack_is_named_and_no_weights_are_downloaded(
     with pytest.raises(ModelError, match=f"{shard.name} is missing"):
         open_model(REPO, [Drive(drive)])
     assert not weights(fetched)
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "generation_config.json", "tokenizer_config.json"]
+)
+def test_a_small_file_that_a_stopped_download_left_out_is_fetched(
+    fetched, published, tmp_path, name
+):
+    (published / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (published / "generation_config.json").write_text("{}")
+    (snapshot,) = tmp_path.glob("hub/*/snapshots/*")
+    shutil.copytree(published, snapshot, dirs_exist_ok=True)
+    (snapshot / name).unlink()
+    assert open_model(REPO).folder == snapshot
+    assert fetched == [name]
+
+
+def test_offline_a_snapshot_opens_with_what_it_has(fetched, published, tmp_path, monkeypatch):
+    (snapshot,) = tmp_path.glob("hub/*/snapshots/*")
+    shutil.copytree(published, snapshot, dirs_exist_ok=True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: 1 / 0)
+    assert open_model(REPO).folder == snapshot
