@@ -85,6 +85,12 @@ def test_thinking_picks_a_level(reciters, fields, expected):
     assert (block.text if expected == "off" else block.thinking) == expected
 
 
+def test_a_system_message_can_change_the_effort(reciters):
+    change = {"role": "system", "content": [], "output_config": {"effort": "low"}}
+    reply = ask(reciters("k3"), [*user("?"), change], output_config={"effort": "high"})
+    assert reply.content[0].thinking == "l"
+
+
 def test_a_last_assistant_message_is_continued(reciters):
     assert ask(reciters("k3"), [*user("Count"), STARTED]).content[0].text == " 2"
 

@@ -45,11 +45,11 @@ def is_running(process):
 
 
 class Server:
-    def __init__(self, *args, env=None, open_files=None):
+    def __init__(self, *args, env=None, open_files=None, command=COMMAND):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         usual = ["--port", 0, "--threads", 1, "--dtype", "float32"]
-        command = [*COMMAND, "serve", *map(str, [*usual, *args])]
+        command = [*command, "serve", *map(str, [*usual, *args])]
         home = {"DELTAFIN_PIPE_HOME": self._folder.name, "DELTAFIN_PIPE_API_KEY": ""}
         with self._log.open("w") as log:
             environment = os.environ | home | (env or {})

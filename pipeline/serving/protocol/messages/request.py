@@ -66,9 +66,20 @@ class _ToolResult(Struct, tag="tool_result"):
     is_error: bool | None = None
 
 
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Text | _Thought | _Redacted | _Image | _Document | _ToolUse | _ToolResult]
+    output_config: _OutputConfig | None = None  # a system message can change the effort
 
 
 class _Tool(Struct):
@@ -83,16 +94,6 @@ class _ToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class _Format(Struct):
-    type: Literal["json_schema"]
-    schema: Json
-
-
-class _OutputConfig(Struct):
-    effort: Effort | None = None
-    format: _Format | None = None
 
 
 class _Body(Body, kw_only=True):
@@ -122,12 +123,11 @@ def read_messages(values: Json, defaults: Defaults) -> Request:
         if tool.type not in (None, "custom"):
             raise unsupported(f"{source}.type", "give only tools that have an input_schema")
         chat.add_tool(source, tool.name, tool.description, tool.input_schema, bool(tool.strict))
-    effort = body.thinking.effort or body.output_config.effort or body.thinking.budget_effort
     return Request(
         **body.shared(defaults, body.max_tokens, preset="model"),
         prompts=[chat.messages],
         chat=ChatOptions(
-            **thinking_options(defaults, body.thinking.switch, effort),
+            **thinking_options(defaults, body.thinking.switch, _effort(body)),
             tools=chat.tools or None,
             tool_choice=_tool_choice(body.tool_choice),
             parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
@@ -137,6 +137,12 @@ def read_messages(values: Json, defaults: Defaults) -> Request:
         stop=[stop for stop in body.stop_sequences if stop],
         client_names=chat.client_names,
     )
+
+
+def _effort(body: _Body) -> Effort | None:
+    configs = [*(message.output_config for message in reversed(body.messages)), body.output_config]
+    latest = next((config.effort for config in configs if config and config.effort), None)
+    return body.thinking.effort or latest or body.thinking.budget_effort
 
 
 def _add_message(chat: Conversation, message: _Message, source: str) -> None:
@@ -162,7 +168,7 @@ def _add_message(chat: Conversation, message: _Message, source: str) -> None:
                 raise bad_field(f"{place}.type", f"cannot have the role {message.role}: move it")
     if is_reply:
         chat.add_reply(source, "".join(texts))
-    elif texts or not has_results:
+    elif texts or (message.role == "user" and not has_results):
         chat.say(source, message.role, "\n\n".join(texts))
 
 

@@ -70,7 +70,7 @@ def add_tools(
     added: dict[str, Tool] = {}
     for number, values in enumerate(tools):
         source, kind = f"{path}[{number}]", values.get("type")
-        if str(kind).startswith("web_search"):  # Codex offers it unasked
+        if str(kind).startswith(("web_search", "tool_search")):  # Codex offers these unasked
             continue
         if kind not in ("function", "custom", "namespace"):
             raise unsupported(f"{source}.type", "give function, custom or namespace tools")
