@@ -45,12 +45,16 @@ class Access:
                 "origin_not_allowed",
             )
 
-    def check_key(self, headers: Mapping[str, str]) -> None:
+    def has_key(self, headers: Mapping[str, str]) -> bool:
+        """Or needs none."""
         if self.key is None:
-            return
+            return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(key.strip().encode(), self.key.encode()) for key in given):
+        return any(hmac.compare_digest(key.strip().encode(), self.key.encode()) for key in given)
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        if not self.has_key(headers):
             problem = (
                 "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
                 "`x-api-key: KEY`"

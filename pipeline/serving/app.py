@@ -167,9 +167,14 @@ class App:
             "max_model_len": served.context,
         }
 
-    async def _health(self, _http: HttpRequest) -> Response:
+    async def _health(self, http: HttpRequest) -> Response:
         service, state = self._service, self._service.state
-        body = {"status": state, "running": service.running, "waiting": service.waiting}
+        body: Json = {"status": state, "running": service.running, "waiting": service.waiting}
+        lost = [drive for drive in service.served.core.drives if drive.problem]
+        if lost and state == "ok":
+            body["status"] = "degraded"
+            if self._settings.access.has_key(http.headers):  # paths are not for strangers
+                body["drives"] = [{"path": d.path, "problem": d.problem} for d in lost]
         return json_response(body, 200 if state == "ok" else 503)
 
     async def _metrics(self, http: HttpRequest) -> Response:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.protocol.base import ModelInfo, Request
 from deltafin_pipe.serving.protocol.errors import ApiError
 
+_SHORT_CONTEXT = 8192
 _MOST_CHARACTERS_A_TOKEN = 64  # prose has about 4
-_LEAST_CHARACTER_LIMIT = 1 << 19
+_SLICE = 1 << 19  # characters that are quick to tokenize
 _FIELD = re.compile(
     r"(messages|tools|tool_choice|response_format|schema|prompt|stop|logit_bias"
     r"|continue_final_message|add_generation_prompt)\b[^\s:,]*"
@@ -36,8 +38,11 @@ class Served:
         self.context = self._reserved or self.core.model.family.context
 
     def narrow(self, longest: int) -> None:
-        """Before `load`: no sequence will be longer, so more of them fit."""
-        if longest < self.context:
+        """Before `load`: no sequence will be longer, so more of them fit.
+
+        A long one is left to the plan. If it does not fit, only that request fails.
+        """
+        if longest < (self._reserved or min(self.context, _SHORT_CONTEXT)):
             self.context = self._reserved = longest
 
     def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
@@ -52,18 +57,16 @@ class Served:
         self.sequences, self.context = supervisor.sequences, setup.plan.context
 
     def tokenize(self, request: Request, prompt: Prompt) -> list[int]:
-        """The ids of one of the request's prompts, even if they are more than the context."""
+        """The ids of one of the request's prompts, even if they are somewhat more than the context."""
         codec, chat = self.core.codec, request.chat
-        # Tokenizing megabytes takes seconds, and memory that the engine has taken.
-        texts = [prompt, chat.tools, chat.response_format] if chat else prompt
-        size = len(json.dumps(texts, ensure_ascii=False))
-        if size > max(_MOST_CHARACTERS_A_TOKEN * self.context, _LEAST_CHARACTER_LIMIT):
-            raise self._too_long(request, f"{size:,} characters")
         given: Any = prompt
         try:
             if chat is not None:
+                whole = [prompt, chat.tools, chat.response_format]
+                self._check_size(request, json.dumps(whole, ensure_ascii=False))
                 return codec.encode_chat(given, chat)
             if isinstance(prompt, str):
+                self._check_size(request, prompt)
                 return codec.encode(prompt, request.parse_special, request.add_special)
         except InputError as error:
             raise refusal(error, request) from None
@@ -80,6 +83,15 @@ class Served:
             except InputError as error:
                 raise refusal(error, request) from None
         return prompts
+
+    def check(self, request: Request) -> int:
+        """Before `load`: refuse a bad prompt or schema. Returns the longest prompt's length."""
+        prompts = self.encode(request)
+        try:
+            self.core.codec.grammar(prompts[0], request.chat, request.schema)
+        except InputError as error:
+            raise refusal(error, request) from None
+        return max(map(len, prompts))
 
     def generate(self, request: Request, choice: int, ids: list[int], resume: bool) -> Generation:
         sampling = request.sampling.resolve(self.core.codec.recommended_sampling)
@@ -98,6 +110,21 @@ class Served:
             chat=request.chat,
             resume=resume,
         )
+
+    def _check_size(self, request: Request, text: str) -> None:
+        """Tokenizing megabytes at once takes seconds, and memory that the engine has taken.
+
+        So long text is first counted in slices, until it is clearly too much. A chat's count is
+        rough, since it includes the JSON around the messages.
+        """
+        if len(text) <= _SLICE:
+            return
+        text = text.encode(errors="replace").decode()
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        counts = accumulate(len(self.core.codec.encode(part)) for part in slices)
+        too_many_characters = len(text) > _MOST_CHARACTERS_A_TOKEN * self.context
+        if too_many_characters or any(count > 4 * self.context for count in counts):
+            raise self._too_long(request, f"{len(text):,} characters")
 
     def _too_long(self, request: Request, size: str) -> ApiError:
         return ApiError(

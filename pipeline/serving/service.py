@@ -27,7 +27,7 @@ class Service:
         self._admitted = 0
         self._lock = threading.Lock()
         self._stopping = threading.Event()
-        self.metrics = Metrics()
+        self.metrics = Metrics(lambda: self.served.core.drives)
         self.metrics.up.set_function(lambda: self.state == "ok")
         self.metrics.running.set_function(lambda: self.running)
         self.metrics.waiting.set_function(lambda: self.waiting)

@@ -19,7 +19,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine(model):
-    with Engine(model, dtype="float32", threads=1, context=512) as running:
+    with Engine(model, backend="native", threads=1, context=512) as running:
         yield running
 
 

@@ -44,6 +44,7 @@ class Recital:
 
     def result(self):
         stats = {"prefill": {"cached_tokens": 0}, "ttft_s": 0, "steady_tok_s": None}
+        stats["draft"] = {"proposed": 0, "accepted": 0}
         unused = dict.fromkeys(("text", "reasoning", "tool_calls", "logprobs", "logits_sha256"))
         return Result(
             prompt_ids=self._prompt, ids=self._ids, finish_reason="stop", stats=stats, **unused

@@ -153,6 +153,16 @@ def test_metrics_count_tokens_and_responses(server):
     assert server.metric("engine_up") == 1
 
 
+def test_metrics_count_drafted_tokens(server):
+    def counts():
+        return [server.metric(f"draft_tokens_{name}_total") for name in ("proposed", "accepted")]
+
+    before = counts()
+    server.complete([70] * 30, max_tokens=60, logit_bias={70: 100})
+    proposed, accepted = (new - old for new, old in zip(counts(), before, strict=True))
+    assert 0 < accepted <= proposed <= 60
+
+
 def test_the_commands_defaults_and_ceiling(model, engine):
     options = ("--max-tokens", 5, "--temperature", 1, "--seed", 2, "--model-name", "org/mine")
     with Server(model, *options) as server:
@@ -180,6 +190,7 @@ def test_what_clients_send_unasked_changes_nothing(server):
         "logit_bias": {},
         "top_k": -1,
         "mirostat": 0,
+        "chat_template_kwargs": {"preserve_thinking": True},
         "dry_multiplier": 0.0,
         "prompt_logprobs": None,
         "n": 1,
@@ -190,6 +201,7 @@ def test_what_clients_send_unasked_changes_nothing(server):
         "user": "someone",
         "an_unknown_field": {"a": [1]},
     }
+    assert server.fetch(CHAT, body | {"logit_bias": []}).status == 200
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         reply = json.loads(server.fetch(CHAT + "/", json.dumps(body).encode(encoding)).data)
         assert reply["choices"][0]["message"]["content"] == plain

@@ -193,6 +193,27 @@ def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model, tmp_
     assert len(traces["run.json"]) > len(traces["run.restart2.json"])  # which answered nothing
 
 
+def test_a_lost_drive_shows_in_health_and_metrics(model, tmp_path):
+    copy, key = shutil.copytree(model, tmp_path / "copy"), {"x-api-key": "sesame"}
+    with Server(
+        model, "--drive", model, "--drive", copy, "--cache", 0, "--api-key", "sesame"
+    ) as server:
+
+        def is_degraded():
+            assert server.fetch(COMPLETIONS, {"prompt": "Hello"}, key).status == 200
+            return server.health()["status"] == "degraded"
+
+        assert not is_degraded()
+        (copy / "model.safetensors").write_bytes(b"")
+        wait_for(is_degraded)
+        assert "drives" not in server.health()
+        health = server.fetch("/health", headers=key)
+        assert [drive["path"] for drive in json.loads(health.data)["drives"]] == [str(copy)]
+        assert health.status == 200
+        up = [server.metric("drive_up", key, drive=str(path)) for path in (model, copy)]
+        assert up == [1, 0]
+
+
 def test_it_exits_if_the_engine_cannot_restart(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     with Server(copy, "--keep-alive", 0.05) as server:

@@ -128,7 +128,9 @@ def test_the_models_sampling_is_the_default_only_on_the_newer_routes(model, engi
         assert "--sampling model" not in server.log
 
 
-@pytest.mark.slow
 def test_a_long_request_needs_no_context_option(tmp_path):
     with Server(make_granite(tmp_path / "long", max_position_embeddings=32768)) as server:
-        assert server.complete([7] * 30_000, max_tokens=1).usage.total_tokens == 30_001
+        assert server.client.models.list().data[0].max_model_len == 32768
+        assert server.complete([7] * 11_000, max_tokens=1).usage.total_tokens == 11_001
+        error = server.refusal(COMPLETIONS, {"prompt": "#" * 2_000_000})[1]
+        assert "2,000,000 characters" in error["message"]  # it was never tokenized whole

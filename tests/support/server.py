@@ -48,7 +48,7 @@ class Server:
     def __init__(self, *args, env=None, open_files=None, command=COMMAND):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        usual = ["--port", 0, "--threads", 1, "--dtype", "float32"]
+        usual = ["--port", 0, "--threads", 1, "--dtype", "float32", "--backend", "native"]
         command = [*command, "serve", *map(str, [*usual, *args])]
         home = {"DELTAFIN_PIPE_HOME": self._folder.name, "DELTAFIN_PIPE_API_KEY": ""}
         with self._log.open("w") as log:
@@ -143,8 +143,10 @@ class Server:
     def wait_until_idle(self):
         wait_for(lambda: self.health() == {"status": "ok", "running": 0, "waiting": 0})
 
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics").data.decode())
+    def metric(self, name, headers=None, **labels):
+        families = text_string_to_metric_families(
+            self.fetch("/metrics", headers=headers).data.decode()
+        )
         return sum(
             sample.value
             for family in families

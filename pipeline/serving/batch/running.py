@@ -31,7 +31,7 @@ def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tup
             results.add_error(line, bad_field("custom_id", problem, "duplicate_custom_id"))
             continue
         try:
-            prompt = max(map(len, served.encode(request)))
+            prompt = served.check(request)
         except ApiError as error:
             results.add_error(line, error)
         else:

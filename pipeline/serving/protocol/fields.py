@@ -77,7 +77,7 @@ class Body(Struct, kw_only=True):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: _Factor | None = None
     repeat_penalty: _Factor | None = None  # llama.cpp's name for it
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | tuple[()] = ()
 
     def shared(self, defaults: Defaults, max_tokens: int | None, preset: str) -> Json:
         """The arguments of `Request` that every API fills alike.

@@ -30,7 +30,7 @@ from support.faults import Ration, spoil_embedding
 from support.ranks import on_loopback
 from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, compute_process, user, wait_for
 
-OPTIONS = ("--threads", "1", "--dtype", "float32")
+OPTIONS = ("--threads", "1", "--backend", "native")
 
 
 def request(name, url=COMPLETIONS, **body):
@@ -74,7 +74,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    with Engine(model, dtype="float32", threads=1) as running:
+    with Engine(model, backend="native", threads=1) as running:
         yield running
 
 

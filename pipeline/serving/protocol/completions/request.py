@@ -69,6 +69,9 @@ class _TemplateArguments(Struct):
     enable_thinking: bool | None = None
     thinking_effort: Effort | None = None
     reasoning_effort: Effort | None = None
+    # Sent by habit for other families. No chat format here reads them.
+    preserve_thinking: bool | None = None
+    clear_thinking: bool | None = None
 
 
 class _Chat(_Common, kw_only=True):
