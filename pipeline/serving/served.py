@@ -53,11 +53,11 @@ class Served:
             sequences=sequences or most,
             fit_sequences=sequences is None,
         )
-        supervisor, setup = self.core.load(work, progress)
-        self.sequences, self.context = supervisor.sequences, setup.plan.context
+        _, setup = self.core.load(work, progress)
+        self.sequences, self.context = setup.plan.sequences, setup.plan.context
 
     def tokenize(self, request: Request, prompt: Prompt) -> list[int]:
-        """The ids of one of the request's prompts, even if they are somewhat more than the context."""
+        """The ids of one of its prompts, even if they are somewhat more than the context."""
         codec, chat = self.core.codec, request.chat
         given: Any = prompt
         try:
