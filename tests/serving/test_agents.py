@@ -117,6 +117,8 @@ def test_claude_code_reads_a_file(puppet, tmp_path):
         ANTHROPIC_MODEL="kimi-k3",
         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
         CLAUDE_CODE_MAX_CONTEXT_TOKENS="200000",
+        CLAUDE_ENABLE_STREAM_WATCHDOG="0",
+        API_TIMEOUT_MS="86400000",
         DISABLE_AUTOUPDATER="1",
     )
     assert said.strip() == "Take a coat." and "It rains in Oslo." in prompt

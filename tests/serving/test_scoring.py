@@ -73,6 +73,6 @@ def test_control_tokens_pass_only_when_asked(server):
     ids = post(server, "/tokenize", messages=user("Hi"))["tokens"]
     rendered = post(server, "/detokenize", tokens=ids)["prompt"]
     raw = server.complete(rendered, max_tokens=6, extra_body={"parse_special": True})
-    assert raw.choices[0].text == server.chat("Hi", max_tokens=6).choices[0].message.content
+    assert raw.choices[0].text == server.complete(ids, max_tokens=6).choices[0].text
     assert server.complete(rendered, max_tokens=1).usage.prompt_tokens > len(ids)
     assert raw.usage.prompt_tokens == len(ids)

@@ -88,7 +88,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_and_harms_nobody(server, sc
     for route in (CHAT, COMPLETIONS):
         body = {"messages": user("Hi"), "prompt": "Hi", "response_format": wanted}
         status, error = server.refusal(route, body)
-        assert status == 400 and error["param"].startswith("response_format")
+        assert status == 400
+        if route == COMPLETIONS or "enum" not in schema:  # a chat's prompt would hold the schema
+            assert error["param"].startswith("response_format")
     assert list(running)[-1].choices[0].finish_reason == "length"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from deltafin_pipe.engine.generation import Piece
-from deltafin_pipe.serving.protocol.base import Request, new_id
+from deltafin_pipe.serving.protocol.base import new_id
 from deltafin_pipe.text import ToolCall
 
 Kind = Literal["thinking", "text", "call"]
@@ -30,8 +30,7 @@ class Step(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, request: Request) -> None:
-        self._one_call = request.chat is not None and not request.chat.parallel_tool_calls
+    def __init__(self) -> None:
         self._all: list[Block] = []
         self._open: Block | None = None
 
@@ -56,17 +55,11 @@ class Blocks:
             if fragment.name:
                 yield from self._write("text", text)
                 text = ""
-                if not (self._one_call and self.calls):
-                    yield from self._begin("call", fragment.name)
+                yield from self._begin("call", fragment.name)
             if self._open and self._open.kind == "call":
                 yield from self._write("call", fragment.arguments)
                 yield from self._close_if_complete(completed)
         yield from self._write("text", text)
-        for call in completed:  # from a parser that does not stream arguments
-            if not (self._one_call and self.calls):
-                yield from self._begin("call", call.name)
-                yield from self._write("call", call.arguments)
-                yield from self._close_if_complete([call])
 
     def close(self) -> Iterator[Step]:
         if block := self._open:

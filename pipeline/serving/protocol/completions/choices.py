@@ -57,7 +57,7 @@ class Choice(ABC):
 class ChatChoice(Choice):
     def __init__(self, index: int, request: Request, model: ModelInfo, prompt: list[int]) -> None:
         super().__init__(index, request, model, prompt)
-        self._blocks = Blocks(request)
+        self._blocks = Blocks()
         self._calls_begun = 0
         self._logprobs: list[Json] = []
 

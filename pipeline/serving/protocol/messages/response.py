@@ -19,7 +19,7 @@ _SIGNATURE = "unsigned"  # some clients send back only thinking that has one
 class MessagesResponse(Response):
     def __init__(self, request: Request, model: ModelInfo, prompts: list[list[int]]) -> None:
         super().__init__(request, model, prompts)
-        self._id, self._blocks = new_id("msg_"), Blocks(request)
+        self._id, self._blocks = new_id("msg_"), Blocks()
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def opening(self) -> list[Json]:

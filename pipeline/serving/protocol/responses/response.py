@@ -88,7 +88,7 @@ class ResponsesResponse(Response):
         super().__init__(request, model, prompts)
         self._id, self._created = new_id("resp_"), int(time.time())
         self._extras: Extras = request.extras
-        self._blocks = Blocks(request)
+        self._blocks = Blocks()
         self._items: list[_Item] = []
         self._unsent_logprobs: list[Json] = []  # text can lag behind its tokens
         self._numbers = count()
