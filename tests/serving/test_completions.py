@@ -281,7 +281,7 @@ def test_a_damaged_model_is_not_called_our_fault(model, tmp_path):
     with Server(copy) as server:
         status, error = server.refusal(CHAT, {"messages": user("Hello")})
         assert (status, error["code"]) == (500, "model_error")
-        assert "download it again" in server.log
+        assert "chat template" in server.log
 
 
 def test_prompts_that_the_model_cannot_take(server):
