@@ -56,7 +56,7 @@ def test_a_hub_id_needs_only_its_config(config, tmp_path):
     (repo / "refs" / "main").write_text("0" * 40)
     config.rename(snapshot / "config.json")
     env = os.environ | {"HF_HUB_CACHE": str(repo.parent), "HF_HUB_OFFLINE": "1"}
-    found = run_json("plan", "someone/k3", *MAC, env=env)
+    found = run_json("plan", "someone/k3", *MAC, "--pack=off", env=env)
     assert found["decode"]["bytes_per_token"] > 25.8e9
     assert found["drives"] == []
     assert found["decode"]["tok_s"] is found["prefill"]["ttft_s"] is None

@@ -39,7 +39,7 @@ def test_without_a_cache_a_token_reads_its_experts(k3):
 
 
 def test_trunk_that_does_not_fit_is_read_once_a_step(k3):
-    one, eight = project(k3, mac()), project(k3, mac(), sequences=8)
+    one, eight = (project(k3, mac(), pack="off", sequences=count) for count in (1, 8))
     assert 5e9 < one.memory.streamed_bytes < 20e9
     assert one.hit_rate == 0
     assert one.bytes_per_token == pytest.approx(92 * 16 * EXPERT + one.memory.streamed_bytes)
@@ -83,6 +83,22 @@ def test_prediction_hides_only_part_of_the_shorter_of_reads_and_compute(k3):
         step = project(k3, mac(compute=Compute(bandwidth)), trunk="int8").step
         shorter, longer = sorted([step.read_s, step.compute_s])
         assert longer + 0.25 * shorter < step.seconds < longer + 0.5 * shorter
+
+
+def test_a_128_gb_mac_holds_the_packed_trunk_and_a_cache(k3):
+    found = project(k3, mac()).memory
+    assert (found.streamed_bytes, found.predict) == (0, True)
+    assert found.parts["cache"] >= 14e9
+
+
+def test_unpacking_costs_only_what_the_wait_for_experts_does_not_cover(k3):
+    def step(pack, rate):
+        target = mac(2**38, compute=Compute(500e9), rates=[rate])
+        return project(k3, target, pack=pack, cache=0).step
+
+    assert step("on", 10e9).seconds == pytest.approx(step("off", 10e9).seconds)
+    packed, plain = step("on", 1e15), step("off", 1e15)
+    assert packed.seconds - plain.seconds == pytest.approx(1.75 * 111e9 / 500e9, rel=0.03)
 
 
 def test_a_card_cannot_outrun_its_copies(k3):
