@@ -2,7 +2,7 @@
 
     python k3-public-bench/gpu/rehearse.py --log k3-public-bench/gpu/my-card.jsonl
 
-Allow 15 minutes, 16 cores and 100 GB of host memory, half of it in --folder. Threads copy faster
+Allow 20 minutes, 16 cores and 100 GB of host memory, half of it in --folder. Threads copy faster
 from a tmpfs mounted with huge=always. Each measurement is added to the log as it ends, and
 report.py turns a log into a page.
 """
@@ -30,19 +30,27 @@ from typing import Any
 
 import click
 import cores
+import numpy as np
 import psutil
 
 from deltafin_pipe import DeltafinError, Drive, Engine
 from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.messages import Script, Submit
+from deltafin_pipe.planning.memory import Workload, default_budget, plan_memory
 from deltafin_pipe.planning.readers_alone import readers_alone
-from deltafin_pipe.readers.formats.deltafin import EXPERTS
+from deltafin_pipe.readers.formats.deltafin import EXPERTS, TENSORS
 
 RATES = (13.6e9, 7.1e9, 7.1e9, 5.7e9)
-PROMPTS = (512, 64, 2048, 8192)
+PROMPTS = (512, 8192)
+BLOCKS = (1, 2, 4, 8, 16)  # rows of a drafted block; one is plain decode
 CACHED_PER_LAYER = 48  # a size for which real K3's hit rate is known
-SMALL_CARD = 80e9
-STAGES = ("striped", "readers", "decode", "prefill", "cached", "ladder", "small-card")
-SHORT = {"prompt": 1, "max_new": 9}  # the request whose digest is compared between set-ups
+MAC_BUDGET = default_budget(115_400_000_000)  # of a 128 GB Mac's working set
+STAGES = (
+    *("readers", "on-card", "cached", "no-cache", "mac-prefill"),
+    *("mac-packed", "mac-plain", "mac-int8", "unpacking"),
+)
+SHORT = {"prompt": 1, "max_new": 4}  # the request whose digest is compared between set-ups
 
 
 @dataclass
@@ -53,12 +61,16 @@ class Rehearsal:
     backend: str
     seconds: float
     read_size: int
+    layers: int | None
+    tokens: int
+    requests: int
+    traces: Path | None
 
-    def drives(self, name: str, count: int = len(RATES), kept: int = 0) -> list[Drive]:
-        """The first `count`, with a reader for each core that is not `kept`."""
-        counts, size = cores.reader_counts(RATES[:count], kept), self.read_size
+    def drives(self, kept: int) -> list[Drive]:
+        """With a reader for each core that is not `kept`."""
+        counts, size = cores.reader_counts(RATES, kept), self.read_size
         return [
-            Drive(self.folder / f"{name}{n}", readers=readers, limit=RATES[n], read_size=size)
+            Drive(self.folder / f"mirror{n}", readers=readers, limit=RATES[n], read_size=size)
             for n, readers in enumerate(counts)
         ]
 
@@ -67,7 +79,8 @@ class Rehearsal:
             print(json.dumps({"kind": kind, **facts}), file=file)
         stats = facts.get("stats", {})
         shown = {k: v for k, v in facts.items() if isinstance(v, int | float | str)}
-        print(kind, shown, {k: stats[k] for k in ("ttft_s", "steady_tok_s") if k in stats})
+        keys = ("load_s", "ttft_s", "steady_tok_s", "decode", "prediction")
+        print(kind, shown, {k: stats[k] for k in keys if k in stats}, flush=True)
 
     def describe_machine(self) -> None:
         cpu = next(x for x in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in x)
@@ -82,19 +95,20 @@ class Rehearsal:
             python=platform.python_version(),
             mlx=metadata.version("mlx"),
             preset=self.preset,
+            mac_budget=MAC_BUDGET,
             rates=RATES,
             readers=cores.reader_counts(RATES, cores.FOR_ENGINE),
             read_size=self.read_size,
             file_system=file_system(self.folder),
         )
 
-    def synth(self, *options: str, name: str = "mirror") -> None:
+    def synth(self) -> None:
         """One checkpoint, and three more folders of hard links to it."""
-        self.clear()
-        first = self.folder / f"{name}0"
+        first, options = self.folder / "mirror0", ["--linked", "--routing", "k3"]
+        options += ["--layers", str(self.layers)] if self.layers else []
         summary = command("synth", first, "--preset", self.preset, *options)
         for number in range(1, len(RATES)):
-            subprocess.run(["cp", "-al", first, self.folder / f"{name}{number}"], check=True)
+            subprocess.run(["cp", "-al", first, self.folder / f"mirror{number}"], check=True)
         self.family = open_model(first).family
         del summary["folder"]
         layout = self.family.layout
@@ -102,9 +116,16 @@ class Rehearsal:
         token_bytes = len(layout.experts.layers) * self.family.top_k * layout.expert_bytes
         self.record("synth", options=options, token_bytes=token_bytes, **summary)
 
-    def clear(self) -> None:
-        for path in self.folder.iterdir():
-            shutil.rmtree(path)
+    @contextmanager
+    def fixed_routes(self) -> Iterator[None]:
+        """Scale the gates' biases, so that each layer always chooses the same experts."""
+        files = (self.folder / "mirror0" / TENSORS).glob("*e_score_correction_bias")
+        biases = {file: np.fromfile(file, np.float32) for file in files}
+        for file, bias in biases.items():
+            (bias * 1000).tofile(file)
+        yield
+        for file, bias in biases.items():
+            bias.tofile(file)
 
     # Reads alone
 
@@ -131,8 +152,8 @@ class Rehearsal:
         with ThreadPoolExecutor(threads) as pool:
             self.record("copy", threads=threads, rate=sum(pool.map(copy, range(threads))))
 
-    def read(self, store: str, name: str, count: int = len(RATES)) -> None:
-        drives = self.drives(name, count, cores.FOR_ROUTER)
+    def read(self) -> None:
+        drives = self.drives(cores.FOR_ROUTER)
         experts, rng = self.family.layout.experts, random.Random(0)
 
         def layers(count: int) -> Iterator[tuple[int, list[int]]]:
@@ -144,84 +165,104 @@ class Rehearsal:
             cores.pin(drives, cores.FOR_ROUTER)
             for at_once in (self.family.top_k, experts.per_layer):
                 reading = readers.read(layers(at_once), self.seconds)
-                facts = {"store": store, "drives": count, "experts": at_once}
-                self.record("readers", **facts, rate=reading.rate, **reading._asdict())
-
-    def striped(self) -> None:
-        self.synth("--layers", "2", name="shards")
-        self.read("shards", "shards")
-        drives = self.drives("stripe")
-        for drive in drives:
-            drive.path.mkdir()
-        options = [f"--drive={drive.path},limit={drive.limit:.0f}B/s" for drive in drives]
-        command("place", self.folder / "shards0", *options)
-        self.read("striped", "stripe")
+                self.record("readers", experts=at_once, rate=reading.rate, **reading._asdict())
 
     # The whole engine
 
-    def compile_kernels(self) -> None:
-        """MLX keeps what it compiles. A small model meets the same kernels sooner."""
-        began, model = time.monotonic(), self.folder / "warm-up"
-        command("synth", model, "--preset", "small" if self.preset == "small" else "medium")
-        with Engine(model, backend=self.backend, cache=0) as engine:
-            for length in (1, 300):
-                engine.generate(list(range(length)), max_new=2)
-        shutil.rmtree(model)
-        self.record("compile", seconds=time.monotonic() - began)
-
     @contextmanager
-    def engine(self, count: int = len(RATES), **settings: Any) -> Iterator[Engine]:
-        settings = {"backend": self.backend, "cache": 0, "context": 256} | settings
-        drives = self.drives("mirror", count, cores.FOR_ENGINE)
+    def engine(self, setup: str, **settings: Any) -> Iterator[Engine]:
+        settings = {"backend": self.backend, "context": 256, "draft": "off"} | settings
+        settings["trace"] = self.traces and self.traces / f"{setup}.json"
+        drives, self.setup = self.drives(cores.FOR_ENGINE), setup
         with Engine(drives[0].path, drives, **settings) as engine:
-            engine.generate([0], max_new=1)  # loads the trunk and the kernels
+            engine.load()
             cores.pin(drives, cores.FOR_ENGINE)
+            self.generate(engine, "short", **SHORT)  # it also compiles the kernels
             children = psutil.Process().children(recursive=True)
             yield engine
         psutil.wait_procs(children, 60)  # the next plan counts on the memory that they give back
 
-    def generate(self, engine: Engine, kind: str, prompt: int, max_new: int, **facts: Any) -> None:
-        ids = random.Random(prompt).choices(range(self.family.vocab_size - 256), k=prompt)
-        result = engine.generate(ids, max_new=max_new, ignore_eos=True)
+    def ids(self, count: int, seed: int) -> list[int]:
+        return random.Random(seed).choices(range(self.family.vocab_size - 256), k=count)
+
+    def generate(self, engine: Engine, kind: str, prompt: int, max_new: int, seed: int = 0) -> None:
+        result = engine.generate(self.ids(prompt, seed), max_new=max_new, ignore_eos=True)
         for drive in result.stats["drives"]:
             drive["path"] = Path(drive["path"]).name
-        facts |= {"ids": result.ids, "digest": result.logits_sha256, "stats": result.stats}
-        self.record(kind, prompt=prompt, **facts)
+        facts = {"ids": result.ids, "digest": result.logits_sha256, "stats": result.stats}
+        self.record(kind, setup=self.setup, prompt=prompt, **facts)
 
-    def run(self, stages: Sequence[str], prompts: Sequence[int], tokens: int) -> None:
+    def decode(self, engine: Engine, warm_up: int = 0) -> None:
+        """Each request has another prompt, so none repeats the routes of the last."""
+        if warm_up:
+            self.generate(engine, "warm-up", 1, warm_up, seed=1)
+        for request in range(self.requests):
+            self.generate(engine, "decode", 1, self.tokens + 1, seed=2 + request)
+
+    def blocks(self, engine: Engine) -> None:
+        """Passes that check a draft of random tokens, all of which are taken as right."""
+        for rows in BLOCKS:
+            count = max(3, 8 // rows)
+            script = Script([self.ids(rows - 1, rows + n) for n in range(count + 1)], trusted=True)
+            generation = engine._submit(Submit(0, [rows], 2 + (count + 1) * rows, script=script))
+            generation.result()
+            seconds = np.diff(generation._times[::rows])[1 : count + 1]  # the first is compiled
+            self.record("block", setup=self.setup, rows=rows, seconds=seconds.tolist())
+
+    def host_without_cache(self, **work: Any) -> int:
+        """The host memory that a run needs when the card holds all the trunk and cache."""
+        card = Hardware("mlx", "bfloat16", "cuda", 10**13)
+        plan = plan_memory(self.family, card, 10**13, Workload(cache=0, drives=len(RATES), **work))
+        return sum(plan.parts.values())
+
+    def as_a_mac(self, setup: str, **settings: Any) -> None:
+        memory = self.host_without_cache(context=256)
+        with card_held_to(MAC_BUDGET), self.engine(setup, memory=memory, **settings) as engine:
+            self.decode(engine, warm_up=6)
+
+    def prefill_as_a_mac(self, prompts: Sequence[int]) -> None:
+        """A Mac's cache lies in the ring, and is lent for reading ahead. So here the host has it."""
+        context, mac = max(prompts) + 16, Hardware("mlx", "bfloat16", "metal")
+        work = Workload(context=context, drives=len(RATES))
+        cache = plan_memory(self.family, mac, MAC_BUDGET, work).parts["cache"]
+        memory = self.host_without_cache(context=context) + cache
+        with (
+            card_held_to(MAC_BUDGET - cache),
+            self.engine("mac-prefill", memory=memory, context=context) as engine,
+        ):
+            for prompt in prompts:
+                self.generate(engine, "prefill", prompt, 1)
+
+    def run(self, stages: Sequence[str], prompts: Sequence[int]) -> None:
         self.describe_machine()
-        if "striped" in stages:
-            self.striped()
-        if "prefill" in stages:
-            self.compile_kernels()
-        if set(stages) - {"striped"}:
-            self.synth("--linked")
-        if "readers" in stages:
-            self.plain_copy()
-            for count in range(len(RATES), 0, -1):
-                self.read("linked", "mirror", count)
-        if {"prefill", "decode"} & set(stages):
-            with self.engine(context=max(*prompts, tokens) + 16) as engine:
-                self.generate(engine, "short", **SHORT, setup="4 drives")
-                if "decode" in stages:
-                    self.generate(engine, "decode", 6, tokens, setup="no cache")
-                for prompt in prompts if "prefill" in stages else ():
-                    self.generate(engine, "prefill", prompt, 1)
-        if "cached" in stages:
-            layout = self.family.layout
-            slots = CACHED_PER_LAYER * len(layout.experts.layers)
-            with self.engine(cache=slots * layout.slot_bytes) as engine:
-                self.generate(engine, "decode", 6, tokens, setup="cache")
-                self.generate(engine, "short", **SHORT, setup="4 drives, warm cache")
-        if "ladder" in stages:
-            for count in range(len(RATES) - 1, 0, -1):
-                with self.engine(count) as engine:
-                    setup = f"{count} drive{'s' * (count > 1)}"
-                    self.generate(engine, "short", **SHORT, setup=setup)
-        if "small-card" in stages:
-            with card_filled_to(SMALL_CARD), self.engine(predict=False) as engine:
-                setup = f"4 drives, {SMALL_CARD / 1e9:.0f} GB of the card, no prediction"
-                self.generate(engine, "short", **SHORT, setup=setup)
+        self.synth()
+        self.plain_copy()
+        layout = self.family.layout
+        place = len(layout.experts.layers) * layout.slot_bytes  # in each layer
+        for stage in stages:
+            if stage == "readers":
+                self.read()
+            elif stage == "on-card":
+                cache = self.family.top_k * place
+                with self.fixed_routes(), self.engine(stage, cache=cache) as engine:
+                    self.decode(engine)
+            elif stage == "cached":
+                with self.engine(stage, cache=CACHED_PER_LAYER * place) as engine:
+                    self.decode(engine, warm_up=16)
+                    self.blocks(engine)
+            elif stage == "no-cache":
+                with self.engine(stage, cache=0, context=prompts[0] + 16) as engine:
+                    self.decode(engine)
+                    self.generate(engine, "prefill", prompts[0], 1)
+            elif stage == "mac-prefill":
+                self.prefill_as_a_mac(prompts)
+            elif stage == "unpacking":
+                script = Path(__file__).with_name("unpacking.py")
+                printed = subprocess.check_output([sys.executable, script, self.folder / "mirror0"])
+                self.record(stage, **json.loads(printed))
+            else:
+                settings = {"mac-plain": {"pack": "off"}, "mac-int8": {"trunk": "int8"}}
+                self.as_a_mac(stage, **settings.get(stage, {}))
 
 
 def command(*words: object) -> Any:
@@ -246,13 +287,14 @@ def nvidia_smi(field: str) -> str | None:
 
 
 @contextmanager
-def card_filled_to(free: float) -> Iterator[None]:
-    """Hold all of the GPU's memory but `free` bytes, as another program might."""
+def card_held_to(budget: int) -> Iterator[None]:
+    """Take as much of the GPU's memory as leaves an engine that budget, as another program might."""
     from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 
     driver, now, total, address = Driver(), ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
     driver.call("cuMemGetInfo_v2", ctypes.byref(now), ctypes.byref(total))
-    size = ctypes.c_size_t(max(1, now.value - int(free)))
+    context = total.value - now.value  # the engine's own will be as large as ours
+    size = ctypes.c_size_t(max(1, now.value - budget - context - total.value // 20))
     driver.call("cuMemAlloc_v2", ctypes.byref(address), size)
     try:
         yield
@@ -270,19 +312,22 @@ def card_filled_to(free: float) -> Iterator[None]:
 )
 @click.option("--stage", "stages", type=click.Choice(STAGES), multiple=True, default=STAGES)
 @click.option("--prompt", "prompts", type=click.IntRange(1), multiple=True, default=PROMPTS)
-@click.option("--tokens", type=click.IntRange(2, 240), default=128, help="To decode.")
+@click.option(
+    "--tokens", type=click.IntRange(2, 240), default=32, help="To decode in each request."
+)
+@click.option("--requests", type=click.IntRange(1), default=3, help="For each set-up.")
+@click.option("--layers", type=click.IntRange(2), help="Fewer than all, to try the script out.")
+@click.option("--traces", type=click.Path(exists=True, path_type=Path), help="A folder for them.")
 @click.option("--seconds", default=2.0, help="For each measurement of reads alone.")
 @click.option("--read-size", default=4 << 20, help="In bytes, as for a drive.")
 @click.option("--preset", default="k3", help="A smaller one tries the script out.")
 @click.option("--backend", default="auto")
-def main(
-    log: Path, folder: str, stages: Sequence[str], prompts: Sequence[int], tokens: int, **how: Any
-) -> None:
+def main(log: Path, folder: str, stages: Sequence[str], prompts: Sequence[int], **how: Any) -> None:
     with tempfile.TemporaryDirectory(dir=folder, prefix="rehearsal-") as work:
         os.environ["DELTAFIN_PIPE_HOME"] = f"{work}/home"  # no tuning or usage of the user's
         Path(work, "drives").mkdir()
         try:
-            Rehearsal(Path(work, "drives"), log, **how).run(stages, prompts, tokens)
+            Rehearsal(Path(work, "drives"), log, **how).run(stages, prompts)
         except DeltafinError as error:
             raise click.ClickException(str(error)) from None
 
