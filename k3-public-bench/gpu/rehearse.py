@@ -221,7 +221,7 @@ class Rehearsal:
             self.decode(engine, warm_up=6)
 
     def prefill_as_a_mac(self, prompts: Sequence[int]) -> None:
-        """A Mac's cache lies in the ring, and is lent for reading ahead. So here the host has it."""
+        """A Mac lends its cache, which lies in the ring, for reading ahead. So the host has it."""
         context, mac = max(prompts) + 16, Hardware("mlx", "bfloat16", "metal")
         work = Workload(context=context, drives=len(RATES))
         cache = plan_memory(self.family, mac, MAC_BUDGET, work).parts["cache"]
@@ -288,7 +288,7 @@ def nvidia_smi(field: str) -> str | None:
 
 @contextmanager
 def card_held_to(budget: int) -> Iterator[None]:
-    """Take as much of the GPU's memory as leaves an engine that budget, as another program might."""
+    """Take so much of the GPU's memory that an engine is left with that budget."""
     from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 
     driver, now, total, address = Driver(), ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
