@@ -40,7 +40,8 @@ def pin(drives: Sequence[Drive], kept: int) -> None:
         for thread in threads:
             os.sched_setaffinity(thread, theirs.get(name, ours[-1:]))
         if name in theirs:
-            for thread, core in zip(reversed(threads), theirs[name], strict=False):
+            # The newest thread watches the files, and those before it read.
+            for thread, core in zip(reversed(threads[:-1]), theirs[name], strict=False):
                 os.sched_setaffinity(thread, [core])
                 os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
         else:
