@@ -249,7 +249,8 @@ class Rehearsal:
             elif stage == "cached":
                 with self.engine(stage, cache=CACHED_PER_LAYER * place) as engine:
                     self.decode(engine, warm_up=16)
-                    self.blocks(engine)
+                    if not self.traces:  # a profile is of the last layers
+                        self.blocks(engine)
             elif stage == "no-cache":
                 with self.engine(stage, cache=0, context=prompts[0] + 16) as engine:
                     self.decode(engine)

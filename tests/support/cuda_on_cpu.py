@@ -26,7 +26,7 @@ struct uint4 { unsigned x, y, z, w; };
 struct float4 { float x, y, z, w; };
 struct float2 { float x, y; };
 struct __half2 { unsigned short x, y; };
-static uint4 threadIdx, blockIdx, blockDim;
+static uint4 threadIdx, blockIdx, blockDim, gridDim;
 static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float widen(unsigned h) {
@@ -58,7 +58,7 @@ static void kernel();
 static void thread() { kernel(); ended[threadIdx.x] = true; }
 extern "C" void launch(void** given, unsigned blocks_x, unsigned blocks_y, unsigned count) {
   static std::vector<char> stacks(1024 << 15);
-  arguments = given, blockDim.x = count;
+  arguments = given, blockDim.x = count, gridDim.y = blocks_y;
   for (blockIdx.y = 0; blockIdx.y < blocks_y; blockIdx.y++)
     for (blockIdx.x = 0; blockIdx.x < blocks_x; blockIdx.x++) {
       for (unsigned n = 0; n < count; n++) {

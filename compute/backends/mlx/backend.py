@@ -62,6 +62,10 @@ class MlxBackend(MlxAttention, Backend):
             handover.longest_wave,
             handover.lazy,
         )
+        self._on_cuda = self.device == "cuda"
+        self._sum_of_rows = (
+            fused.compiled(kernels.combine) if self._on_cuda else experts.sum_of_rows
+        )
         self._streaming: mx.array | None = None  # the last product with a streamed matrix
 
     def close(self) -> None:
@@ -124,7 +128,7 @@ class MlxBackend(MlxAttention, Backend):
         return matrix.rows(self._indices(rows), self._dtype)
 
     def linear(self, x: mx.array, matrix: MlxMatrix, precise: bool = False) -> mx.array:
-        if self.device == "cuda" and matrix.encoding.kind != "float" and x.shape[0] == 1:
+        if self._on_cuda and matrix.encoding.kind != "float" and x.shape[0] == 1:
             x = x * 1  # a copy, since that kernel faults on a slice that is not aligned
         return matrix.apply(wide(x) if precise else x)
 
@@ -182,7 +186,7 @@ class MlxBackend(MlxAttention, Backend):
 
     def _combine(self, outputs: mx.array, weights: mx.array) -> mx.array:
         if outputs.shape[0] == 1:
-            return experts.sum_of_rows(outputs, weights)
+            return self._sum_of_rows(outputs, weights)
         return (weights[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
 
     def mixture(
@@ -190,7 +194,7 @@ class MlxBackend(MlxAttention, Backend):
     ) -> mx.array:
         (rows, top_k), shares = weights.shape, self.vector(weights)
         outputs = self._handover.experts(x, top_k, form, waves)
-        if rows == 1 and len(outputs) == top_k:
+        if rows == 1 and len(outputs) == top_k and not self._on_cuda:
             own = {picks[0]: values for picks, values in outputs}
             return experts.sum_of_outputs([own[k] for k in range(top_k)], shares)
         return self._combine(self._by_pick(outputs, x, top_k, form), shares)
@@ -198,7 +202,7 @@ class MlxBackend(MlxAttention, Backend):
     # Element-wise steps
 
     def _has_norm_kernel(self, x: mx.array, count: int = 1) -> bool:
-        return self.device == "cuda" and kernels.can_norm(x.shape, count)
+        return self._on_cuda and kernels.can_norm(x.shape, count)
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         if self._has_norm_kernel(x):
@@ -240,6 +244,8 @@ class MlxBackend(MlxAttention, Backend):
         rows, width = y.shape[0], taps.shape[0]
         if history is None:
             history = mx.zeros((width - 1, y.shape[1]), y.dtype)
+        if self._on_cuda:
+            return kernels.short_conv(y, history.astype(y.dtype), taps)
         padded = mx.concatenate([history.astype(y.dtype), y])
         shifted = [padded[tap : tap + rows] for tap in range(width)]
         # A slice keeps all of `padded` alive.

@@ -53,6 +53,12 @@ def test_mxfp4_products(rig):
         rig.expect(kernels.mxfp4_products(table, x, rows), np.array(wanted))
 
 
+def test_combine_and_short_conv(rig):
+    rig.backend._on_cuda, rig.backend._sum_of_rows = True, kernels.combine
+    CHECKS["combine"](rig)
+    CHECKS["short_conv"](rig)
+
+
 def test_delta_rule(rig):
     def delta_rule(q, *others):
         state = mx.zeros((*q.shape[1:], q.shape[2])) if others[-1] is None else others[-1]

@@ -1,4 +1,8 @@
-"""Launching our CUDA kernels, which MLX compiles at their first use."""
+"""Launching our CUDA kernels, which MLX compiles at their first use.
+
+Each stands for several stock launches. MLX can fuse some of those, but on CUDA it takes up to a
+minute to compile a fused kernel that has many inputs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -118,6 +122,30 @@ def mxfp4_products(jobs: mx.array, x: mx.array, rows: int) -> mx.array:
         grid=(-(-rows // _ROWS) * _WARP, jobs.shape[0], 1),
         threadgroup=(2 * _BLOCK, 1, 1),
     )[0]
+
+
+def combine(values: mx.array, weights: mx.array) -> mx.array:
+    """`Backend.combine`, for one row."""
+    return _kernel("combine")(
+        inputs=[values, weights],
+        template=[("T", values.dtype)],
+        output_shapes=[(1, values.shape[2])],
+        output_dtypes=[values.dtype],
+        grid=(values.shape[2], 1, 1),
+        threadgroup=(_BLOCK, 1, 1),
+    )[0]
+
+
+def short_conv(y: mx.array, history: mx.array, taps: mx.array) -> tuple[mx.array, mx.array]:
+    out, history = _kernel("conv")(
+        inputs=[y, history, taps],
+        template=[("T", y.dtype)],
+        output_shapes=[y.shape, history.shape],
+        output_dtypes=[y.dtype, y.dtype],
+        grid=(y.shape[1], min(y.shape[0], 64), 1),
+        threadgroup=(_BLOCK, 1, 1),
+    )
+    return out, history
 
 
 def delta_rule(

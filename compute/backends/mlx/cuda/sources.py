@@ -173,6 +173,38 @@ SOURCES = {
         }
         """,
     ),
+    "combine": (
+        ["values", "weights"],
+        ["out"],
+        """
+        const int count = values_shape[1], width = values_shape[2];
+        const int c = blockIdx.x * blockDim.x + threadIdx.x;
+        if (c >= width) return;
+        float total = 0.0f;
+        for (int k = 0; k < count; k++) total += weights[k] * float(values[k * width + c]);
+        out[c] = T(total);
+        """,
+    ),
+    # A thread takes one channel of some rows. The rows before the first are in `before`.
+    "conv": (
+        ["y", "before", "taps"],
+        ["out", "after"],
+        """
+        const int rows = y_shape[0], width = y_shape[1], kept = before_shape[0];
+        const int c = blockIdx.x * blockDim.x + threadIdx.x;
+        if (c >= width) return;
+        auto at = [&](int t) {
+          return t < 0 ? before[size_t(t + kept) * width + c] : y[size_t(t) * width + c];
+        };
+        for (int t = blockIdx.y; t < rows; t += gridDim.y) {
+          float z = 0.0f;
+          for (int i = 0; i <= kept; i++) z += float(at(t - kept + i)) * taps[i * width + c];
+          out[size_t(t) * width + c] = T(z * logistic(z));
+        }
+        if (blockIdx.y == 0)
+          for (int i = 0; i < kept; i++) after[size_t(i) * width + c] = at(rows - kept + i);
+        """,
+    ),
     # A warp keeps ROWS rows of one head's state in registers for all the steps, and its lanes
     # share the key channels. Rows do not depend on each other, so warps never wait.
     "delta": (
