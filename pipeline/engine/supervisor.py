@@ -147,7 +147,7 @@ class Supervisor:
             self._is_wired = self.hardware.device == "metal"
             budget = _budget(settings.memory, usable_memory(available, self.hardware))
             plan, kept = self._plan(model, budget, work)
-            self.plan, self.sequences = plan, plan.sequences
+            self.plan = plan
             slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
             self._send(

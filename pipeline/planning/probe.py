@@ -52,7 +52,7 @@ def _serve(parent: Channel) -> None:
 def _describe_gpu(hardware: Hardware) -> Probed:
     import mlx.core as mx
 
-    from deltafin_pipe.compute.backends.mlx.handover import AliasedSlots
+    from deltafin_pipe.compute.backends.mlx.shared_memory import AliasedSlots
 
     if hardware.device != "metal":
         return Probed(hardware, mx.device_info())

@@ -18,14 +18,15 @@ from deltafin_pipe.tools.synth.writer import write_checkpoint
 # Kernels are chosen by their number of rows. These prompts give an expert about 2, 10 and 35, and
 # the longest spans two blocks of attention.
 _PROMPTS = (7, 40, 140)
+# A GPU's kernel for the delta rule depends on the width of a head, so that is K3's.
+_CONFIG = k3_config("small", vocab_size=trial.VOCABULARY, linear_attn_config={"head_dim": 128})
 
 
 def prove(hardware: Hardware, folder: Path) -> Iterator[Finding]:
     """Within `trial.scratch_folder`."""
     model, check = folder / "tiny", "arithmetic"
     try:
-        widths = {"vocab_size": trial.VOCABULARY, "linear_attn_config": {"head_dim": 128}}
-        write_checkpoint(model, k3_config("small", **widths))
+        write_checkpoint(model, _CONFIG)
         answers = _answers(model, hardware)
         yield (arithmetic := _check_arithmetic(model, hardware, answers))
         if arithmetic.status != "fail":
