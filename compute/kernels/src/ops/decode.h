@@ -136,11 +136,16 @@ INLINE void decode_block(Kind kind, const Form *form, Row *row, size_t block,
 }
 
 /* The part of a block that ends a row, padded with zeros. */
-INLINE void decode_last_block(Kind kind, const Form *form, Row *row, vf out[BLOCK_VECTORS]) {
+FUNCTION void decode_last_block(const Form *form, const uint8_t *codes, const float *scales,
+                                float out[BLOCK]) {
     uint8_t padded[4 * BLOCK] = {0};
-    size_t block = form->cols / BLOCK, whole = block * block_bytes(kind);
-    memcpy(padded, row->codes + whole, form->row_bytes[0] - whole);
-    decode_codes(kind, form, row, block, padded, out);
+    size_t block = form->cols / BLOCK, whole = block * block_bytes(form->kind);
+    memcpy(padded, codes + whole, form->row_bytes[0] - whole);
+    Row row = {.scales = scales};
+    vf w[BLOCK_VECTORS];
+    FOR_KIND(form->kind,
+             if (may_end_inside_block(KIND)) decode_codes(KIND, form, &row, block, padded, w))
+    memcpy(out, w, sizeof w);
 }
 
 #define ROWS_AHEAD 4 /* how far decoding prefetches */
@@ -161,10 +166,8 @@ INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t i
         decode_block(kind, &form, &row, block, w);
         UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
     }
-    if (may_end_inside_block(kind) && whole < end) {
-        decode_last_block(kind, &form, &row, w);
-        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
-    }
+    if (may_end_inside_block(kind) && whole < end)
+        decode_last_block(shared, row.codes, row.scales, out);
 }
 
 FUNCTION void decode_row(const Form *form, Planes planes, size_t index, size_t first, size_t blocks,

@@ -78,9 +78,12 @@ INLINE void stream_span(Kind kind, int n, int m, const Form *form, Row rows[STRE
             stream_step(n, w, x + block * BLOCK, x_stride, total[r]);
         }
     }
-    if (may_end_inside_block(kind) && whole < end) {
+    if (may_end_inside_block(kind) && __builtin_expect(whole < end, 0)) {
+        float last[STREAM_ROWS][BLOCK];
+        UNROLL for (int r = 0; r < m; r++)
+            decode_last_block(form, rows[r].codes, rows[r].scales, last[r]);
         UNROLL for (int r = 0; r < m; r++) {
-            decode_last_block(kind, form, &rows[r], w);
+            UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) w[i] = load(last[r] + i * LANES);
             stream_step(n, w, x + whole * BLOCK, x_stride, total[r]);
         }
     }
@@ -91,8 +94,8 @@ INLINE void stream_span(Kind kind, int n, int m, const Form *form, Row rows[STRE
 INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t end,
                       float *scratch) {
     const Form *form = p->form;
-    /* Rows of weights at a time: enough independent sums to hide the latency of adding. */
-    const int m = n == 1 ? STREAM_ROWS : 2;
+    /* Rows of weights at a time. They share each load of x, and hide the latency of adding. */
+    const int m = n == 1 || TILE > STREAM_TOKENS ? STREAM_ROWS : 2;
     const size_t blocks = ceil_div(form->cols, BLOCK), step = span_blocks(form);
     /* Each comes from its own part of the item, so that memory is read in m straight runs. */
     const size_t apart = ceil_div(end - first, m);
