@@ -39,7 +39,7 @@ def _describe_activation(activation: Activation) -> tuple[int, float, float, flo
 @functools.cache
 def _runs_in_one_kernel(form: ExpertForm) -> bool:
     encodings = form.gate.encoding, form.up.encoding, form.down.encoding
-    return not form.interleaved and not any(any(e[4:]) or e.kind == "transposed" for e in encodings)
+    return not form.interleaved and not any(e.bias or e.kind == "transposed" for e in encodings)
 
 
 def _dense(x: Floats) -> Floats:
@@ -140,10 +140,17 @@ class NativeBackend(Backend):
     def experts(
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
-        x, out = _dense(x), np.zeros((len(x), top_k, form.down.rows), np.float32)
+        x, out = _dense(x), _empty(len(x), top_k, form.down.rows)
         run = self._experts_together if _runs_in_one_kernel(form) else self._experts_one_by_one
+        claimed: list[Ids] = []
         for wave in waves:
             run(x, form, wave, out)
+            claimed += [e.picks for e in wave]
+        if sum(map(len, claimed)) < len(x) * top_k:
+            unclaimed = np.ones(len(x) * top_k, bool)
+            for picks in claimed:
+                unclaimed[picks] = False
+            out[unclaimed.reshape(-1, top_k)] = 0
         return out
 
     def _experts_together(

@@ -112,13 +112,19 @@ INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t e
     }
 }
 
+/* The most tokens that stream. Each number is a loop to compile, so rare cases get few. */
+static inline size_t stream_tokens(Kind kind) {
+    return kind == F16 || kind == F32 || TILE < 3 ? 1 : STREAM_TOKENS;
+}
+
+#define STREAM_CASE(n)                                                                             \
+    case n:                                                                                        \
+        FOR_KIND(p->form->kind,                                                                    \
+                 if (n <= stream_tokens(KIND)) stream_as(KIND, n, p, first, end, scratch))         \
+        break;
+
 FUNCTION void stream(const Product *p, size_t first, size_t end, float *scratch) {
-    switch (p->tokens) {
-    case 1: FOR_KIND(p->form->kind, stream_as(KIND, 1, p, first, end, scratch)) break;
-    case 2: FOR_KIND(p->form->kind, stream_as(KIND, 2, p, first, end, scratch)) break;
-    case 3: FOR_KIND(p->form->kind, stream_as(KIND, 3, p, first, end, scratch)) break;
-    case 4: FOR_KIND(p->form->kind, stream_as(KIND, 4, p, first, end, scratch)) break;
-    }
+    switch (p->tokens) { STREAM_CASE(1) STREAM_CASE(2) STREAM_CASE(3) STREAM_CASE(4) }
 }
 
 /* Rows of a product that one thread works through. */
@@ -177,7 +183,7 @@ static inline Item batch_item(const Batch *batch, size_t item) {
 FUNCTION void product_item(const void *job, size_t number, float *scratch) {
     const Batch *batch = job;
     Item item = batch_item(batch, number);
-    if (item.product->tokens > STREAM_TOKENS)
+    if (item.product->tokens > stream_tokens(item.product->form->kind))
         panel(item, batch_item(batch, number + batch->threads), scratch);
     else
         stream(item.product, item.first, item.end, scratch);
@@ -189,7 +195,7 @@ static size_t batch_cut(Batch *batch, size_t divisor) {
     for (size_t i = 0; i < batch->count; i++) {
         const Product *p = &batch->products[i];
         size_t streamed = ceil_div(STREAM_ITEM_BYTES, p->form->row_bytes[0]);
-        size_t best = p->tokens > STREAM_TOKENS ? PANEL_ROWS : streamed;
+        size_t best = p->tokens > stream_tokens(p->form->kind) ? PANEL_ROWS : streamed;
         batch->item_rows[i] = round_up(ceil_div(best, divisor), 4);
         batch->ends[i] = items += ceil_div(p->rows, batch->item_rows[i]);
     }
