@@ -55,7 +55,7 @@ def side_of(found: Spread, target: float) -> int:
 
 
 class Measured:
-    """One arm. Only runs that passed the gate count."""
+    """One arm. A run whose logits differ from the reference does not count."""
 
     def __init__(self, arm: Record, records: Sequence[Record]) -> None:
         self.name: str = arm["name"]
