@@ -128,10 +128,10 @@ class Placement:
 
     def planes(self, weight: Weight, first: int = 0, rows: int | None = None) -> list[Bytes]:
         """Rows of a trunk weight, by `read`."""
-        last = weight.form.rows if rows is None else first + rows
+        spans = weight.form.spans(first, weight.form.rows - first if rows is None else rows)
         return [
-            np.frombuffer(self.read(self.layout.range_of(t), first * row, last * row), np.uint8)
-            for t, row in zip(weight.tensors, weight.form.row_bytes, strict=True)
+            np.frombuffer(self.read(self.layout.range_of(t), *span), np.uint8)
+            for t, span in zip(weight.tensors, spans, strict=True)
         ]
 
     def _read(self, extent: Extent, start: int, stop: int) -> bytes:

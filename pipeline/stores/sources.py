@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -142,7 +143,8 @@ def describe(
 
     used = {t.name for _, span in layout.trunk_ranges() for t in span.tensors}
     sample = layout.layer_ranges(layout.experts.layers[0])
-    shown = used.union(t.name for t in next(sample)[1].tensors)
+    first_expert = islice(sample, len(layout.experts.runs))
+    shown = used.union(t.name for _, span in first_expert for t in span.tensors)
     for layer in layout.experts.layers:
         used.update(t.name for _, span in layout.layer_ranges(layer) for t in span.tensors)
     unused = []
