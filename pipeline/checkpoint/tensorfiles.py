@@ -11,24 +11,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from deltafin_pipe.readers import direct
-from deltafin_pipe.readers.tensors import Bytes, Floats, Tensor
+from deltafin_pipe.readers.tensors import Bytes, Tensor
+from deltafin_pipe.readers.tensors import from_floats as from_floats
 
 Report = Callable[[int, int], None]
 Job = Callable[[], int]
 """Does a part of the work, and says how many bytes that was."""
 
-_FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _MAX_THREADS = 16
 _WORTH_DROPPING = 1 << 20
-
-
-def from_floats(values: Floats, dtype: str) -> Bytes:
-    """Finite values as flat bytes, rounded to the nearest."""
-    return values.astype(_FLOATS[dtype]).reshape(-1).view(np.uint8)
 
 
 def encode_header(

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from deltafin_pipe.checkpoint.tensorfiles import from_floats
 from deltafin_pipe.compute.families.weights import matrix_tensors
 from deltafin_pipe.readers.layout import Layout, Weight
-from deltafin_pipe.readers.tensors import Bytes, Encoding, Floats, Form, to_floats
+from deltafin_pipe.readers.tensors import Bytes, Encoding, Floats, Form, from_floats, to_floats
 
 INT8 = Encoding("affine", "BF16", 8, 64)
 _ROUNDING = 2.0**-8  # the most by which bfloat16 changes a value, relatively
