@@ -141,7 +141,7 @@ class Router:
                     self._scheduler.release(message.slabs)
                 case Need():
                     self._scheduler.need(message)
-                    self._flush()  # compute can start on hits and right guesses
+                    self._flush()  # compute can start on cached and prefetched experts
                     if self._lookahead:
                         self._lookahead.on_need(message, now)
                 case Expect():

@@ -70,7 +70,7 @@ def test_mlx_reads_the_files_as_we_do(k3):
     assert safe_open(k3 / "trunk-int8/head.safetensors", "np").metadata()["version"] == "1"
 
 
-def test_at_full_size_routers_latents_and_the_table_stay_exact():
+def test_at_full_size_gates_latents_and_the_table_stay_exact():
     layout = int8_layout(load_family(k3_config()).layout)
     exact = (w for w in layout.trunk.values() if w.role != "vector" and w.form.encoding != INT8)
     assert {w.name.split(".")[-1] for w in exact} == {"embed_tokens", "gate", "kv_b_proj"}

@@ -57,7 +57,7 @@ def test_another_holder_takes_over(wide, wide_digest, tmp_path, monkeypatch, kin
     victim = drives[["eio", "hang", "die", "emptied"].index(kind) % len(drives)]
     inject(monkeypatch, {"kind": kind, "drive": victim, "when": tmp_path / "now"})
     options = "limit=300MB/s" + (",read_size=64KiB" if holders == "shards" else "")
-    settings = {"cache": 0, "ring": 0, "predict": False}  # a failed guess is dropped, not moved
+    settings = {"cache": 0, "ring": 0, "predict": False}  # a failed prefetch is dropped, not moved
     with Engine(wide, [f"{drive},{options}" for drive in drives], **settings) as engine:
         generation = engine.stream(PROMPT, max_new=12, ignore_eos=True)
         next(iter(generation))
