@@ -57,7 +57,12 @@ def this_command() -> str:
 def reading(files: Iterable[str], command: str = "") -> AbstractContextManager[None]:
     """While weights are read from `files`. Only those that we wrote can be moved or deleted."""
     folders = {os.path.dirname(path) for path in files if has_sums(path)}
-    return _holding([_lock(folder, False) for folder in sorted(folders)], command)
+    return keeping(sorted(folders), command)
+
+
+def keeping(folders: Iterable[Path | str], command: str = "") -> AbstractContextManager[None]:
+    """While these stores must stay as they are."""
+    return _holding([_lock(folder, False) for folder in folders], command)
 
 
 def verifying(folders: Iterable[Path], repair: bool) -> AbstractContextManager[None]:

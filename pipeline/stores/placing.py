@@ -79,7 +79,7 @@ def place(
             raise InputError(f"{path} is not a folder: check that it is mounted")
     found = find_stores(name, [*named, *retire, *sources])
     targets = choose_targets(found, drives, add, retire)
-    with preparing(targets, retire, dry_run):
+    with preparing(found, targets, retire, dry_run):
         found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
         origin = origin_among(found, targets, partial(resolve_origin, name, sources))
         origin.found.require_downloaded()
@@ -176,8 +176,13 @@ def choose_targets(
 
 
 @contextmanager
-def preparing(targets: Sequence[Drive], retire: Sequence[Path], dry_run: bool) -> Iterator[None]:
-    """Warn of unsuitable volumes, and keep other commands off the drives."""
+def preparing(
+    found: StoreSet, targets: Sequence[Drive], retire: Sequence[Path], dry_run: bool
+) -> Iterator[None]:
+    """Warn of unsuitable volumes, and keep other commands off the drives.
+
+    Stores that are `found` on other drives may be read, so they must not be moved or removed.
+    """
     for drive in targets:
         if problem := volume_problem(drive.path):
             log.warning(": ".join(problem))
@@ -186,7 +191,9 @@ def preparing(targets: Sequence[Drive], retire: Sequence[Path], dry_run: bool) -
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
     retiring = [] if dry_run else list(map(store_folder, retire))
-    with locks.changing([*folders, *retiring]), staying_awake():
+    changed = [*folders, *retiring]
+    read = [s.folder for s in found.stores if not any(same_path(s.drive, f) for f in changed)]
+    with locks.changing(changed), locks.keeping(read), staying_awake():
         try:
             yield
         finally:

@@ -68,9 +68,10 @@ def pull(
         )
     named = [drive.path for drive in drives]
     check_targets(named)
-    targets = choose_targets(find_stores(repo, named), drives, (), ())
-    with preparing(targets, (), dry_run):
-        found = find_stores(repo, named)
+    found = find_stores(repo, named)
+    targets = choose_targets(found, drives, (), ())
+    with preparing(found, targets, (), dry_run):
+        found = find_stores(repo, named)  # as they are under the lock
         if revision is None and found.stores and found.is_named(repo):
             revision = found.newest.identity.revision
         with closing(Repository(repo, revision)) as repository:
