@@ -1,5 +1,6 @@
 """Flipped bits under default flags: never other logits, and with a second copy never an error."""
 
+import os
 import random
 import shutil
 from pathlib import Path
@@ -104,24 +105,30 @@ def test_a_file_that_changes_under_a_run_is_never_trusted(granite, tmp_path, ver
 )
 @pytest.mark.parametrize("copies", [1, 2])
 def test_seeded_flips(granite, tmp_path, copies, seed, flips):
-    """Each run has one flip. Half are in the int8 trunk's files, and a tenth in small files."""
+    """Half are in the int8 trunk's files, and a tenth in small files.
+
+    With one copy a run has one flip, which an earlier error could otherwise hide. With two, it has
+    up to ten, on one drive.
+    """
     drives, chance, errors = placed(granite, tmp_path, copies), random.Random(seed), 0
     expected = {trunk: run(drives, trunk=trunk) for trunk in ("exact", "int8")}
-    for number in range(flips):
-        trunk, folder = (("exact", "*.noindex"), ("int8", "trunk-int8"))[number % 2]
-        files = sorted(p for p in tmp_path.glob(f"drive*/{folder}/**/[!.]*") if p.is_file())
-        large = chance.random() < 0.9
-        path = chance.choice([p for p in files if (p.suffix == ".safetensors") == large])
-        before = path.read_bytes()
-        where = chance.randrange(len(before)), chance.randrange(8)
-        flip(path, *where, keep_time=True)
-        flipped = path.read_bytes()
+    at_once = 1 if copies == 1 else min(10, flips // 2)
+    for number in range(flips // at_once):
+        trunk, kind = (("exact", "*.noindex"), ("int8", "trunk-int8"))[number % 2]
+        folder = chance.choice(sorted(tmp_path.glob(f"drive*/{kind}")))
+        files = {path: path.read_bytes() for path in sorted(folder.rglob("[!.]*.*"))}
+        times = {path: path.stat().st_mtime_ns for path in files}
+        for _ in range(at_once):
+            large = chance.random() < 0.9
+            path = chance.choice([p for p in files if (p.suffix == ".safetensors") == large])
+            flip(path, chance.randrange(len(files[path])), chance.randrange(8), keep_time=True)
         try:
-            assert run(drives, trunk=trunk) == expected[trunk], (path, where)
+            assert run(drives, trunk=trunk) == expected[trunk], number
         except DeltafinError as error:
-            assert copies == 1 and str(path) in str(error), (path, where, error)
+            assert copies == 1 and str(path) in str(error), (number, error)
             errors += 1
-        if path.read_bytes() == flipped:  # or the run has made it again
-            flip(path, *where, keep_time=True)
+        for path, data in files.items():
+            path.write_bytes(data)
+            os.utime(path, ns=(times[path], times[path]))
     print(f"{flips} flips, {copies} copies: {errors} errors, and the right logits otherwise")
     assert errors or copies == 2 or not seed

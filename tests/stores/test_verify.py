@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from xxhash import xxh3_64_intdigest
@@ -108,6 +109,22 @@ def test_page_sums_are_the_xxhash_package_s(size):
     data = memoryview(random.Random(size).randbytes(size + 3))[3:]
     sums = (xxh3_64_intdigest(data[at : at + PAGE]) for at in range(0, size, PAGE))
     assert page_sums(data) == b"".join(digest.to_bytes(8, "little") for digest in sums)
+
+
+def test_page_sums_on_arm(tmp_path):
+    """The extension's arithmetic, without its part for Python, under qemu-user."""
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
+    source = (Path(__file__).parents[2] / "readers/store/_page_sums.c").read_text()
+    (tmp_path / "sums.c").write_text(
+        source.replace("<Python.h>", "<stdio.h>").partition("static PyObject")[0]
+        + "int main(void) { static char page[PAGE]; while (fread(page, PAGE, 1, stdin)) {"
+        "uint64_t sum = page_sum(page); fwrite(&sum, sizeof sum, 1, stdout); } }"
+    )
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", "-O2", "sums.c"], cwd=tmp_path, check=True)
+    data = random.Random(0).randbytes(8 * PAGE)
+    found = subprocess.check_output(["qemu-aarch64", tmp_path / "a.out"], input=data)
+    assert found == page_sums(memoryview(data))
 
 
 def test_reads_are_checked_as_they_arrive(granite, placed):
