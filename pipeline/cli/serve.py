@@ -85,11 +85,12 @@ def command(
         restarts = count(1)
 
         def reload() -> Served:
-            changed: dict[str, Any] = {"context": served.context}
+            # Planned anew: fixing the first plan's context would reserve it for every sequence.
+            changed: dict[str, Any] = {}
             if options["trace"]:  # the last one may show why the engine stopped
                 changed["trace"] = tagged_trace(options["trace"], f"restart{next(restarts)}")
             again = Served(Engine(**options | changed), served.name)
-            again.load(served.sequences, _MOST_SEQUENCES)
+            again.load(sequences, _MOST_SEQUENCES)
             return again
 
         ready = (

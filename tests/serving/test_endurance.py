@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from support.checkpoints import make_granite
 from support.faults import Ration
 from support.server import (
     COMPLETIONS,
@@ -191,6 +192,20 @@ def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model, tmp_
     traces = {file.name: json.loads(file.read_text()) for file in tmp_path.iterdir()}
     assert set(traces) == {"run.json", "run.restart1.json", "run.restart2.json"}
     assert len(traces["run.json"]) > len(traces["run.restart2.json"])  # which answered nothing
+
+
+def test_long_requests_need_no_context_option_even_after_a_restart(tmp_path):
+    """The memory would not hold that context for each of the sequences."""
+    model = make_granite(tmp_path / "long", max_position_embeddings=131_072)
+    with Server(model, "--memory", "900MB", "--sequences", 64) as server:
+        context = server.client.models.list().data[0].max_model_len
+        assert context >= 32_768
+        compute_process(server.process.pid).kill()
+        wait_for(lambda: server.metric("engine_restarts_total"))
+        assert server.client.models.list().data[0].max_model_len == context
+        assert server.complete([7] * 11_000, max_tokens=1).usage.total_tokens == 11_001
+        error = server.refusal(COMPLETIONS, {"prompt": "#" * 2_000_000})[1]
+        assert "2,000,000 characters" in error["message"]  # it was never tokenized whole
 
 
 def test_a_lost_drive_shows_in_health_and_metrics(model, tmp_path):

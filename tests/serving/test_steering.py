@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from deltafin_pipe import Sampling
-from support.checkpoints import make_granite
 from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, user
 
 SCHEMA = {
@@ -128,11 +127,3 @@ def test_the_models_sampling_is_the_default_only_on_the_newer_routes(model, engi
     with Server(copy, "--sampling", "model") as server:
         assert texts(server) == [sampled] * 3
         assert "--sampling model" not in server.log
-
-
-def test_a_long_request_needs_no_context_option(tmp_path):
-    with Server(make_granite(tmp_path / "long", max_position_embeddings=32768)) as server:
-        assert server.client.models.list().data[0].max_model_len == 32768
-        assert server.complete([7] * 11_000, max_tokens=1).usage.total_tokens == 11_001
-        error = server.refusal(COMPLETIONS, {"prompt": "#" * 2_000_000})[1]
-        assert "2,000,000 characters" in error["message"]  # it was never tokenized whole

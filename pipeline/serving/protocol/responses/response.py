@@ -77,7 +77,9 @@ class _Item:
 
     def _part(self) -> Json:
         part: Json = {"type": self._stem, "text": self.block.text, **self._scored(self._logprobs)}
-        return part | {"annotations": []} if self._type == "message" else part
+        if self._type == "message":
+            part["annotations"] = []
+        return part
 
     def _scored(self, logprobs: list[Json]) -> Json:
         return {"logprobs": list(logprobs)} if self._type == "message" else {}
