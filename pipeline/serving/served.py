@@ -98,8 +98,7 @@ class Served:
         if sampling.seed is not None:  # or all of a prompt's choices would be the same
             sampling = replace(sampling, seed=sampling.seed + choice % request.n)
         return self.engine.stream(
-            # From messages, the engine can tell where the system prompt ends, and keep that state.
-            request.prompts[0] if request.chat else ids,
+            ids,
             max_new=self.context if request.max_tokens is None else request.max_tokens,
             sampling=sampling,
             stop=request.stop,

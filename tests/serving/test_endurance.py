@@ -197,7 +197,7 @@ def test_when_the_engine_dies_clients_get_errors_and_it_is_restarted(model, tmp_
 def test_long_requests_need_no_context_option_even_after_a_restart(tmp_path):
     """The memory would not hold that context for each of the sequences."""
     model = make_granite(tmp_path / "long", max_position_embeddings=131_072)
-    with Server(model, "--memory", "900MB", "--sequences", 64) as server:
+    with Server(model, "--memory", "900MB") as server:
         context = server.client.models.list().data[0].max_model_len
         assert context >= 32_768
         compute_process(server.process.pid).kill()

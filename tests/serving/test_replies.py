@@ -54,6 +54,15 @@ def test_a_last_assistant_message_is_continued_when_asked(reciters):
         assert reply.choices[0].message.content == " 2"
 
 
+def test_k3_chats_share_their_system_prompt_and_tools(reciters):
+    system = {"role": "system", "content": "Mind the weather. " * 20}
+    usages = [
+        reciters("k3").chat([system, *user(question)], tools=TOOLS, max_tokens=1).usage
+        for question in ("One?", "Two?")
+    ]
+    assert usages[1].prompt_tokens_details.cached_tokens > 0.9 * usages[1].prompt_tokens
+
+
 def test_parallel_calls_can_be_turned_off(reciters):
     choice = ask(reciters("k3"), QUESTION, False, tools=TOOLS, parallel_tool_calls=False)
     assert [call.function.arguments for call in choice.message.tool_calls] == ['{"city": "Oslo"}']

@@ -68,7 +68,8 @@ class _Item:
             item[self._key] = self._text()
             return item | {"namespace": self._tool.namespace} if self._tool.namespace else item
         item["content"] = [self._part()] if self.block.text else []
-        return item | ({"role": "assistant"} if self._type == "message" else {"summary": []})
+        rest: Json = {"role": "assistant"} if self._type == "message" else {"summary": []}
+        return item | rest
 
     def _text(self) -> str:
         if not self._tool.custom:
