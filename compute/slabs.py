@@ -45,14 +45,17 @@ class SlabClient:
         self._known: dict[int, Lent] = {}  # pinned in the ring, or kept on the GPU
         self._in_frame: dict[int, int] = {}  # the slab that each frame on the GPU keeps
         self._held: list[list[int]] = []  # by wave: slabs that the backend may still be reading
+        self._open = False  # the waves of a borrow have not all been taken
         self.account: Account = "load"
         self.totals: Counter[str] = Counter()
 
     def begin(self, account: Account) -> None:
         """What follows is counted under this account."""
+        self._close()
         self.account = account
 
     def expect(self, slabs: Sequence[int]) -> None:
+        self._close()
         self._router.send(Expect(slabs, self.account))
 
     def all_pinned(self, slabs: Sequence[int]) -> bool:
@@ -70,6 +73,8 @@ class SlabClient:
 
         The waves must be used up before anything else is borrowed.
         """
+        if self._open:
+            self._close()
         known = self._known
         here = [known[slab] for slab in slabs if slab in known]
         owed = len(slabs) - len(here)
@@ -81,6 +86,7 @@ class SlabClient:
         on_gpu = [lent for lent in here if lent.slot < 0] if here else here
         need = Need(slabs, self.account, self._wave, layer, rows, decoding, self._finished())
         self._router.send(need)
+        self._open = True
         return self._waves(on_gpu, len(slabs), bool(self._settle) and layer is not None)
 
     def _waves(self, landed: list[Lent], owed: int, lazy: bool) -> Iterator[Sequence[Lent]]:
@@ -103,6 +109,12 @@ class SlabClient:
             self._held.append([lent.slab for lent in wave if lent.slot >= 0 and not lent.pinned])
             if hurry:
                 self._give_back(keep=int(lazy))
+        self._open = False
+
+    def _close(self) -> None:
+        """Have a lazy backend take the waves that it has left for later."""
+        if self._open and self._settle:
+            self._settle(0)
 
     def _remember(self, lent: Lent) -> None:
         if lent.frame >= 0:
@@ -138,6 +150,7 @@ class SlabClient:
 
     def counters(self) -> Counters:
         """The router's totals and ours, together."""
+        self._close()
         self._router.send(Count())
         theirs: Counters = self._router.receive()
         totals = self.totals.copy()

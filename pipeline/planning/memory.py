@@ -138,7 +138,7 @@ def _plan_pool(
     parts = {
         "processes": processes,
         "state": needs.state(sizes),
-        "kept_state": work.kept_state + (0 if on_card else sizes.state_memory),
+        "kept_state": 0 if on_card else sizes.state_memory,
         "working": needs.working(sizes),
     }
     transit = 0 if on_card else needs.in_transit(sizes)  # it shares the room of a pass's rows

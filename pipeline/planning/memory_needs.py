@@ -25,7 +25,6 @@ class Workload:
     fit_sequences: bool = False  # `sequences` is only the most: the plan takes as many as suit
     state_memory: int | None = 0  # bytes of the prefix cache
     saves_state: bool = False  # to a folder
-    kept_state: int = 0
     drafts: bool = False
     pack: str = "auto"
     prefill_rows: int | None = None

@@ -49,9 +49,6 @@ class ExpertCache(Generic[_Place]):
         """Whether its layer has room for every expert, so that none is ever evicted."""
         return not self._has_frames and self._shares[slab // self._per_layer] >= self._owned
 
-    def has_frame(self, slab: int) -> bool:
-        return slab in self._framed[slab // self._per_layer]
-
     def lend(self) -> list[_Place] | None:
         """Give up a slot in each layer. Returns the places that this frees, or None if it cannot.
 

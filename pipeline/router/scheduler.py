@@ -142,13 +142,12 @@ class Scheduler:
                 self.cache.take_back()
             if decoded := need.slabs if need.account == "decode" else need.decoding:
                 self.cache.count_uses(list(decoded))
+        hits = []
         for slab in need.slabs:
-            if need.layer is not None and self.cache.has_frame(slab):
-                self.totals[f"{need.account}.cache_hits"] += 1
-                continue
-            if need.layer is not None and (kept := self.cache.take(slab)):
-                self.totals[f"{need.account}.cache_hits"] += 1
-                self._lend(kept)
+            if need.layer is not None and slab in self.cache:
+                hits.append(slab)
+                if kept := self.cache.take(slab):  # otherwise it is on the GPU, as compute knows
+                    self._lend(kept)
                 continue
             self._owed += 1
             if fill := self._fills.get(slab):
@@ -159,6 +158,9 @@ class Scheduler:
                 self._queues["demand"].append(slab)
                 if need.layer is not None:
                     self.totals[f"{need.account}.expert_reads"] += 1
+        self.totals[f"{need.account}.cache_hits"] += len(hits)
+        if need.decoding:
+            self.totals["decode.cache_hits"] += len(set(need.decoding).intersection(hits))
         self._lend_landed(patient=True)
 
     def expect(self, slabs: Iterable[int], account: Account) -> None:

@@ -1,22 +1,22 @@
-"""`mx.fast.cuda_kernel` for a machine with no card: the same source, built by g++.
+"""Our CUDA kernels on a machine with no card: the same source, built by g++.
 
 Each thread of a block is a coroutine, which yields while it waits at a barrier.
 """
 
 import ctypes
 import subprocess
-from functools import cache
 
 import mlx.core as mx
 import numpy as np
 
-TYPES = {mx.float32: "float", mx.uint32: "unsigned", mx.int32: "int", mx.uint8: "unsigned char"}
-TYPES |= {mx.uint64: "unsigned long long"}
+from deltafin_pipe.compute.backends.mlx.cuda import compiler
+
 RUNTIME = r"""
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <ucontext.h>
+#include <utility>
 #include <vector>
 using std::max; using std::min;
 #define __device__
@@ -25,14 +25,16 @@ using std::max; using std::min;
 struct uint4 { unsigned x, y, z, w; };
 struct float4 { float x, y, z, w; };
 struct float2 { float x, y; };
-struct __half2 { unsigned short x, y; };
+#define __global__
+#define __launch_bounds__(n)
 static uint4 threadIdx, blockIdx, blockDim, gridDim;
 static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+static unsigned __float_as_uint(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float widen(unsigned h) {
   return __uint_as_float((h & 0x8000) << 16 | (h & 0x7FFF) << 13) * 0x1p112f;
 }
-static float2 __half22float2(__half2 h) { return {widen(h.x), widen(h.y)}; }
+static float2 halves(unsigned bits) { return {widen(bits & 0xFFFF), widen(bits >> 16)}; }
 static ucontext_t scheduler, threads[1024];
 static bool ended[1024];
 struct Barrier {
@@ -73,36 +75,40 @@ extern "C" void launch(void** given, unsigned blocks_x, unsigned blocks_y, unsig
     }
 }
 """
+CALL = """
+template <typename... Types, size_t... N>
+static void call(void (*function)(Types...), std::index_sequence<N...>) {
+  function(*static_cast<Types*>(arguments[N])...);
+}
+template <typename... Types> static void call(void (*function)(Types...)) {
+  call(function, std::index_sequence_for<Types...>());
+}
+static void kernel() { call(NAME); }
+"""
 
 
-def emulation(folder):
-    @cache
-    def build(source):
-        library = folder / f"{abs(hash(source))}.so"
-        flags = ["-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-        subprocess.run(["g++", *flags], input=source, text=True, check=True)
-        return ctypes.CDLL(library)
+def install(monkeypatch, folder):
+    def compile_kernel(macros):
+        library = folder / f"{macros['NAME']}.so"
+        flags = [f"-D{name}={value}" for name, value in macros.items()]
+        flags += ["-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+        subprocess.run(
+            ["g++", *flags], input=RUNTIME + compiler.SOURCE + CALL, text=True, check=True
+        )
+        return bytes(library)
 
-    def cuda_kernel(name, input_names, output_names, body, header):
-        def run(inputs, output_shapes, output_dtypes, grid, threadgroup, template=()):
-            lines = [
-                f"using {key} = {TYPES[value]};"
-                if isinstance(value, mx.Dtype)
-                else f"constexpr int {key} = {value};"
-                for key, value in template
-            ]
-            outputs = list(map(mx.ones, output_shapes, output_dtypes))
-            arrays = []
-            for key, array in zip(input_names + output_names, inputs + outputs, strict=True):
-                lines.append(f"auto {key} = ({TYPES[array.dtype]}*)arguments[{len(arrays)}];")
-                lines.append(f"auto {key}_shape = (int*)arguments[{len(arrays) + 1}];")
-                arrays += [np.array(array, order="C"), np.array(array.shape, np.int32)]
-            source = f"{RUNTIME}{header}static void kernel() {{{''.join(lines)}{body}}}"
-            pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-            threads = min(grid[0], threadgroup[0])
-            build(source).launch(pointers, -(-grid[0] // threads), grid[1], threads)
-            return [mx.array(array) for array in arrays[2 * len(inputs) :: 2]]
+    def run(compiled_source, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **_):
+        outputs = list(map(mx.ones, output_shapes, output_dtypes))
+        arrays = [np.array(mx.contiguous(array).view(mx.uint8)) for array in [*inputs, *outputs]]
+        values = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        values += [(ctypes.c_int if type(s) is int else ctypes.c_float)(s) for s in scalars]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        threads = min(grid[0], threadgroup[0])
+        library = ctypes.CDLL(compiled_source.decode())
+        library.launch(pointers, -(-grid[0] // threads), grid[1], threads)
+        return [
+            mx.array(a).view(t) for a, t in zip(arrays[len(inputs) :], output_dtypes, strict=True)
+        ]
 
-        return run
-
-    return cuda_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", run)

@@ -21,7 +21,6 @@ from deltafin_pipe.compute.backends.base import (
 from deltafin_pipe.compute.backends.mlx import delta, device, experts, fused, packing
 from deltafin_pipe.compute.backends.mlx.attention import MlxAttention
 from deltafin_pipe.compute.backends.mlx.cuda import kernels
-from deltafin_pipe.compute.backends.mlx.experts import Output
 from deltafin_pipe.compute.backends.mlx.fused import wide
 from deltafin_pipe.compute.backends.mlx.handover import Handover
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes, product
@@ -63,9 +62,6 @@ class MlxBackend(MlxAttention, Backend):
             handover.lazy,
         )
         self._on_cuda = self.device == "cuda"
-        self._sum_of_rows = (
-            fused.compiled(kernels.combine) if self._on_cuda else experts.sum_of_rows
-        )
         self._streaming: mx.array | None = None  # the last product with a streamed matrix
 
     def close(self) -> None:
@@ -84,12 +80,13 @@ class MlxBackend(MlxAttention, Backend):
 
     def to_host(self, *arrays: mx.array) -> list[Floats]:
         self._streaming = None
-        return self._handover.download([array.astype(mx.float32) for array in arrays])
+        return self._handover.download(arrays)
 
     def settle(self, keep: int = 0) -> None:
         self._handover.settle(keep)
 
     def start(self, *arrays: mx.array) -> None:
+        self._handover.collect()
         mx.async_eval(*arrays)
 
     def concat(self, arrays: Sequence[mx.array], axis: int = 0) -> mx.array:
@@ -128,8 +125,11 @@ class MlxBackend(MlxAttention, Backend):
         return matrix.rows(self._indices(rows), self._dtype)
 
     def linear(self, x: mx.array, matrix: MlxMatrix, precise: bool = False) -> mx.array:
-        if self._on_cuda and matrix.encoding.kind != "float" and x.shape[0] == 1:
-            x = x * 1  # a copy, since that kernel faults on a slice that is not aligned
+        if self._on_cuda and x.shape[0] == 1:
+            if matrix.encoding.kind != "float":
+                x = x * 1  # a copy, since that kernel faults on a slice that is not aligned
+            elif precise and kernels.can_gate(x, matrix.planes[0]):
+                return kernels.gate(x, matrix.planes[0])
         return matrix.apply(wide(x) if precise else x)
 
     def linear_streamed(
@@ -170,34 +170,22 @@ class MlxBackend(MlxAttention, Backend):
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> mx.array:
-        return self._by_pick(self._handover.experts(x, top_k, form, waves), x, top_k, form)
-
-    def _by_pick(
-        self, outputs: Sequence[Output], x: mx.array, top_k: int, form: ExpertForm
-    ) -> mx.array:
-        shape = (x.shape[0], top_k, form.down.rows)
-        if not outputs:
+        shape, picks = (x.shape[0], top_k, form.down.rows), x.shape[0] * top_k
+        if not (outputs := self._handover.experts(x, top_k, form, waves)):
             return mx.zeros(shape, x.dtype)
-        picks = x.shape[0] * top_k
         return experts.by_pick(outputs, picks, shape[2], self._handover.upload).reshape(shape)
 
     def combine(self, outputs: mx.array, weights: Floats) -> mx.array:
-        return self._combine(outputs, self.vector(weights))
-
-    def _combine(self, outputs: mx.array, weights: mx.array) -> mx.array:
+        shares = self.vector(weights)
         if outputs.shape[0] == 1:
-            return self._sum_of_rows(outputs, weights)
-        return (weights[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
+            return (kernels.combine if self._on_cuda else experts.sum_of_rows)(outputs, shares)
+        return (shares[:, None, :] @ wide(outputs))[:, 0].astype(outputs.dtype)
 
     def mixture(
         self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> mx.array:
-        (rows, top_k), shares = weights.shape, self.vector(weights)
-        outputs = self._handover.experts(x, top_k, form, waves)
-        if rows == 1 and len(outputs) == top_k and not self._on_cuda:
-            own = {picks[0]: values for picks, values in outputs}
-            return experts.sum_of_outputs([own[k] for k in range(top_k)], shares)
-        return self._combine(self._by_pick(outputs, x, top_k, form), shares)
+        result = self._handover.one_row(x, weights, form, waves) if x.shape[0] == 1 else None
+        return super().mixture(x, weights, form, waves) if result is None else result
 
     # Element-wise steps
 

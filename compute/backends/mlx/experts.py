@@ -17,7 +17,6 @@ from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Ids
 from deltafin_pipe.compute.backends.mlx import fused
 from deltafin_pipe.compute.backends.mlx.fused import wide
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix
-from deltafin_pipe.readers.tensors import Form
 
 Output = tuple[Ids, mx.array]
 """Some picks, and a row of output for each."""
@@ -29,11 +28,7 @@ Upload = Callable[[NDArray[Any]], mx.array]
 def can_stack(form: ExpertForm) -> bool:
     """Whether one batched product can apply gate and up."""
     alike = form.gate == form.up and not form.interleaved
-    return alike and form.gate.encoding.kind in ("mxfp4", "affine") and not has_bias(form.gate)
-
-
-def has_bias(form: Form) -> bool:
-    return bool(getattr(form.encoding, "bias", ""))
+    return alike and form.gate.encoding.kind in ("mxfp4", "affine") and not form.gate.encoding.bias
 
 
 @cache

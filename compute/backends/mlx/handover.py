@@ -26,12 +26,20 @@ class Handover(Protocol):
         """Of float32 or int32 values."""
 
     def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
-        """The values of float32 arrays. No slot is being read when it returns."""
+        """Their values, as float32. No slot is being read when it returns."""
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix: ...
 
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> list[Output]: ...
+
+    def one_row(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array | None:
+        """`Backend.mixture`, or None where it has no quicker way than `experts`."""
+
+    def collect(self) -> None:
+        """Take the waves that `one_row` has left for later. Call it before any evaluation."""
 
     def settle(self, keep: int) -> None: ...

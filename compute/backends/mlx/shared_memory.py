@@ -34,6 +34,7 @@ class CopiedSlots:
         return mx.array(values)
 
     def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
+        arrays = [array.astype(mx.float32) for array in arrays]
         mx.eval(arrays, self._started)
         self._started = []
         return [np.array(array) for array in arrays]
@@ -68,6 +69,15 @@ class CopiedSlots:
             if not self.lazy:  # or the copies of a whole layer could be alive at once
                 self.settle(1)
         return outputs
+
+    def one_row(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array:
+        own = {picks[0]: row for picks, row in self.experts(x, weights.shape[1], form, waves)}
+        return experts.sum_of_outputs([own[k] for k in sorted(own)], mx.array(weights))
+
+    def collect(self) -> None:
+        pass
 
     def _weights(self, expert: Expert, form: ExpertForm) -> Planes:
         gate = self._planes(expert.slot, expert.gate, form.gate)

@@ -10,8 +10,8 @@ import pytest
 from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
 from deltafin_pipe.compute.backends.mlx.cuda import kernels
 from deltafin_pipe.readers.tensors import MXFP4, Form
+from support import cuda_on_cpu
 from support.backend_checks import CHECKS, Rig, make_ring, random_matrix
-from support.cuda_on_cpu import emulation
 
 pytestmark = pytest.mark.skipif(
     mx.default_device() != mx.cpu or sys.platform != "linux" or not shutil.which("g++"),
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    monkeypatch.setattr(mx.fast, "cuda_kernel", emulation(tmp_path))
+    cuda_on_cpu.install(monkeypatch, tmp_path)
     ring = make_ring()
     yield Rig(MlxBackend(ring, "float32"), ring, 2e-5)
-    kernels._kernel.cache_clear()
+    kernels._compiled.cache_clear()
 
 
 def test_norm(rig):
@@ -45,7 +45,7 @@ def test_mxfp4_products(rig):
         matrices = [random_matrix(rig.rng, Form(rows, cols, MXFP4)) for _ in range(3)]
         x, x64 = rig.random(2, cols)
         jobs = [
-            (codes.ctypes.data, scales.ctypes.data, n % 2, rows)
+            (codes.ctypes.data, scales.ctypes.data, n % 2)
             for n, ((codes, scales), _) in enumerate(matrices)
         ]
         table = mx.array(np.array(jobs, np.uint64).view(np.int32))
@@ -54,9 +54,17 @@ def test_mxfp4_products(rig):
 
 
 def test_combine_and_short_conv(rig):
-    rig.backend._on_cuda, rig.backend._sum_of_rows = True, kernels.combine
+    rig.backend._on_cuda = True
     CHECKS["combine"](rig)
     CHECKS["short_conv"](rig)
+
+
+def test_gate_and_rounding_to_bfloat16(rig):
+    x, matrix = (rig.random(rows, 520)[0].astype(mx.bfloat16) for rows in (1, 7))
+    rig.expect(kernels.gate(x, matrix), rig.host(x) @ rig.host(matrix).T)
+    weight, _ = rig.parameter(1, 1)
+    wanted = (x * weight).astype(mx.bfloat16)
+    np.testing.assert_array_equal(rig.host(kernels.combine(x, weight)), rig.host(wanted))
 
 
 def test_delta_rule(rig):

@@ -9,14 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin_pipe.compute.backends import choose
-from deltafin_pipe.compute.backends.mlx import backend, shared_memory
+from deltafin_pipe.compute.backends.mlx import backend, experts, shared_memory
 from deltafin_pipe.compute.backends.mlx.cuda import frames, kernels
 from deltafin_pipe.compute.forward import Forward
 
 COUNTS = Counter()
 DUE = []  # what a card does before the kernels that are waited for next
-ALLOCATED = {}  # by address
-EVALUATE = mx.eval
+MEMORY = mx.array(np.zeros(1 << 27, np.uint8))  # the card's, never freed
+MEMORY_AT = np.asarray(MEMORY).ctypes.data
 
 
 def install(kind, log, card=None, hasty=False):
@@ -29,8 +29,9 @@ def install(kind, log, card=None, hasty=False):
         choose._mlx_device = lambda: ("cuda", card)
         backend.open_handover = lambda ring: frames.Frames(ring, HostCard())
         kernels.mxfp4_products = mxfp4_products
+        kernels.combine = lambda rows, weights: experts.sum_of_rows(rows[None], weights[None])
         if hasty == "release":
-            frames.Frames.settle = lambda self, keep: None
+            frames.Frames.settle = lambda self, keep: self.collect()
         elif hasty:
             HostCard.after_copies = lambda self: None
     finish = Forward.finish
@@ -73,7 +74,7 @@ def _defer_work(wraps):
         real(*arrays)
 
     mx.eval = evaluate
-    mx.async_eval = lambda *arrays: COUNTS.update(["starts"])
+    mx.async_eval = lambda *arrays: None
 
 
 class HostDriver:
@@ -105,12 +106,18 @@ class HostDriver:
 
 class HostCard:
     def __init__(self):
-        self.driver = HostDriver()
+        self.driver, self._used = HostDriver(), 0
+        self._table = mx.array(np.zeros(1024, np.uint32))
+        self.table = np.asarray(self._table)
 
     def allocate(self, shapes):
-        arrays = [mx.array(np.zeros(shape, np.uint8)) for shape in shapes]
-        placed = [(array, np.asarray(array).ctypes.data) for array in arrays]
-        ALLOCATED.update({address: array for array, address in placed})
+        placed = []
+        for rows, size in shapes:
+            start, self._used = self._used, self._used + -(-rows * size // 256) * 256
+            placed.append(
+                (MEMORY[start : start + rows * size].reshape(rows, size), MEMORY_AT + start)
+            )
+        assert self._used <= MEMORY.size
         return placed
 
     def after_copies(self):
@@ -120,22 +127,20 @@ class HostCard:
     def upload(self, values):
         return mx.array(values)
 
-    def download(self, arrays, others):
-        mx.eval(*arrays, *others)
+    def download(self, arrays):
+        arrays = [array.astype(mx.float32) for array in arrays]
+        mx.eval(*arrays)
         return [np.array(array) for array in arrays]
+
+    def read_table(self, words, after):
+        return self._table[:words]
 
 
 def mxfp4_products(jobs, x, rows):
-    """The kernel of that name, as lazy views of whatever lies at the jobs' addresses."""
-    cols, products = x.shape[1], []
-    EVALUATE(jobs)
-    for codes, scales, row, _ in np.array(jobs).view(np.uint64).tolist():
-        planes = _at(codes, rows * cols // 2).view(mx.uint32), _at(scales, rows * cols // 32)
-        planes = [plane.reshape(rows, -1) for plane in planes]
-        products.append(mx.quantized_matmul(x[row : row + 1], *planes, mode="mxfp4"))
-    return mx.concatenate(products)
-
-
-def _at(address, size):
-    start = max(start for start in ALLOCATED if start <= address)
-    return ALLOCATED[start].reshape(-1)[address - start : address - start + size]
+    """That kernel, lazily: it reads the jobs, and the bytes at their addresses, when it runs."""
+    cols, words = x.shape[1], jobs.view(mx.uint32)
+    offsets = (words[:, 0:4:2] - (MEMORY_AT & 0xFFFFFFFF))[..., None]
+    codes = MEMORY[offsets[:, 0] + mx.arange(rows * cols // 2)].view(mx.uint32)
+    scales = MEMORY[offsets[:, 1] + mx.arange(rows * cols // 32)]
+    planes = [plane.reshape(jobs.shape[0], rows, -1) for plane in (codes, scales)]
+    return mx.quantized_matmul(x[words[:, 4]][:, None], *planes, mode="mxfp4").squeeze(1)

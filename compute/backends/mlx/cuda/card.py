@@ -4,6 +4,7 @@ MLX would put an array that comes from the host, or goes to it, in managed memor
 page faults, and MLX reuses such buffers for other arrays. So these pass through pinned memory.
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from deltafin_pipe.readers.tensors import Floats
 _WORDS = 1 << 22  # of pinned memory for small arrays
 _PLANES = 8
 _MARKS = 1 << 16
+_TABLE_WORDS = 1024
+_WATCH_S = 0.005  # for so long the host watches for a result, as sleeping would make it late
 
 
 class Card:
@@ -36,9 +39,15 @@ class Card:
         self._signal = 0
         self.driver.copy(self._reached_at, self._marks_at, 4)
         self.driver.wait(self.driver.mark())
-        self._used = 0
-        self._pending: list[mx.array] = []  # they read or write the words in use
-        self._arriving: list[tuple[NDArray[Any], int]] = []
+        memory, self._table_at = self.driver.pinned(4 * _TABLE_WORDS)
+        self.table = np.frombuffer(memory, np.uint32)  # for `read_table`
+        memory, self._result_at = self.driver.pinned(4 * (1 + _WORDS))
+        self._stored, self._result = (
+            memory.cast("B").cast("i"),
+            np.frombuffer(memory, np.float32)[1:],
+        )
+        self._stored[0] = self._stores = self._used = 0
+        self._pending: list[mx.array] = []  # they read the words in use
 
     def allocate(self, shapes: Sequence[tuple[int, int]]) -> list[tuple[mx.array, int]]:
         """Arrays of bytes for the driver's copies to fill, each with its address."""
@@ -55,43 +64,53 @@ class Card:
         self.driver.copy(self._reached_at, self._marks_at + 4 * self._signal, 4)
         mx.async_eval(kernels.wait(self._reached_at, self._signal))
 
+    def read_table(self, words: int, after: mx.array) -> mx.array:
+        """The start of `table`, as it will be when the result is evaluated."""
+        return kernels.load(self._table_at, words, after)
+
     def upload(self, values: NDArray[Any]) -> mx.array:
         if values.nbytes <= 8:
             return mx.array(values)
         words, parts = np.ascontiguousarray(values).reshape(-1).view(np.uint32), []
         for start in range(0, len(words), _WORDS):
             part = words[start : start + _WORDS]
-            at = self._reserve(len(part))
-            self._words[at : at + len(part)] = part
-            parts.append(kernels.load(self._words_at + 4 * at, len(part)))
+            if self._used + len(part) > _WORDS:
+                mx.eval(self._pending)
+                self._used, self._pending = 0, []
+            self._words[self._used : self._used + len(part)] = part
+            parts.append(kernels.load(self._words_at + 4 * self._used, len(part), self._reached))
             self._pending.append(parts[-1])
+            self._used += len(part)
         dtype = mx.float32 if values.dtype == np.float32 else mx.int32
-        return (
-            (parts[0] if len(parts) == 1 else mx.concatenate(parts))
-            .view(dtype)
-            .reshape(values.shape)
-        )
+        return mx.concatenate(parts).view(dtype).reshape(values.shape)
 
-    def download(self, arrays: Sequence[mx.array], others: Sequence[mx.array]) -> list[Floats]:
-        results = [np.empty(array.shape, np.float32) for array in arrays]
-        for array, result in zip(arrays, results, strict=True):
-            values, words = array.reshape(-1), result.reshape(-1).view(np.uint32)
-            for start in range(0, len(words), _WORDS):
-                part = slice(start, min(start + _WORDS, len(words)))
-                at = self._reserve(part.stop - start)
-                self._pending.append(kernels.store(self._words_at + 4 * at, values[part]))
-                self._arriving.append((words[part], at))
-        self._drain(others)
-        return results
+    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
+        """Every kernel that was launched before has ended when it returns."""
+        arrays = [a if a.dtype in kernels.TYPES else a.astype(mx.float32) for a in arrays]
+        if self._pending:
+            mx.async_eval(self._pending)
+        first, last = arrays[0], arrays[-1]
+        if len(arrays) <= 2 and first.size + last.size <= kernels.ONE_BLOCK:
+            both = self._fetch(arrays)
+            results = [both[: first.size], both[first.size :]][: len(arrays)]
+        else:
+            results = [self._fetch_in_parts(array.reshape(-1)) for array in arrays]
+        self._used, self._pending = 0, []
+        return [values.reshape(a.shape) for values, a in zip(results, arrays, strict=True)]
 
-    def _reserve(self, words: int) -> int:
-        if self._used + words > _WORDS:
-            self._drain(())
-        self._used += words
-        return self._used - words
+    def _fetch_in_parts(self, flat: mx.array) -> Floats:
+        starts = range(0, flat.size, _WORDS)
+        return np.concatenate([self._fetch([flat[start : start + _WORDS]]) for start in starts])
 
-    def _drain(self, others: Sequence[mx.array]) -> None:
-        mx.eval(*self._pending, *others)
-        for target, at in self._arriving:
-            target[:] = self._words[at : at + len(target)]
-        self._used, self._pending, self._arriving = 0, [], []
+    def _fetch(self, arrays: Sequence[mx.array]) -> Floats:
+        """Their values, end to end."""
+        count = sum(array.size for array in arrays)
+        mark = self._stores = self._stores % _MARKS + 1
+        done = kernels.store(self._result_at, arrays, mark)
+        mx.async_eval(done)
+        stored, patience = self._stored, time.monotonic() + _WATCH_S * (count <= kernels.ONE_BLOCK)
+        while stored[0] != mark:
+            if time.monotonic() > patience:
+                mx.eval(done)
+                break
+        return self._result[:count].copy()

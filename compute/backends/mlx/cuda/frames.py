@@ -10,11 +10,15 @@ not. No copy starts before the last kernel that reads its frame has ended.
 
 For a few rows, all the MXFP4 experts that have arrived run together, in two launches of a kernel
 that is given their addresses. Otherwise each runs by stock operations.
+
+For one row, those kernels read the addresses from pinned memory when they run. So the graph up to
+the next gate is built first, while the drives read, and the experts are *collected* only when
+something is about to be evaluated.
 """
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -35,6 +39,7 @@ from deltafin_pipe.readers.util.logs import log
 
 _AT_ONCE = STAGING_FRAMES // 2  # are copied, while the kernels of the other half run
 _ALIGNMENT = 256
+_JOB_WORDS = 6
 
 
 class _Frame:
@@ -88,21 +93,31 @@ class Frames:
         self._staging: dict[ExpertForm, deque[_Frame]] = defaultdict(deque)  # longest unused first
         self._readers: dict[_Frame, mx.array] = {}  # each frame's last output, perhaps unfinished
         self._marks: list[int] = []  # the driver's, after each wave whose copies may not have ended
+        self._uncollected: Callable[[], None] | None = None
+        self._table_in_use = False
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         return self._card.upload(values)
 
     def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
-        results = self._card.download(arrays, list(self._readers.values()))
-        self._readers, self._marks = {}, []
+        self.collect()
+        results = self._card.download(arrays)
+        self._readers, self._marks, self._table_in_use = {}, [], False
         return results
 
+    def collect(self) -> None:
+        if collect := self._uncollected:
+            self._uncollected = None
+            collect()
+
     def settle(self, keep: int) -> None:
+        self.collect()
         if (count := len(self._marks) - keep) > 0:
             self._driver.wait(max(self._marks[:count]))
             del self._marks[:count]
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix:
+        self.collect()
         planes = self._card.allocate(form.plane_shapes)
         for wave in waves:
             for slot, offsets, first, rows in wave:
@@ -115,19 +130,48 @@ class Frames:
     def experts(
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> list[Output]:
+        self.collect()
         together = x.shape[0] <= FEW_ROWS and _can_run_together(form)
         run = self._run_together if together else self._run_each
+        groups = self._place(form, waves, wave_by_wave=not together)
+        return [output for placed in groups for output in run(x, top_k, form, placed)]
+
+    def one_row(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array | None:
+        top_k = weights.shape[1]
+        if top_k > _AT_ONCE or not _can_run_together(form):
+            return None
+        if self._table_in_use:
+            self.download([x])
+        result = _one_row_function(self._card.read_table, form, top_k)(x)
+
+        def collect() -> None:
+            (placed,) = self._place(form, waves, wave_by_wave=False)
+            rows = {int(expert.picks[0]): frame.addresses for expert, frame in placed}
+            jobs = _jobs([rows[k] for k in range(top_k)], [0] * top_k).reshape(-1)
+            self._card.table[: jobs.size] = jobs
+            self._card.table[jobs.size : jobs.size + top_k] = weights[0].view(np.uint32)
+            mx.async_eval(result)
+            self._readers.update({frame: result for _, frame in placed})
+
+        self._uncollected, self._table_in_use = collect, True
+        return result
+
+    def _place(
+        self, form: ExpertForm, waves: Iterable[Sequence[Expert]], wave_by_wave: bool
+    ) -> Iterator[_Placed]:
+        """Groups of experts with their frames. Kernels launched next will find them there."""
         kept, staging = self._kept[form], self._staging[form]
-        outputs: list[Output] = []
         placed: _Placed = []
         copied = 0  # of those placed
 
-        def launch() -> None:
+        def group() -> _Placed:
             nonlocal placed, copied
             if copied:
                 self._card.after_copies()
-            outputs.extend(run(x, top_k, form, placed))
-            placed, copied = [], 0
+            ready, placed, copied = placed, [], 0
+            return ready
 
         for wave in waves:
             arrived = False
@@ -136,7 +180,7 @@ class Frames:
                     placed.append((expert, kept[expert.frame]))
                     continue
                 if copied == _AT_ONCE:
-                    launch()
+                    yield group()
                 frame = self._fill(expert, form, staging)
                 placed.append((expert, frame))
                 copied, arrived = copied + 1, True
@@ -147,11 +191,10 @@ class Frames:
                     staging.append(kept[expert.frame])
                 kept[expert.frame] = frame
             self._marks.append(self._driver.mark() if arrived else 0)
-            if placed and not together:
-                launch()
+            if placed and wave_by_wave:
+                yield group()
         if placed:
-            launch()
-        return outputs
+            yield group()
 
     def _run_each(self, x: mx.array, top_k: int, form: ExpertForm, placed: _Placed) -> list[Output]:
         run = experts.expert_function(form, x.shape[0] <= FEW_ROWS)
@@ -166,13 +209,9 @@ class Frames:
     def _run_together(
         self, x: mx.array, top_k: int, form: ExpertForm, placed: _Placed
     ) -> list[Output]:
-        work = sorted([(pick, frame.addresses) for e, frame in placed for pick in e.picks.tolist()])
-        inner, outer = form.gate.rows, form.down.rows
-        jobs = [(at[0], at[1], pick // top_k, inner) for pick, at in work]
-        jobs += [(at[2], at[3], pick // top_k, inner) for pick, at in work]
-        jobs += [(at[4], at[5], row, outer) for row, (_, at) in enumerate(work)]
-        table = self.upload(np.array(jobs, np.uint64).view(np.int32))
-        values = _joint_function(form, x.shape[0] == 1)(table, x)
+        work = sorted((pick, frame.addresses) for e, frame in placed for pick in e.picks.tolist())
+        jobs = _jobs([at for _, at in work], [pick // top_k for pick, _ in work])
+        values = _run_jobs(self.upload(jobs.view(np.int32)), x, form)
         mx.async_eval(values)
         self._readers.update({frame: values for _, frame in placed})
         return [(np.array([pick for pick, _ in work]), values)]
@@ -204,15 +243,33 @@ def _can_run_together(form: ExpertForm) -> bool:
     return experts.can_stack(form) and all(map(kernels.can_multiply, (form.up, form.down)))
 
 
-@cache
-def _joint_function(form: ExpertForm, compiled: bool) -> Callable[[mx.array, mx.array], mx.array]:
-    def run(jobs: mx.array, x: mx.array) -> mx.array:
-        count = jobs.shape[0] // 3
-        inner = kernels.mxfp4_products(jobs[: 2 * count], x, form.gate.rows)
-        inner = fused.glu(inner[:count], inner[count:], form.activation)
-        return kernels.mxfp4_products(jobs[2 * count :], inner, form.down.rows)
+def _jobs(addresses: Sequence[Sequence[int]], rows: Sequence[int]) -> NDArray[np.uint32]:
+    """For `mxfp4_products`: each expert's gate on its row of x, then each up, then each down."""
+    jobs = [
+        (at[n], at[n + 1], row) for n in (0, 2) for at, row in zip(addresses, rows, strict=True)
+    ]
+    jobs += [(at[4], at[5], row) for row, at in enumerate(addresses)]
+    return np.array(jobs, np.uint64).view(np.uint32)
 
-    return fused.compiled(run) if compiled else run
+
+def _run_jobs(jobs: mx.array, x: mx.array, form: ExpertForm) -> mx.array:
+    count = jobs.shape[0] // 3
+    inner = kernels.mxfp4_products(jobs[: 2 * count], x, form.gate.rows)
+    inner = fused.glu(inner[:count], inner[count:], form.activation)
+    return kernels.mxfp4_products(jobs[2 * count :], inner, form.down.rows)
+
+
+@cache
+def _one_row_function(
+    read_table: Callable[[int, mx.array], mx.array], form: ExpertForm, top_k: int
+) -> Callable[[mx.array], mx.array]:
+    def run(x: mx.array) -> mx.array:
+        words = 3 * top_k * _JOB_WORDS
+        table = read_table(words + top_k, x)
+        outputs = _run_jobs(table[:words].reshape(-1, _JOB_WORDS), x, form)
+        return kernels.combine(outputs, table[words:].view(mx.float32))
+
+    return fused.compiled(run)
 
 
 def _typed(form: Form, planes: Sequence[mx.array]) -> list[mx.array]:

@@ -1,4 +1,4 @@
-"""Launching our CUDA kernels, which MLX compiles at their first use.
+"""Launching the kernels of `kernels.cu`, which are compiled at their first use.
 
 Each stands for several stock launches. MLX can fuse some of those, but on CUDA it takes up to a
 minute to compile a fused kernel that has many inputs.
@@ -6,80 +6,98 @@ minute to compile a fused kernel that has many inputs.
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache
 
 import mlx.core as mx
-import numpy as np
 
-from deltafin_pipe.compute.backends.mlx.cuda.sources import HEADER, NORM_VALUES, SOURCES
+from deltafin_pipe.compute.backends.mlx.cuda import compiler
 from deltafin_pipe.readers.tensors import Form
 
+TYPES = {mx.bfloat16: "bf16", mx.float32: "float"}
+ONE_BLOCK = 1 << 15  # values that `store` writes with a single block
 _BLOCK, _WARP = 128, 32
 _ROWS = 4  # of a head's state or of an expert's matrix, for each warp
 _WIDEST = 8192  # of a row that the norm and MXFP4 kernels take
+_NORM_VALUES = 10
 _MOST_NORM_ROWS = 4096  # beyond this, launches no longer matter
+_DONE = [((1,), mx.uint8)]
+
+_Outputs = Sequence[tuple[Sequence[int], mx.Dtype]]
 
 
 @cache
-def _kernel(name: str) -> Any:
-    inputs, outputs, source = SOURCES[name]
-    return mx.fast.cuda_kernel(f"deltafin_{name}", inputs, outputs, source, HEADER)
+def _compiled(kernel: str, macros: tuple[tuple[str, object], ...]) -> tuple[str, bytes]:
+    """MLX keeps a kernel by its name, so each variant has its own."""
+    name = "_".join(["deltafin", kernel, *(str(value) for _, value in macros)])
+    return name, compiler.compile_kernel({"NAME": name, f"IS_{kernel}": 1, **dict(macros)})
 
 
-@lru_cache(1024)
-def _scalar(value: float, dtype: type) -> mx.array:
-    """MLX keeps arrays of up to 8 bytes in a pool that never migrates."""
-    return mx.array(np.array([value], dtype))
+def _launch(
+    kernel: str,
+    inputs: Sequence[mx.array],
+    outputs: _Outputs,
+    scalars: Sequence[int | float],
+    threads: tuple[int, int] = (1, 1),
+    block: int = _BLOCK,
+    stream: mx.Stream | None = None,
+    **macros: object,
+) -> list[mx.array]:
+    name, code = _compiled(kernel, tuple(macros.items()))
+    return list(
+        mx.fast.precompiled_cuda_kernel(
+            name=name,
+            compiled_source=code,
+            inputs=inputs,
+            output_shapes=[shape for shape, _ in outputs],
+            output_dtypes=[dtype for _, dtype in outputs],
+            scalars=scalars,
+            grid=(*threads, 1),
+            threadgroup=(block, 1, 1),
+            ensure_row_contiguous=True,
+            stream=stream,
+        )
+    )
+
+
+def _halves(address: int) -> tuple[int, int]:
+    """Scalars are signed, and have 32 bits."""
+    return (address + 2**31) % 2**32 - 2**31, address >> 32
+
+
+# Between the host and the card
 
 
 def allocate(shape: tuple[int, int], address: int, stream: mx.Stream) -> mx.array:
     """Bytes on the card, not initialised. Evaluating them writes their address to `address`."""
-    return _kernel("allocate")(
-        inputs=[_scalar(address, np.uint64)],
-        output_shapes=[shape],
-        output_dtypes=[mx.uint8],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-        stream=stream,
-    )[0]
+    return _launch("allocate", [], [(shape, mx.uint8)], _halves(address), stream=stream)[0]
 
 
-def load(address: int, count: int) -> mx.array:
-    """32-bit words from pinned host memory."""
-    return _kernel("load")(
-        inputs=[_scalar(address, np.uint64), _scalar(count, np.uint32)],
-        output_shapes=[(count,)],
-        output_dtypes=[mx.uint32],
-        grid=(count, 1, 1),
-        threadgroup=(_BLOCK, 1, 1),
-    )[0]
+def load(address: int, count: int, after: mx.array) -> mx.array:
+    """32-bit words from pinned host memory, read when `after` has been computed."""
+    scalars = (*_halves(address), count)
+    return _launch("load", [after], [((count,), mx.uint32)], scalars, (count, 1))[0]
 
 
-def store(address: int, values: mx.array) -> mx.array:
-    """Evaluating the result writes flat float32 values to pinned host memory."""
-    return _kernel("store")(
-        inputs=[_scalar(address, np.uint64), _scalar(values.size, np.uint32), values],
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint8],
-        grid=(values.size, 1, 1),
-        threadgroup=(_BLOCK, 1, 1),
-    )[0]
+def store(address: int, arrays: Sequence[mx.array], mark: int) -> mx.array:
+    """Evaluating the result writes one or two arrays to pinned host memory: see the kernel."""
+    a, b = arrays[0], arrays[-1]
+    counts = a.size, b.size * (len(arrays) - 1)
+    scalars, threads = (*_halves(address), *counts, mark), -(-sum(counts) // ONE_BLOCK) * 1024
+    types = {"A": TYPES[a.dtype], "B": TYPES[b.dtype]}
+    return _launch("store", [a, b], _DONE, scalars, (threads, 1), 1024, None, **types)[0]
 
 
 def wait(address: int, mark: int) -> mx.array:
     """Kernels launched after this one start when the word at `address` has reached `mark`."""
-    return _kernel("wait")(
-        inputs=[_scalar(address, np.uint64), mx.array([mark], mx.uint32)],
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint8],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-    )[0]
+    return _launch("wait", [], _DONE, (*_halves(address), mark))[0]
+
+
+# Arithmetic
 
 
 def can_norm(shape: Sequence[int], count: int) -> bool:
-    return count < NORM_VALUES and shape[-1] <= _WIDEST and math.prod(shape[:-1]) <= _MOST_NORM_ROWS
+    rows = math.prod(shape[:-1])
+    return count < _NORM_VALUES and shape[-1] <= _WIDEST and rows <= _MOST_NORM_ROWS
 
 
 def norm(
@@ -90,22 +108,26 @@ def norm(
     gate: mx.array | None = None,
 ) -> mx.array:
     """`Backend.mix_norm`, times the sigmoid of `gate` if there is one."""
-    x, flags = mx.contiguous(values[0]), len(values) | (gate is not None) << 8
-    spare = [x] * (NORM_VALUES - len(values) - 1) + [x if gate is None else gate]
-    threads = min(1024, -(-x.shape[-1] // _WARP) * _WARP)
-    return _kernel("norm")(
-        inputs=[_options(flags, eps), mix, weight, x, *values[1:], *spare],
-        template=[("T", x.dtype)],
-        output_shapes=[x.shape],
-        output_dtypes=[x.dtype],
-        grid=(x.size // x.shape[-1] * threads, 1, 1),
-        threadgroup=(threads, 1, 1),
-    )[0]
+    x, width = values[0], values[0].shape[-1]
+    unused = [weight] * (_NORM_VALUES - len(values) - 1)
+    inputs = [mix, weight, *values, *unused, weight if gate is None else gate.astype(x.dtype)]
+    scalars = len(values), int(gate is not None), width, float(eps)
+    block = min(1024, -(-width // _WARP) * _WARP)
+    threads = (x.size // width * block, 1)
+    return _launch("norm", inputs, [(x.shape, x.dtype)], scalars, threads, block, T=TYPES[x.dtype])[
+        0
+    ]
 
 
-@cache
-def _options(flags: int, eps: float) -> mx.array:
-    return mx.array(np.array([flags, np.float32(eps).view(np.uint32)], np.uint32))
+def can_gate(x: mx.array, matrix: mx.array) -> bool:
+    return x.shape[0] == 1 and matrix.dtype == mx.bfloat16 and x.shape[1] % 8 == 0
+
+
+def gate(x: mx.array, matrix: mx.array) -> mx.array:
+    """x @ matrix.T in float32, without widening the matrix first."""
+    rows, cols = matrix.shape
+    outputs, threads = [((1, rows), mx.float32)], (rows * _WARP, 1)
+    return _launch("gate", [x, matrix], outputs, (rows, cols), threads, T=TYPES[x.dtype])[0]
 
 
 def can_multiply(form: Form) -> bool:
@@ -113,38 +135,26 @@ def can_multiply(form: Form) -> bool:
 
 
 def mxfp4_products(jobs: mx.array, x: mx.array, rows: int) -> mx.array:
-    """[jobs, rows]. A job is eight 32-bit words: see the kernel's source."""
-    return _kernel("mxfp4")(
-        inputs=[jobs, x],
-        template=[("T", x.dtype), ("ROWS", _ROWS), ("GROUPS", _WIDEST // 32)],
-        output_shapes=[(jobs.shape[0], rows)],
-        output_dtypes=[x.dtype],
-        grid=(-(-rows // _ROWS) * _WARP, jobs.shape[0], 1),
-        threadgroup=(2 * _BLOCK, 1, 1),
-    )[0]
+    """[jobs, rows]. A job is three 64-bit values, as six words: see the kernel."""
+    outputs, threads = (
+        [((jobs.shape[0], rows), x.dtype)],
+        (-(-rows // _ROWS) * _WARP, jobs.shape[0]),
+    )
+    scalars = rows, x.shape[1]
+    return _launch("mxfp4", [jobs, x], outputs, scalars, threads, 256, T=TYPES[x.dtype])[0]
 
 
 def combine(values: mx.array, weights: mx.array) -> mx.array:
     """`Backend.combine`, for one row."""
-    return _kernel("combine")(
-        inputs=[values, weights],
-        template=[("T", values.dtype)],
-        output_shapes=[(1, values.shape[2])],
-        output_dtypes=[values.dtype],
-        grid=(values.shape[2], 1, 1),
-        threadgroup=(_BLOCK, 1, 1),
-    )[0]
+    count, width = values.shape[-2:]
+    inputs, outputs = [values, weights], [((1, width), values.dtype)]
+    return _launch("combine", inputs, outputs, (count, width), (width, 1), T=TYPES[values.dtype])[0]
 
 
 def short_conv(y: mx.array, history: mx.array, taps: mx.array) -> tuple[mx.array, mx.array]:
-    out, history = _kernel("conv")(
-        inputs=[y, history, taps],
-        template=[("T", y.dtype)],
-        output_shapes=[y.shape, history.shape],
-        output_dtypes=[y.dtype, y.dtype],
-        grid=(y.shape[1], min(y.shape[0], 64), 1),
-        threadgroup=(_BLOCK, 1, 1),
-    )
+    (rows, width), outputs = y.shape, [(y.shape, y.dtype), (history.shape, y.dtype)]
+    scalars, threads = (rows, width, history.shape[0]), (width, min(rows, 64))
+    out, history = _launch("conv", [y, history, taps], outputs, scalars, threads, T=TYPES[y.dtype])
     return out, history
 
 
@@ -159,13 +169,14 @@ def delta_rule(
     lower_bound: float,
     state: mx.array,
 ) -> tuple[mx.array, mx.array]:
-    _, heads, dim = q.shape
-    out, state = _kernel("delta")(
-        inputs=[q, k, v, f, beta, rate, bias, _scalar(lower_bound, np.float32), state],
-        template=[("T", q.dtype), ("D", dim), ("ROWS", _ROWS)],
-        output_shapes=[q.shape, state.shape],
-        output_dtypes=[q.dtype, mx.float32],
-        grid=(-(-dim // _ROWS) * _WARP, heads, 1),
-        threadgroup=(_BLOCK, 1, 1),
+    steps, heads, dim = q.shape
+    out, state = _launch(
+        "delta",
+        [q, k, v, f, beta, rate, bias, state],
+        [(q.shape, q.dtype), (state.shape, mx.float32)],
+        (steps, float(lower_bound)),
+        (-(-dim // _ROWS) * _WARP, heads),
+        T=TYPES[q.dtype],
+        D=dim,
     )
     return out, state
