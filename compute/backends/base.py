@@ -11,8 +11,8 @@ addresses, or how tiles and experts were grouped as they arrived.
 Weights arrive in *waves*, lists of what has landed in the ring, in no fixed order. Asking for the
 next wave (or finding that there is none) hands the last one's slots back, so a backend must have
 finished reading them by then. The exception is a `lazy` backend's experts: it may go on reading
-their slots, and even leave their waves untaken, until `settle` or `to_host` returns. Offsets in a slot need not be aligned, even to
-their element size.
+their slots, and even leave their waves untaken, until `settle` or `to_host` returns. Offsets in a
+slot need not be aligned, even to their element size.
 """
 
 from abc import ABC, abstractmethod

@@ -33,7 +33,8 @@ def delta_rule(
     inputs = [x[None] for x in (query, key, wide(v), decay, mx.sigmoid(wide(beta)))]
     # Where MLX has no kernel, it makes a state for every row, and they could all be alive at once.
     step = q.shape[0] if device.kind() == "metal" and dim == _METAL_WIDTH else FEW_ROWS
-    outputs, state = [], state[None]
+    outputs: list[mx.array] = []
+    state = state[None]
     for start in range(0, q.shape[0], step):
         if outputs:
             mx.eval(outputs[-1], state)

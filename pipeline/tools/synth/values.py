@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.checkpoint.tensorfiles import from_floats
-from deltafin_pipe.readers.tensors import MXFP4, Bytes, Floats, Tensor
+from deltafin_pipe.readers.tensors import MXFP4, Bytes, Floats, Tensor, from_floats
 
 BLOCK = 1 << 23
 """A tensor is drawn in blocks of this many bytes, each from its own generator."""

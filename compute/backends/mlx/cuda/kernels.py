@@ -82,7 +82,10 @@ def store(address: int, arrays: Sequence[mx.array], mark: int) -> mx.array:
     """Evaluating the result writes one or two arrays to pinned host memory: see the kernel."""
     a, b = arrays[0], arrays[-1]
     counts = a.size, b.size * (len(arrays) - 1)
-    scalars, threads = (*_halves(address), *counts, mark), -(-sum(counts) // ONE_BLOCK) * 1024
+    scalars, threads = (
+        (*_halves(address), *counts, mark),
+        max(1, -(-sum(counts) // ONE_BLOCK)) * 1024,
+    )
     types = {"A": TYPES[a.dtype], "B": TYPES[b.dtype]}
     return _launch("store", [a, b], _DONE, scalars, (threads, 1), 1024, None, **types)[0]
 
