@@ -9,7 +9,7 @@
 
 #define target(features) unused
 
-/* Older releases of SIMDe lack these three. Each is its AVX2 form, on both halves. */
+/* Older releases of SIMDe lack these four. Each is its AVX2 form, on both halves. */
 #define HALVES(wide, narrow, convert, low, high)                                                   \
     ({                                                                                             \
         union { narrow halves[2]; wide whole; } u = {{convert(low), convert(high)}};               \
@@ -22,6 +22,11 @@
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x)                                                                   \
     HALVES(__m512i, __m256i, _mm256_cvtepu16_epi32, _mm256_castsi256_si128(x),                     \
+           _mm256_extracti128_si256(x, 1))
+#endif
+#ifndef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16(x)                                                                    \
+    HALVES(__m512i, __m256i, _mm256_cvtepu8_epi16, _mm256_castsi256_si128(x),                      \
            _mm256_extracti128_si256(x, 1))
 #endif
 #ifndef _mm512_cvtph_ps
