@@ -46,6 +46,7 @@ setup(
     package_data={
         "deltafin_pipe": ["py.typed"],
         "deltafin_pipe.tools.bench": ["prose.txt"],
+        "deltafin_pipe.compute.backends.mlx.cuda": ["*.cu"],
         "deltafin_pipe.compute.kernels": ["*.pyi"],
         "deltafin_pipe.readers.store": ["*.pyi"],
     },

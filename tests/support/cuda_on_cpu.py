@@ -101,7 +101,7 @@ def install(monkeypatch, folder):
         outputs = list(map(mx.ones, output_shapes, output_dtypes))
         arrays = [np.array(mx.contiguous(array).view(mx.uint8)) for array in [*inputs, *outputs]]
         values = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-        values += [(ctypes.c_int if type(s) is int else ctypes.c_float)(s) for s in scalars]
+        values += map(ctypes.c_int, scalars)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         threads = min(grid[0], threadgroup[0])
         library = ctypes.CDLL(compiled_source.decode())

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import mlx.core as mx
+import numpy as np
 
 from deltafin_pipe.compute.backends.mlx.cuda import compiler
 from deltafin_pipe.readers.tensors import Form
@@ -36,7 +37,7 @@ def _launch(
     kernel: str,
     inputs: Sequence[mx.array],
     outputs: _Outputs,
-    scalars: Sequence[int | float],
+    scalars: Sequence[int],
     threads: tuple[int, int] = (1, 1),
     block: int = _BLOCK,
     stream: mx.Stream | None = None,
@@ -57,6 +58,11 @@ def _launch(
             stream=stream,
         )
     )
+
+
+def _bits(value: float) -> int:
+    """MLX refuses a float as a scalar, but a kernel may declare these 32 bits as one."""
+    return int(np.float32(value).view(np.int32))
 
 
 def _halves(address: int) -> tuple[int, int]:
@@ -114,7 +120,7 @@ def norm(
     x, width = values[0], values[0].shape[-1]
     unused = [weight] * (_NORM_VALUES - len(values) - 1)
     inputs = [mix, weight, *values, *unused, weight if gate is None else gate.astype(x.dtype)]
-    scalars = len(values), int(gate is not None), width, float(eps)
+    scalars = len(values), int(gate is not None), width, _bits(eps)
     block = min(1024, -(-width // _WARP) * _WARP)
     threads = (x.size // width * block, 1)
     return _launch("norm", inputs, [(x.shape, x.dtype)], scalars, threads, block, T=TYPES[x.dtype])[
@@ -177,7 +183,7 @@ def delta_rule(
         "delta",
         [q, k, v, f, beta, rate, bias, state],
         [(q.shape, q.dtype), (state.shape, mx.float32)],
-        (steps, float(lower_bound)),
+        (steps, _bits(lower_bound)),
         (-(-dim // _ROWS) * _WARP, heads),
         T=TYPES[q.dtype],
         D=dim,
