@@ -1,0 +1,89 @@
+"""The native backend's operations that have no kernel of their own, but use others and NumPy.
+
+A row's result must not depend on the other rows of its pass. So nothing here calls BLAS, and sums
+run along one row or in a fixed order.
+"""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltafin_pipe.compute.backends.base import Backend
+from deltafin_pipe.compute.kernels.matrix import EncodedMatrix
+from deltafin_pipe.readers.tensors import Floats
+
+Positions = NDArray[np.int32]
+
+
+class ComposedOps(Backend):
+    @abstractmethod
+    def float_matrix(self, values: Floats) -> EncodedMatrix: ...
+
+    def add_bias(self, x: Floats, bias: Floats) -> Floats:
+        return x + bias
+
+    def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
+        normed: Floats = self.rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
+        return normed + bias
+
+    # Sparse attention
+
+    def pool_keys(self, rows: Floats, bias: Floats) -> Floats:
+        pool, width = bias.shape
+        runs = np.stack([rows[first : len(rows) - pool + 1 + first] for first in range(pool)], 1)
+        return _sum(_softmax(runs[..., width:] + bias, 1) * runs[..., :width], 1)[:, 0]
+
+    def top_positions(
+        self, q: Floats, weights: Floats, keys: Floats, count: int, pool: int
+    ) -> Positions:
+        chosen = np.full((len(q), count + pool - 1), -1, np.int32)
+        past, best = len(keys) - len(q), count // pool
+        keys = np.ascontiguousarray(keys[pool - 1 :: pool])
+        for row in range(max(0, chosen.shape[1] - past), len(q)):
+            pools, rest = divmod(past + row + 1, pool)
+            heads = self.linear(q[row], self.float_matrix(keys[:pools]))
+            np.maximum(heads, 0, out=heads)
+            heads *= weights[row, :, None]
+            firsts = np.sort(heads.sum(0).argpartition(-best)[-best:]) * pool
+            chosen[row, :count] = (firsts[:, None] + np.arange(pool)).reshape(-1)
+            chosen[row, count : count + rest] = pools * pool + np.arange(rest)
+        return chosen
+
+    def sparse_attention(
+        self, q: Floats, cache: Floats, positions: Positions, value_width: int, scale: float
+    ) -> Floats:
+        out = np.empty((*q.shape[:2], value_width), np.float32)
+        for row, chosen in enumerate(positions):
+            keys = cache[chosen[chosen >= 0]]
+            out[row] = self.attention(q[row : row + 1], keys, keys[..., :value_width], scale)[0]
+        return out
+
+    # Hyper-connections
+
+    def stream_weights(
+        self, logits: Floats, streams: int, iterations: int, eps: float
+    ) -> tuple[Floats, Floats]:
+        gates = logits[:, : 2 * streams]
+        gates = self.sigmoid_gate(np.ones_like(gates), gates)
+        mixing = _softmax(logits[:, 2 * streams :].reshape(-1, streams, streams), 2) + eps
+        for axis in [1, *[2, 1] * (iterations - 1)]:
+            mixing /= _sum(mixing, axis) + eps
+        outward = np.concatenate([mixing.swapaxes(1, 2), 2 * gates[:, streams:, None]], 2)
+        return gates[:, None, :streams] + eps, outward
+
+    def blend_streams(self, weights: Floats, x: Floats) -> Floats:
+        values = x.reshape(len(x), weights.shape[2], -1)
+        blends = [self.combine(values, own) for own in weights.swapaxes(0, 1)]
+        return np.concatenate(blends, 1)
+
+
+def _sum(x: Floats, axis: int) -> Floats:
+    """Along axis 1 or 2, which is kept. NumPy's own `sum` chooses its order by the shape."""
+    running: Floats = np.add.accumulate(x, axis)
+    return running[:, -1:] if axis == 1 else running[:, :, -1:]
+
+
+def _softmax(x: Floats, axis: int) -> Floats:
+    shares: Floats = np.exp(x - x.max(axis, keepdims=True))
+    return shares / _sum(shares, axis)
