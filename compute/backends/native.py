@@ -8,7 +8,6 @@ import numpy as np
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import (
     Activation,
-    Backend,
     Expert,
     ExpertForm,
     Ids,
@@ -16,6 +15,7 @@ from deltafin_pipe.compute.backends.base import (
     Situ,
     Tile,
 )
+from deltafin_pipe.compute.backends.native_composed import ComposedOps
 from deltafin_pipe.compute.kernels.matrix import (
     EncodedMatrix,
     LandedTile,
@@ -55,7 +55,7 @@ def _dense_rows(x: Floats) -> Floats:
     return x if x.strides[-1] == x.itemsize and min(x.strides) >= 0 else _dense(x)
 
 
-class NativeBackend(Backend):
+class NativeBackend(ComposedOps):
     name = "native"
     dtype = "float32"
     wave = 1
