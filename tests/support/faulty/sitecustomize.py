@@ -62,12 +62,12 @@ def _break_reads(fault):
 
 
 def _guess_wrongly():
-    from deltafin_pipe.router.guesses import GuessPolicy
+    from deltafin_pipe.router.prefetch import PrefetchPolicy
 
     def choose(self, ranked, rows, account, first_slab, cached, read_seconds):
         return [first_slab + e for e in range(self._experts) if e not in ranked[0]]
 
-    GuessPolicy.choose = choose
+    PrefetchPolicy.choose = choose
 
 
 for _fault in FAULTS:
