@@ -23,6 +23,7 @@ def command(model: str, drives: tuple[Drive, ...], yes: bool) -> None:
     """Delete a model's stores, int8 trunk and records.
 
     It shows them and asks first. A checkpoint, the Hub's cache and other files are never deleted.
+    If MODEL is a drive that the model no longer uses, only the unused stores are deleted.
     """
     from deltafin_pipe.stores.removing import about_checkpoint, remove
 
@@ -31,7 +32,9 @@ def command(model: str, drives: tuple[Drive, ...], yes: bool) -> None:
         click.echo(f"This deletes {format_size(sum(sizes))} of {removal.name}:")
         for item, size in zip(removal.items, sizes, strict=True):
             click.echo(f"  {format_size(size):>9}  {item.kind:16}  {item.path}")
-        if removal.checkpoint:
+        if removal.unused:
+            click.echo("Not deleted: the stores on the other drives where it was last placed.")
+        elif removal.checkpoint:
             click.echo(f"Not deleted: {about_checkpoint(removal)}.")
         elif any(item.kind == "store" for item in removal.items):
             click.echo("No checkpoint of it was found here, so this may be your only copy.")

@@ -5,6 +5,7 @@ file gets its name only when it is whole. So at any moment the drives hold all t
 """
 
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,11 +29,13 @@ from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.store import INT8_FOLDER
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import (
+    COPIES,
     Manifest,
     Member,
     Plan,
     Store,
     find_store,
+    read_manifest,
     store_folder,
 )
 from deltafin_pipe.readers.util.awake import staying_awake
@@ -327,19 +330,31 @@ class Move:
             return False
 
     def finish(self, retire: Sequence[Path] = ()) -> None:
-        leaving = self.stores[0].manifest.leaving
         self.update(complete=True, leaving=())
-        self._record(self._plan.members)
-        for member in leaving:
-            if not any(same_path(member.path, path) for path in retire):
-                log.info("a store is no longer used, and is left as it was", path=member.path)
+        self._record(self._plan.members, retire)
         for path in retire:
             _delete_store(path)
 
-    def _record(self, members: Sequence[Member]) -> None:
-        if self._remember:
-            paths = [member.path for member in members]
-            known.remember(known.Known(self._origin.name, self._origin.model, paths))
+    def _record(self, members: Sequence[Member], retire: Sequence[Path] = ()) -> None:
+        if not self._remember:
+            return
+        paths, before = [member.path for member in members], known.recall(self._origin.name)
+        known.remember(known.Known(self._origin.name, self._origin.model, paths))
+        if before:
+            _warn_of_unused(before, [*paths, *retire])
+
+
+def _warn_of_unused(before: known.Known, accounted_for: Sequence[Path | str]) -> None:
+    """`models` no longer lists these stores, and they may fill their drives."""
+    for path in before.drives:
+        if any(same_path(path, other) for other in accounted_for):
+            continue
+        manifest = read_manifest(store_folder(Path(path)) / COPIES[0])
+        if manifest and manifest.model == before.model:
+            log.warning(
+                f"the store on {path} is no longer used, and is left as it was: once this command "
+                f"has finished, `deltafin-pipe remove {shlex.quote(path)}` deletes it"
+            )
 
 
 def _delete_store(drive: Path) -> None:

@@ -1,4 +1,4 @@
-"""Deleting what we wrote for a model. Files go by name, so whatever else is there stays."""
+"""Deleting what we wrote for a model, file by file, so that whatever else is there stays."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from deltafin_pipe.checkpoint import hub, known, locks
 from deltafin_pipe.checkpoint.finding import StoreSet, find_stores, same_path, store_named
 from deltafin_pipe.checkpoint.identity import config_digest
+from deltafin_pipe.checkpoint.int8.part import is_ours
 from deltafin_pipe.checkpoint.int8.trunk import int8_folders
 from deltafin_pipe.checkpoint.model import checkpoint_root, meta_folder
 from deltafin_pipe.checkpoint.usage import usage_files
@@ -20,7 +21,7 @@ from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.textfiles import read_json_object
 
 _LAYER_FILE = re.compile(r"(outer|layer-\d+)-[0-9a-f]{16}\.safetensors")
-_INT8_FILE = re.compile(r"(head|layer-\d+)\.(safetensors|sums(\.[0-9a-f]{8})?)|\.lock")
+_INT8_FILE = re.compile(r"(head|layer-\d{3,})\.(safetensors|sums(\.[0-9a-f]{8})?)")
 
 
 class Item(NamedTuple):
@@ -44,7 +45,8 @@ class Item(NamedTuple):
             file.unlink(missing_ok=True)
         for folder in (self.path / SMALL_FILES, self.path / HEADERS, self.path):
             with suppress(OSError):
-                if os.listdir(folder) == [".DS_Store"]:  # Finder leaves one wherever it has looked
+                # Finder leaves one wherever it has looked.
+                if not folder.is_symlink() and os.listdir(folder) == [".DS_Store"]:
                     (folder / ".DS_Store").unlink()
                 folder.rmdir()
 
@@ -54,41 +56,40 @@ class Removal(NamedTuple):
     items: list[Item]
     absent: tuple[str, ...]  # drives whose stores are out of reach
     checkpoint: Path | None  # which is not ours, and stays
+    unused: bool = False  # only stores that the model does not run from, so the model stays
 
 
 def store_item(store: Store) -> Item:
-    """The manifest goes last, so that what an interruption leaves is still known to be ours."""
-    names = (*store.manifest.small_files, *COPIES)
-    small = (store.folder / f"{name}{end}" for name in names for end in (PARTIAL, ""))
+    """The manifest goes last, so that what an interruption leaves is still known to be ours.
+
+    A folder inside the store that is now a link may lead to a checkpoint, so it is not followed.
+    """
+    names = [n for n in store.manifest.small_files if not (store.folder / n).parent.is_symlink()]
+    small = (store.folder / f"{n}{end}" for n in (*names, *COPIES) for end in (PARTIAL, ""))
     files = [*_matching(store.folder, _LAYER_FILE), *filter(os.path.lexists, small)]
     return Item("store", store.folder, files)
 
 
 def int8_item(folder: Path) -> Item:
-    files = _matching(folder, _INT8_FILE)
+    """Its folder may be in a checkpoint, or a link to any other, so names alone do not decide."""
+    files = [f for f in _matching(folder, _INT8_FILE) if f.suffix == PARTIAL or is_ours(f)]
     private = (sums_places(file)[1] for file in files if file.suffix == ".safetensors")
-    return Item("int8 trunk", folder, [*filter(Path.exists, private), *files])
+    lock = [path for path in [folder / ".lock"] if path.is_file() and not path.stat().st_size]
+    return Item("int8 trunk", folder, [*filter(Path.exists, private), *files, *lock])
 
 
 def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
-    return [p for p in sorted(folder.glob("*")) if pattern.fullmatch(p.name.removesuffix(PARTIAL))]
+    paths = (path for path in sorted(folder.glob("*")) if not path.is_dir())
+    return [path for path in paths if pattern.fullmatch(path.name.removesuffix(PARTIAL))]
 
 
 def remove(name: str, drives: Sequence[Path], confirm: Callable[[Removal], bool]) -> Removal | None:
-    """None if `confirm` declined. `drives` are for stores that are not where they were placed."""
-    found = _find(name, drives)
-    model = found.newest.name if found.stores and store_named(name) else name
-    record = known.recall(model)
-    places = [store.drive for store in found.stores]
-    int8 = list(filter(Path.is_dir, int8_folders(model, places)))
-    with locks.changing([*(store.folder for store in found.stores), *int8]):
-        found = _find(name, drives)  # as they are under the lock
-        absent = _out_of_reach(found, record)
-        items = [*map(int8_item, int8), *map(store_item, found.stores)]
-        root = checkpoint_root(model)
-        if not absent:
-            items += _records(found, root, record)
-        removal = Removal(model, [item for item in items if item.files], absent, root)
+    """None if `confirm` declined. `drives` are any that the model's record does not name."""
+    if not name:  # which as a path is the current folder
+        raise InputError("MODEL is empty: `deltafin-pipe models` lists the names")
+    folders = [item.path for item in _plan(name, drives).items if item.path.is_dir()]
+    with locks.changing(folders):
+        removal = _plan(name, drives)  # as things are under the lock
         if not removal.items:
             raise InputError(_nothing_to_remove(removal))
         if not confirm(removal):
@@ -101,9 +102,44 @@ def remove(name: str, drives: Sequence[Path], confirm: Callable[[Removal], bool]
                     f"cannot delete {error.filename} ({error.strerror}): check the drive, and run "
                     "this again"
                 ) from None
-        if record and absent:
-            known.remember(known.Known(record.name, record.model, list(absent)))
+        if removal.absent and (record := known.recall(removal.name)):
+            known.remember(known.Known(record.name, record.model, list(removal.absent)))
     return removal
+
+
+def _plan(name: str, drives: Sequence[Path]) -> Removal:
+    found, named = _find(name, drives), store_named(name)
+    model = found.newest.name if named else name
+    record, root = known.recall(model), checkpoint_root(model)
+    if named and (unused := _unused(found, record)).on(named.drive):
+        items = _weights(None, unused, ())
+        return Removal(model, items, (), root, unused=True)
+    items = _weights(model, found, drives if root or found.stores else ())
+    if not (absent := _out_of_reach(found, record)):
+        items += _records(found, root, record)
+    return Removal(model, items, absent, root)
+
+
+def _weights(name: str | None, found: StoreSet, drives: Sequence[Path]) -> list[Item]:
+    int8 = int8_folders(name, [*(store.drive for store in found.stores), *drives])
+    distinct = {os.path.realpath(folder): folder for folder in int8}.values()
+    items = [*map(int8_item, distinct), *map(store_item, found.stores)]
+    return [item for item in items if item.files]
+
+
+def _unused(found: StoreSet, record: known.Known | None) -> StoreSet:
+    """Those that the model does not run from: it was placed elsewhere since, or they are copies."""
+    used = find_stores(record.name, ()) if record else found
+    if not used.stores:
+        return found
+    members = {member.id for member in (*used.newest.plan.members, *used.newest.leaving)}
+    places = {store.manifest.drive: store.drive for store in reversed(used.stores)}
+
+    def is_used(store: Store) -> bool:
+        drive = store.manifest.drive
+        return drive in members and same_path(store.drive, places.get(drive, store.drive))
+
+    return StoreSet(tuple(store for store in found.stores if not is_used(store)))
 
 
 def _find(name: str, drives: Sequence[Path]) -> StoreSet:

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from deltafin_pipe.checkpoint import known
+from deltafin_pipe.checkpoint import known, locks
 from deltafin_pipe.checkpoint.int8.trunk import with_int8_trunk
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.checkpoint.usage import record_usage
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.store import FOLDER
+from deltafin_pipe.readers.store import FOLDER, INT8_FOLDER
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.stores.listing import list_models
 from deltafin_pipe.stores.placing import place
@@ -18,7 +18,7 @@ from deltafin_pipe.stores.pulling import pull
 from deltafin_pipe.stores.removing import remove
 from support.cli import run_cli, run_json
 from support.mock_hub import COMMIT, REPO
-from support.stores import assert_holds, drives_in, layer_paths, snapshot
+from support.stores import assert_holds, drives_in, flip, layer_paths, snapshot
 
 pytestmark = pytest.mark.usefixtures("hub")  # which also gives an empty cache
 
@@ -128,6 +128,63 @@ def test_a_store_on_an_absent_drive_is_removed_later(granite, tmp_path):
     assert not snapshot(tmp_path) and not list_models()
 
 
-def test_an_unknown_name():
+def test_links_do_not_lead_to_the_user_s_files(granite, tmp_path):
+    source, (drive,) = shutil.copytree(granite, tmp_path / "source"), drives_in(tmp_path, 1)
+    (shared := tmp_path / "shared").mkdir()
+    for name in ("layer-077.safetensors", "layer-077.sums", "layer-1.safetensors", ".lock"):
+        (shared / name).write_text("mine")
+    (source / INT8_FOLDER).mkdir()
+    shutil.copyfile(next(source.glob("*.safetensors")), source / INT8_FOLDER / "head.safetensors")
+    before = snapshot(tmp_path)
+
+    place(source, [drive])
+    (drive.path / INT8_FOLDER).symlink_to(shared)
+    use(source)
+    flip(shared / "head.safetensors", 12)  # its sums still show whose it is
+    (shared / "layer-000.sums").unlink()  # as the first release left them
+    shutil.rmtree(drive.path / FOLDER / "headers")
+    shutil.rmtree(small := drive.path / FOLDER / "model")
+    small.symlink_to(source)
+    (layer := layer_paths(drive)[0]).unlink()
+    layer.symlink_to(next(source.glob("*.safetensors")))
+    remove(str(source), (), agree)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("change", ["other drives", "some other drives", "new revision", "a copy"])
+def test_removing_stores_that_are_not_used_leaves_the_model(
+    hub, k3, fine_tune, tmp_path, capfd, change
+):
+    old, kept, new = drives_in(tmp_path)
+    pull(REPO, [old, kept])
+    if change == "a copy":
+        old = Drive(shutil.copytree(old.path, tmp_path / "backup"))
+    elif change == "new revision":
+        hub.publish("2" * 40, k3 := fine_tune)
+        pull(REPO, [new], revision="main")
+    else:
+        place(REPO, [new] if change == "other drives" else [kept, new])
+    assert (f"`deltafin-pipe remove {old.path}`" in capfd.readouterr().err) == (change != "a copy")
+    assert remove(str(old.path), (), agree).unused
+    assert not snapshot(old.path)
+    assert bool(snapshot(kept.path)) == (change in ("some other drives", "a copy"))
+    assert_holds([], k3, name=REPO)
+
+
+def test_an_int8_trunk_beside_mirrored_shards(granite, tmp_path):
+    mirror = shutil.copytree(granite, tmp_path / "mirror")
+    before = snapshot(mirror)
+    model = with_int8_trunk(open_model(granite, [Drive(mirror)]))
+    with locks.reading(model.placement.files[0]), pytest.raises(InputError, match="in use"):
+        remove(str(granite), [mirror], agree)
     with pytest.raises(InputError, match="no model is known"):
-        remove("no/such", (), agree)
+        remove("no/such", [mirror], agree)
+    remove(str(granite), [mirror], agree)
+    assert snapshot(mirror) == before
+
+
+def test_an_empty_name_is_not_the_current_folder(granite, tmp_path, monkeypatch):
+    place(granite, [Drive(tmp_path)])
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="empty"):
+        remove("", (), agree)

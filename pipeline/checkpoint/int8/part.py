@@ -11,6 +11,7 @@ data that has just matched the checksum, whether the data is new, a copy, or fro
 import errno
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ _BLOCK_VALUES = 1 << 19  # converted at a time; changing it changes the checksum
 _BLOCKS_A_JOB = 32
 _SAMPLE = 4096
 _CHUNK = 2**24
+_HEADER_START = re.compile(rb'\{"__metadata__":\{"version":"\d+","source":"[0-9a-f]{32}"')
 
 Block = tuple[Weight, range]  # some rows of a matrix
 
@@ -54,6 +56,15 @@ def may_write(folder: Path) -> bool:
     nearest = folder if folder.exists() else folder.parent
     # Root may write anywhere, but should respect a folder that was made read-only.
     return nearest.is_dir() and os.access(nearest, os.W_OK) and bool(nearest.stat().st_mode & 0o222)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether we wrote this part, or this file of sums. Either of the two may be damaged."""
+    part = path.with_suffix(".safetensors")
+    with suppress(OSError), open(part, "rb") as file:
+        if _HEADER_START.match(file.read(PAGE), 8):
+            return True
+    return bool(_read_sums(part))
 
 
 class Part:
@@ -147,13 +158,7 @@ class Part:
 
     def _has_sums(self, path: Path, header: bytes) -> bool:
         """The header's sums tie them to this file, since the header has the data's checksum."""
-        try:
-            stored = sums_file(path).read_bytes()
-        except OSError:
-            return False
-        sums, digest = stored[:-SUM_BYTES], stored[-SUM_BYTES:]
-        whole = digest == xxhash.xxh3_64_digest(sums)
-        return whole and sums.startswith(page_sums(memoryview(header)))
+        return _read_sums(path).startswith(page_sums(memoryview(header)))
 
     def _header(self, checksum: int, stamp: int) -> bytes:
         metadata = {
@@ -208,6 +213,16 @@ class Part:
         spans = (span for block in self._blocks() for span in self._spans(*block))
         digests = (xxhash.xxh3_64_intdigest(os.pread(file.fileno(), n, at), at) for at, n in spans)
         return sum(digests) % 2**64
+
+
+def _read_sums(path: Path) -> bytes:
+    """The page sums of the part at `path`. Empty if they are absent or damaged."""
+    try:
+        stored = sums_file(path).read_bytes()
+    except OSError:
+        return b""
+    sums, digest = stored[:-SUM_BYTES], stored[-SUM_BYTES:]
+    return sums if digest == xxhash.xxh3_64_digest(sums) else b""
 
 
 def _save_sums(path: Path, sums: bytes) -> None:
