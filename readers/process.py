@@ -97,15 +97,27 @@ class _OpenFile:
         try:
             return self._attempt(file, offset, size, buffer, was_direct)
         except OSError as error:
-            if not was_direct or error.errno not in direct.REFUSALS:
+            if was_direct and error.errno in direct.REFUSALS:
+                _OpenFile.direct = False
+            elif self._is_stale():
+                self.close()
+            else:
                 raise
-        _OpenFile.direct = False
-        return self._attempt(file, offset, size, buffer, False)
+        return self._attempt(file, offset, size, buffer, _OpenFile.direct)
 
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
         self._open, self._fd = None, -1
+
+    def _is_stale(self) -> bool:
+        """Whether its path now leads to another file, as after a repair or a remount."""
+        if not self._open:
+            return False
+        try:
+            return not os.path.samestat(os.fstat(self._fd), os.stat(self._open[0].path))
+        except OSError:
+            return True
 
     def _attempt(self, file: File, offset: int, size: int, buffer: memoryview, bypass: bool) -> int:
         if self._open != (file, bypass):

@@ -55,7 +55,12 @@ def _show(verdict: "Verdict") -> None:
     for shard, digests in verdict.hashes.items():
         known = {digests["sha256"]: "as published", None: "no published hash was recorded"}
         click.echo(f"{digests['sha256']}  {shard}  ({known.get(digests['published'], 'WRONG')})")
-    if verdict.ok:
+    if verdict.ok and verdict.unchecked:
+        click.echo(
+            f"What deltafin-pipe wrote for {verdict.model} is intact. The weights in "
+            f"{' and '.join(verdict.unchecked)} were not checked."
+        )
+    elif verdict.ok:
         drives = "1 drive" if len(verdict.drives) == 1 else f"{len(verdict.drives)} drives"
         click.echo(f"{verdict.model} is intact: {format_size(verdict.bytes_checked)} on {drives}.")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deltafin_pipe.checkpoint import hub
 from deltafin_pipe.checkpoint.identity import SHA256
-from deltafin_pipe.checkpoint.model import checkpoint_root
+from deltafin_pipe.checkpoint.model import checkpoint_root, has_weights
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.formats.shards import shard_files
 from deltafin_pipe.readers.util.errors import InputError
@@ -19,17 +19,21 @@ _CHUNK = 2**24
 _THREADS = 4
 
 
+class NoHashesError(InputError):
+    """There is nothing to compare a folder's weights with."""
+
+
 def shard_folders(name: str | None, drives: Sequence[Path]) -> list[Path]:
     """The `drives`, each of which must hold shards, or else the folder of the model `name`."""
     for drive in drives:
-        if not shard_files(drive):
+        if not has_weights(drive):
             raise InputError(
                 f"drive {drive} has no store and no shards: check that it is mounted, or fill it "
                 "with `deltafin-pipe place`"
             )
     if drives or name is None:
         return list(drives)
-    if not (root := checkpoint_root(name)) or not shard_files(root):
+    if not (root := checkpoint_root(name)) or not has_weights(root):
         raise InputError(
             f"no stores or shards of {name} were found: give the MODEL that was placed, or its "
             "drives with --drive"
@@ -38,10 +42,13 @@ def shard_folders(name: str | None, drives: Sequence[Path]) -> list[Path]:
 
 
 def verify_shards(name: str | None, folder: Path, verdict: Verdict, report: Report) -> None:
-    paths = shard_files(folder)
+    if not (paths := shard_files(folder)):
+        raise NoHashesError(
+            f"{folder} is a Deltafin installation, whose files have no sums or published hashes: "
+            "`deltafin-pipe pull` makes stores, which have both"
+        )
     published = _published(name, folder, paths)
     tally = Tally(report, sum(path.stat().st_size for path in paths))
-    verdict.drives.append(str(folder))
     verdict.bytes_checked += tally.total
 
     def examine(path: Path) -> str | None:
@@ -81,7 +88,7 @@ def _published(name: str | None, folder: Path, paths: Sequence[Path]) -> dict[st
         if unknown := [shard for shard in unknown if not hashes[shard]]:
             raise InputError(f"the Hub has no hash for {unknown[0]} of {name}: check the name")
     if unknown:
-        raise InputError(
+        raise NoHashesError(
             f"plain shards have no sums, and no hash was recorded for {folder / unknown[0]}: name "
             f"its Hub repository, as in `deltafin-pipe verify OWNER/NAME --drive {folder}`"
         )

@@ -36,6 +36,7 @@ class Verdict:
     bytes_checked: int
     findings: list[Finding]
     hashes: dict[str, dict[str, str | None]]  # shard -> `sha256` as computed, and as `published`
+    unchecked: list[str] = field(default_factory=list)  # folders with no sums and no hashes
 
     @property
     def ok(self) -> bool:

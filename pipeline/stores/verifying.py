@@ -19,10 +19,11 @@ from deltafin_pipe.readers.store.manifest import COPIES, Store, find_store, read
 from deltafin_pipe.readers.util import durable
 from deltafin_pipe.readers.util.awake import staying_awake
 from deltafin_pipe.readers.util.errors import InputError, ModelError
+from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.stores.hashes import shard_hashes
 from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.placing import resolve_origin
-from deltafin_pipe.stores.plain_shards import shard_folders, verify_shards
+from deltafin_pipe.stores.plain_shards import NoHashesError, shard_folders, verify_shards
 from deltafin_pipe.stores.progress import Report, Stage, Tally, no_stages
 from deltafin_pipe.stores.sources import Origin, Source, local_origin
 from deltafin_pipe.stores.striping import layers_of, stripe_layer
@@ -58,10 +59,19 @@ def verify(
         if found.stores:
             found = find_stores(name, [store.drive for store in found.stores])  # under the lock
             verdict = _verify_stores(name, found, repair, hashes, stage)
+        verdict.drives += map(str, shards)
+        has_int8 = any(map(Path.is_dir, int8_folders(name, list(map(Path, verdict.drives)))))
+        repo = found.newest.name if found.stores else name
         for folder in shards:
-            with stage("Checking hashes") as report:
-                verify_shards(found.newest.name if found.stores else name, folder, verdict, report)
-        if verdict.ok:  # or the model may not open
+            try:
+                with stage("Checking hashes") as report:
+                    verify_shards(repo, folder, verdict, report)
+            except NoHashesError as error:
+                if not (has_int8 or found.stores):  # then nothing at all can be checked
+                    raise
+                log.warning(str(error))
+                verdict.unchecked.append(str(folder))
+        if has_int8 and verdict.ok:  # or the model may not open
             _verify_int8(name, verdict, repair, stage)
     return verdict
 
@@ -82,10 +92,7 @@ def _verify_stores(
 
 
 def _verify_int8(name: str | None, verdict: Verdict, repair: bool, stage: Stage) -> None:
-    drives = list(map(Path, verdict.drives))
-    if not any(folder.is_dir() for folder in int8_folders(name, drives)):
-        return
-    model = open_local_model(name, list(map(Drive, drives)))
+    model = open_local_model(name, [Drive(Path(path)) for path in verdict.drives])
     assert model, "the drives were just read"
     with stage("Verifying the int8 trunk") as report:
         for path, repaired in check_int8_trunk(model, repair, report):

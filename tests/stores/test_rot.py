@@ -11,9 +11,14 @@ from deltafin_pipe import DeltafinError, Engine
 from deltafin_pipe.checkpoint.int8.trunk import with_int8_trunk
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.engine.engine import core_of
+from deltafin_pipe.readers.direct import aligned_buffer
+from deltafin_pipe.readers.process import _OpenFile
+from deltafin_pipe.readers.util.units import PAGE
+from deltafin_pipe.router.readers import _stamp
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import Options
 from deltafin_pipe.stores.verifying import verify
+from support.checkpoints import to_deltafin
 from support.cli import run_cli
 from support.faults import wait_until
 from support.stores import drives_in, flip, layer_paths
@@ -86,6 +91,34 @@ def test_a_lone_int8_file_is_repaired_by_making_it_again(granite, tmp_path):
     assert f"{path} does not match its checksum" in done.stdout
     assert verify(None, drives, repair=True).ok
     assert path.read_bytes()[offset] == good
+
+
+@pytest.mark.parametrize("kind", ["shards", "Deltafin installation"])
+def test_an_int8_file_is_repaired_beside_weights_that_have_no_hashes(k3, tmp_path, kind):
+    model = (shutil.copytree if kind == "shards" else to_deltafin)(k3, tmp_path / "model")
+    with pytest.raises(DeltafinError, match=f"{kind}.* no sums"):
+        verify(model)
+    with_int8_trunk(open_model(model))
+    flip(model / "trunk-int8/head.safetensors", -1, keep_time=True)
+    assert not verify(model).ok
+    assert verify(model, repair=True).ok
+    verdict = verify(model)
+    assert (verdict.findings, verdict.unchecked) == ([], [str(model)])
+
+
+def test_a_reader_that_has_a_damaged_file_open_takes_up_its_repair(granite, tmp_path):
+    (drive,) = drives_in(tmp_path, 1)
+    place(granite, [drive])
+    path, reader, page = layer_paths(drive)[0], _OpenFile(verify=True), aligned_buffer(PAGE)
+    file, good = _stamp(str(path)), path.read_bytes()[5 * PAGE : 6 * PAGE]
+    reader.read(file, 0, PAGE, page)
+    flip(path, 5 * PAGE, keep_time=True)
+    with pytest.raises(OSError, match="bad checksum"):
+        reader.read(file, 5 * PAGE, PAGE, page)
+    assert verify(granite, repair=True).ok
+    reader.read(file, 5 * PAGE, PAGE, page)
+    reader.close()
+    assert page == good
 
 
 @pytest.mark.parametrize("verify_reads", [True, False])
