@@ -21,7 +21,7 @@ from deltafin_pipe.checkpoint.identity import SHA256
 from deltafin_pipe.readers.formats.headers import header_length
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.util.errors import ModelError
-from deltafin_pipe.stores.retrying import CdnError, Retrier
+from deltafin_pipe.stores.retrying import CdnError, Retrier, is_refusal
 
 _RANGE = re.compile(r"bytes (\d+)-")
 _EXPIRES = re.compile(r"[?&]Expires=(\d+)")
@@ -33,33 +33,41 @@ class _Address:
     """Where a file's bytes are served. The Hub limits how often it may be asked for one.
 
     A refusal may mean that the address has expired, or that the CDN is down. So it is renewed only
-    when refusals last, and ever more slowly while new addresses fare no better.
+    when refusals last, and ever more slowly while new addresses fare no better. Failures that are
+    not refusals say nothing about the address, and get the longest wait.
     """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # held while it is renewed
         self.url, self._expires = "", math.inf
         self._failing_since: float | None = None
-        self._renewals = 0  # since it last worked
+        self._refused = False  # whether the last failure was a refusal
+        self._renewals = 0  # because of failures, since it last expired
 
     def is_due(self, now: float) -> bool:
         if not self.url or time.time() >= self._expires:
             return True
-        patience = _RENEW_AFTER_S[min(self._renewals, len(_RENEW_AFTER_S) - 1)]
+        step = min(self._renewals, len(_RENEW_AFTER_S) - 1) if self._refused else -1
+        patience = _RENEW_AFTER_S[step]
         return self._failing_since is not None and now - self._failing_since >= patience
 
     def renew(self, url: str) -> None:
-        self._renewals += self._failing_since is not None
+        expired = not self.url or time.time() >= self._expires
+        self._renewals = 0 if expired else self._renewals + 1
         self.url, self._failing_since = url, None
         stated = int(match[1]) if (match := _EXPIRES.search(url)) else 0
         self._expires = stated if stated > time.time() else math.inf  # our clock may be wrong
 
-    def failed(self, url: str, now: float) -> None:
-        if url == self.url and self._failing_since is None:
-            self._failing_since = now
+    def failed(self, url: str, now: float, refused: bool) -> None:
+        if url == self.url:
+            self._refused = refused
+            if self._failing_since is None:
+                self._failing_since = now
 
     def worked(self) -> None:
-        self._failing_since, self._renewals = None, 0
+        self._failing_since = None
+        if self._expires == math.inf:  # no time is stated, so the refusals may have been its expiry
+            self._renewals = 0
 
 
 class _Stream:
@@ -206,8 +214,8 @@ class Repository:
         try:
             token = build_hf_headers() if self._is_hub(url) else {}
             response = self._checked(_get(url, token | headers, held))
-        except Exception:
-            address.failed(url, self._retrier.now())
+        except Exception as error:
+            address.failed(url, self._retrier.now(), is_refusal(error))
             raise
         address.worked()
         return response

@@ -72,9 +72,9 @@ class Retrier:
         return result
 
     def _may_pass(self, error: Exception, failures: int) -> bool:
-        if status := _status(error):
+        if _status(error):
             self._answered = True
-            return isinstance(error, CdnError) or status in _PASSING or status >= 500
+            return isinstance(error, CdnError) or not is_refusal(error)
         if constants.HF_HUB_OFFLINE or isinstance(error, ValueError):
             return False
         return self._answered or failures < _FIRST_ATTEMPTS
@@ -94,6 +94,12 @@ class Retrier:
             self._waiting -= 1
             if not self._waiting:
                 log.warning(f"the download goes on, after {self.now() - self._began:.0f} s")
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the server turned down the request itself, and was not just busy or unreachable."""
+    status = _status(error)
+    return status is not None and status < 500 and status not in _PASSING
 
 
 def _status(error: Exception) -> int | None:

@@ -149,6 +149,17 @@ def test_expiries_a_quota_and_outages_are_waited_out(
     assert_holds([], k3, name=REPO)
 
 
+@pytest.mark.parametrize(("answer", "resolves"), [(403, 3), (503, 1), ("drop", 1)])
+def test_outage_after_outage_does_not_spend_the_quota(hub, clock, answer, resolves):
+    name, hub.expires = shard(hub, 1), int(time.time()) + 3600
+    repository, ends = Repository(REPO, None), []
+    hub.outage = lambda at_cdn: answer if at_cdn and clock() < ends[-1] else None
+    for _ in range(4):
+        ends.append(clock() + 120)
+        assert repository.read(name, 0, 8) == hub.files[name][:8]
+    assert hub.resolves.total() == resolves
+
+
 def test_a_spent_quota_is_waited_for_as_long_as_the_hub_asks(hub, tmp_path, clock):
     def outage(at_cdn):
         hub.quota = 2 if clock() < 300 else 100
