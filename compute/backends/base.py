@@ -15,13 +15,14 @@ their slots, and even leave their waves untaken, until `settle` or `to_host` ret
 slot need not be aligned, even to their element size.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deltafin_pipe.compute.backends.positions import AttentionOps
 from deltafin_pipe.readers.tensors import Floats, Form
 
 Array = Any
@@ -92,7 +93,7 @@ class Rotation(NamedTuple):
     interleaved: bool = False
 
 
-class Backend(ABC):
+class Backend(AttentionOps):
     name: str
     dtype: str  # of activations: "float32" or "bfloat16"
     device: str  # for reports: "avx2", "metal" and so on
@@ -102,7 +103,7 @@ class Backend(ABC):
     compiles = False  # `compile` makes a step faster
     unpacks = False  # a packed matrix must go through `unpack` before each use
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Give back what the system would not reclaim from a killed process."""
 
     # Moving data
@@ -119,10 +120,10 @@ class Backend(ABC):
     def to_host(self, *arrays: Array) -> list[Floats]:
         """Float32 values, in one evaluation. They may share memory with the arrays."""
 
-    def start(self, *arrays: Array) -> None:  # noqa: B027
+    def start(self, *arrays: Array) -> None:
         """Begin computing these, if the backend is lazy, without waiting for them."""
 
-    def settle(self, keep: int = 0) -> None:  # noqa: B027
+    def settle(self, keep: int = 0) -> None:
         """Wait until no slot is being read, except those of the last `keep` waves of experts."""
 
     @abstractmethod
@@ -153,7 +154,7 @@ class Backend(ABC):
         """Begin to make the plain form of what `gather_packed` gave."""
         return matrix
 
-    def keep_buffers(self, nbytes: int) -> None:  # noqa: B027
+    def keep_buffers(self, nbytes: int) -> None:
         """Keep so many bytes of freed matrices for reuse, as each pass makes the same ones."""
 
     @abstractmethod
@@ -236,18 +237,25 @@ class Backend(ABC):
         """rms_norm of `mix`."""
         return self.rms_norm(self.mix(values, mix, eps) if values[1:] else values[0], weight, eps)
 
-    # Attention, on the rows of one sequence
+    # Hyper-connections, over n residual streams
 
     @abstractmethod
-    def rope(self, x: Array, position: int, theta: float) -> Array:
-        """Rotate [T, H, d], pairing channel i with i + d/2. Row 0 stands at `position`."""
+    def stream_weights(
+        self, logits: Array, streams: int, iterations: int, eps: float
+    ) -> tuple[Array, Array]:
+        """Float32 weights for `blend_streams`, from float32 logits a [T, n], b [T, n], c [T, n²].
 
-    @abstractmethod
-    def attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
-        """Causal attention of the last T of S positions, in memory that is linear in S.
-
-        q [T, H, d], k [S, G, d], v [S, G, e] -> [T, H, e]. Head h uses group h // (H / G).
+        The first, [T, 1, n], is σ(a) + eps and makes a sublayer's input. The second, [T, n, n + 1],
+        makes the new streams from the old ones and the sublayer's output: it is Cᵀ beside 2·σ(b).
+        C is softmax(c as [n, n]) + eps, with its columns and rows in turn divided by their sums
+        plus eps, beginning and ending with the columns, which it does `iterations` times.
         """
+
+    @abstractmethod
+    def blend_streams(self, weights: Array, x: Array) -> Array:
+        """weights [T, m, n] times n streams that lie side by side: [T, n·D] -> [T, m·D]."""
+
+    # Recurrent layers, on the rows of one sequence
 
     @abstractmethod
     def short_conv(self, y: Array, history: Array | None, taps: Array) -> tuple[Array, Array]:

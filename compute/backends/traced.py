@@ -22,6 +22,6 @@ def trace_backend(ops: Backend, tracer: Tracer) -> None:
 
         return call
 
-    for name, member in vars(Backend).items():
-        if callable(member) and not name.startswith("_"):
+    for name in dir(Backend):
+        if callable(getattr(Backend, name)) and not name.startswith("_"):
             setattr(ops, name, traced(name, getattr(ops, name)))

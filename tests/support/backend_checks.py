@@ -11,9 +11,9 @@ import os
 
 import numpy as np
 
-from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Situ, Tile
+from deltafin_pipe.compute.backends.base import Clamped, Expert, ExpertForm, Rotation, Situ, Tile
 from deltafin_pipe.readers.ipc.ring import Ring, create_ring
-from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form, decode
+from deltafin_pipe.readers.tensors import FP8, MXFP4, Encoding, Form, decode, from_floats
 
 ENCODINGS = {
     "bf16": Encoding("float", "BF16"),
@@ -26,9 +26,11 @@ ENCODINGS = {
     "affine8-32-f32": Encoding("affine", "F32", 8, 32),
     "affine8-64-bf16": Encoding("affine", "BF16", 8, 64),
     "affine8-128-f16": Encoding("affine", "F16", 8, 128),
+    "fp8": FP8,
+    "fp8-bf16": FP8._replace(dtype="BF16"),
 }
 FLOAT_ENCODINGS = {name: e for name, e in ENCODINGS.items() if e.kind == "float"}
-SITU = Situ(4.0, 25.0)
+SITU, CLAMPED = Situ(4.0, 25.0), Clamped(1.5, 1.7, 1.0)
 CHECKS = {}
 
 
@@ -41,18 +43,20 @@ def make_ring(slots=6, slot_bytes=512 * 1024):
 
 
 def float_bytes(values, dtype):
-    values = np.asarray(values, np.float32).reshape(-1)
-    if dtype == "BF16":
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    return values.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
+    return from_floats(np.asarray(values, np.float32), dtype)
 
 
 def random_matrix(rng, form):
     """Flat planes, and the float64 matrix that they encode."""
     rows, cols, encoding = form
     spread = cols**-0.5
-    if encoding.kind == "float":
+    if not encoding.bits:
         planes = [float_bytes(rng.normal(0, spread, rows * cols), encoding.dtype)]
+    elif encoding.kind == "fp8":
+        blocks = -(-rows // encoding.group) * -(-cols // encoding.group)
+        scales = rng.uniform(0.5, 1.5, blocks) * spread / 16
+        codes = float_bytes(rng.normal(0, 16, rows * cols), "F8_E4M3")
+        planes = [codes, float_bytes(scales, encoding.dtype)]
     else:
         groups = rows * cols // encoding.group
         planes = [rng.integers(0, 256, rows * form.row_bytes[0], np.uint8)]
@@ -115,13 +119,13 @@ class Rig:
     def tiles(self, form, planes, tile_rows=None, wave=2, phase=8):
         """The matrix's tiles, last first."""
         tile_rows = tile_rows or (self.ring.slot_bytes - 256) // sum(form.row_bytes)
+        block = form.encoding.block_rows
+        tile_rows = max(block, tile_rows - tile_rows % block)
 
         def land(slot, first):
             rows = min(tile_rows, form.rows - first)
-            parts = [
-                plane[first * size : (first + rows) * size]
-                for plane, size in zip(planes, form.row_bytes, strict=True)
-            ]
+            spans = zip(planes, form.spans(first, rows), strict=True)
+            parts = [plane[start:stop] for plane, (start, stop) in spans]
             return Tile(slot, self.place(slot, parts, phase), first, rows)
 
         return self.waves(range(0, form.rows, tile_rows)[::-1], wave, land)
@@ -157,16 +161,21 @@ def _softmax(scores, axis):
     return shares / shares.sum(axis, keepdims=True)
 
 
-def _glu(gate, up, situ):
-    if situ is None:
+def _glu(gate, up, activation):
+    if activation is None:
         return gate * _sigmoid(gate) * up
-    a, b = situ
+    if isinstance(activation, Clamped):
+        limit, alpha, shift = activation
+        gate = np.minimum(gate, limit)
+        return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + shift)
+    a, b = activation
     return a * np.tanh(gate / a) * _sigmoid(gate) * b * np.tanh(up / b)
 
 
 def _width(encoding, cols):
     """The nearest width that the encoding can have."""
-    return -(-cols // encoding.group) * encoding.group if encoding.group else cols
+    whole_groups = encoding.kind in ("mxfp4", "affine")
+    return -(-cols // encoding.group) * encoding.group if whole_groups else cols
 
 
 @check()
@@ -186,8 +195,8 @@ def moving_data(rig):
 
 @check(ENCODINGS)
 def lookup(rig, case):
-    matrix, weights = rig.matrix(Form(19, _width(case, 133), case))
-    rows = np.array([18, 0, 7, 7], np.intp)
+    matrix, weights = rig.matrix(Form(147, _width(case, 133), case))
+    rows = np.array([146, 0, 7, 7], np.intp)
     rig.expect(rig.backend.lookup(matrix, rows), weights[rows])
 
 
@@ -198,6 +207,7 @@ def linear(rig, case):
         (101, 77, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)),
         (67, 2100, (1, 4, 13)),
         (9, 64, (259,)),
+        (256, 160, (1, 3)),
     ]:
         form = Form(rows, _width(case, cols), case)
         matrix, weights = rig.matrix(form)
@@ -208,7 +218,7 @@ def linear(rig, case):
 
 @check(ENCODINGS)
 def streaming_gives_the_same_bits(rig, case):
-    form = Form(103, _width(case, 150), case)
+    form = Form(103 + 2 * case.block_rows, _width(case, 150), case)
     planes, _ = random_matrix(rig.rng, form)
     matrix = rig.backend.gather(form, rig.tiles(form, planes))
     for count in (1, 3, 12):
@@ -220,7 +230,7 @@ def streaming_gives_the_same_bits(rig, case):
             np.testing.assert_array_equal(found, wanted)
 
 
-@check(FLOAT_ENCODINGS)
+@check(FLOAT_ENCODINGS | {name: ENCODINGS[name] for name in ("fp8", "affine4-32-bf16")})
 def head_linear(rig, case):
     for heads, each, first, count, cols, tokens in [
         (3, 11, 4, 5, 21, 1),
@@ -228,6 +238,7 @@ def head_linear(rig, case):
         (2, 140, 70, 70, 531, 7),
         (2, 8, 1, 6, 40, 63),
     ]:
+        cols = _width(case, cols)
         matrix, weights = rig.matrix(Form(heads * each, cols, case))
         weights = weights.reshape(heads, each, cols)[:, first : first + count]
         x, x64 = rig.random(tokens, heads, cols)
@@ -245,6 +256,7 @@ def head_linear(rig, case):
         "f32": (ENCODINGS["f32"], 33, 16, SITU),
         "affine4": (ENCODINGS["affine4-32-bf16"], 64, 32, None),
         "affine8": (ENCODINGS["affine8-64-bf16"], 64, 64, None),
+        "fp8": (FP8, 160, 128, CLAMPED),
     }
 )
 def experts(rig, case):
@@ -277,6 +289,28 @@ def experts(rig, case):
             np.testing.assert_array_equal(other, rig.results[-1])
 
 
+@check({"mxfp4": MXFP4, "transposed": Encoding("transposed")})
+def interleaved_experts_with_biases(rig, case):
+    width, hidden, case = 64, 32, case._replace(bias="BF16")
+    inward, outward = Form(2 * hidden, width, case), Form(width, hidden, case)
+    (planes, both), (down_planes, down) = (random_matrix(rig.rng, f) for f in (inward, outward))
+    biases = [float_bytes(rig.rng.normal(0, 1, f.rows), "BF16") for f in (inward, outward)]
+    both_bias, down_bias = (decode(Encoding("float"), 1, [bias]).ravel() for bias in biases)
+    form = ExpertForm(inward, inward, outward, CLAMPED, interleaved=True)
+    for count in (1, 5):
+
+        def land(slot, picks):
+            offsets = rig.place(slot, [*planes, biases[0], *down_planes, biases[1]], 8)
+            first, second = offsets[: len(planes) + 1], offsets[len(planes) + 1 :]
+            return Expert(0, slot, first, first, second, picks)
+
+        x, x64 = rig.random(count, width)
+        inner = x64 @ both.T + both_bias
+        wanted = _glu(inner[:, 0::2], inner[:, 1::2], CLAMPED) @ down.T + down_bias
+        found = rig.backend.experts(x, 1, form, rig.waves([np.arange(count)], 1, land))
+        rig.expect(found, wanted[:, None])
+
+
 @check()
 def combine(rig):
     for shape in [(1, 1, 1), (1, 16, 200), (70, 3, 131)]:
@@ -294,6 +328,10 @@ def norms(rig):
         wanted = _norm(x64, weight64, 1e-5)
         rig.expect(rig.backend.rms_norm(x, weight, 1e-5), wanted)
         rig.expect(rig.backend.gated_norm(x, weight, 1e-5, gate), wanted * _sigmoid(gate64))
+        bias, bias64 = rig.parameter(shape[-1])
+        wanted = _norm(x64 - x64.mean(-1, keepdims=True), weight64, 1e-5) + bias64
+        rig.expect(rig.backend.layer_norm(x, weight, bias, 1e-5), wanted)
+        rig.expect(rig.backend.add_bias(x, bias), x64 + bias64)
 
 
 @check()
@@ -302,7 +340,7 @@ def gates(rig):
         both, both64 = rig.random(rows, 2 * width, spread=spread)
         gate, up = both[:, :width], both[:, width:]
         gate64, up64 = both64[:, :width], both64[:, width:]
-        for situ in (None, SITU):
+        for situ in (None, SITU, CLAMPED):
             rig.expect(rig.backend.glu(gate, up, situ), _glu(gate64, up64, situ))
         rig.expect(rig.backend.sigmoid_gate(up, gate), up64 * _sigmoid(gate64))
 
@@ -320,14 +358,17 @@ def mix(rig):
 
 
 @check()
-def rope(rig):
+def rotate(rig):
     for rows, heads, width, position in [(1, 1, 2, 0), (1, 4, 64, 9), (11, 3, 42, 5)]:
         x, x64 = rig.random(rows, heads, width)
         half = width // 2
-        angles = np.outer(np.arange(rows) + position, 1.5e6 ** (-np.arange(half) / half))
-        turned = (x64[..., :half] + 1j * x64[..., half:]) * np.exp(1j * angles)[:, None]
+        frequencies = tuple((1.5e6 ** (-np.arange(half) / half)).tolist())
+        turns = np.exp(1j * np.outer(np.arange(rows) + position, frequencies))[:, None]
+        turned = (x64[..., :half] + 1j * x64[..., half:]) * turns
         wanted = np.concatenate([turned.real, turned.imag], -1)
-        rig.expect(rig.backend.rope(x, position, 1.5e6), wanted)
+        rig.expect(rig.backend.rotate(x, position, Rotation(frequencies)), wanted)
+        wanted = (x64.view(np.complex128) * turns).view(np.float64)
+        rig.expect(rig.backend.rotate(x, position, Rotation(frequencies, True)), wanted)
 
 
 @check(
@@ -354,6 +395,67 @@ def attention(rig, case):
     scores[:, ~np.tri(rows, positions, positions - rows, bool)] = -np.inf
     wanted = np.einsum("hts,she->the", _softmax(scores, -1), v64)
     rig.expect(rig.backend.attention(q, k, v, scale), wanted)
+
+
+@check()
+def attention_in_a_window_with_sinks(rig):
+    for rows, positions, window in [(1, 90, 9), (1, 5, 9), (140, 150, 70), (4, 20, 0)]:
+        (q, q64), (sinks, sinks64) = rig.random(rows, 2, 16), rig.parameter(2)
+        (k, k64), (v, v64) = rig.random(positions, 1, 16), rig.random(positions, 1, 16)
+        scores = 0.3 * np.einsum("thd,sd->hts", q64, k64[:, 0])
+        ages = np.arange(positions - rows, positions)[:, None] - np.arange(positions)
+        scores[:, (ages < 0) | (ages >= (window or positions))] = -np.inf
+        scores = np.concatenate([scores, np.tile(sinks64[:, None, None], (1, rows, 1))], 2)
+        wanted = np.einsum("hts,se->the", _softmax(scores, -1)[..., :-1], v64[:, 0])
+        rig.expect(rig.backend.attention(q, k, v, 0.3, window, sinks), wanted)
+
+
+@check({"single": 1, "pooled": 4})
+def sparse_attention(rig, case):
+    count, pool = 8, case
+    for rows, positions in [(1, 50), (30, 33)]:
+        (index_q, index_q64), (weights, weights64) = rig.random(rows, 16, 8), rig.random(rows, 16)
+        (keys, keys64), (cache, cache64) = rig.random(positions, 8), rig.random(positions, 1, 24)
+        chosen = rig.backend.top_positions(index_q, weights, keys, count, pool)
+        first = max(0, count + pool - 1 - (positions - rows))
+        assert (rig.host(chosen)[:first] == -1).all()
+        (q, q64), wanted = rig.random(rows, 3, 24), []
+        for row in range(first, rows):
+            seen = positions - rows + row + 1
+            scores = weights64[row] @ np.maximum(
+                index_q64[row] @ keys64[pool - 1 : seen : pool].T, 0
+            )
+            own = [
+                best * pool + n
+                for best in np.argsort(-scores)[: count // pool]
+                for n in range(pool)
+            ]
+            own = cache64[[*own, *range(seen - seen % pool, seen)], 0]
+            wanted.append(_softmax(0.3 * q64[row] @ own.T, 1) @ own[:, :16])
+        found = rig.backend.sparse_attention(q[first:], cache, chosen[first:], 16, 0.3)
+        rig.expect(found, np.array(wanted))
+
+
+@check()
+def pool_keys(rig):
+    (rows, rows64), (bias, bias64) = rig.random(9, 10), rig.parameter(4, 5)
+    runs = np.stack([rows64[first : first + 4] for first in range(6)])
+    wanted = (_softmax(runs[..., 5:] + bias64, 1) * runs[..., :5]).sum(1)
+    rig.expect(rig.backend.pool_keys(rows, bias), wanted)
+
+
+@check()
+def hyper_connections(rig):
+    (logits, logits64), (x, x64) = rig.parameter(5, 15), rig.random(5, 4 * 20)
+    inward, outward = rig.backend.stream_weights(logits, 3, 2, 1e-3)
+    mixing = _softmax(logits64[:, 6:].reshape(5, 3, 3), 2) + 1e-3
+    for axis in (1, 2, 1):
+        mixing /= mixing.sum(axis, keepdims=True) + 1e-3
+    rig.expect(inward, _sigmoid(logits64[:, None, :3]) + 1e-3)
+    streams = x64.reshape(5, 4, 20)
+    wanted = np.einsum("tij,tid->tjd", mixing, streams[:, :3])
+    wanted += 2 * _sigmoid(logits64[:, 3:6, None]) * streams[:, 3:]
+    rig.expect(rig.backend.blend_streams(outward, x), wanted.reshape(5, -1))
 
 
 @check()

@@ -1,30 +1,128 @@
-"""The MLX backend's operations on positions: rotation and attention."""
+"""`AttentionOps` in MLX's stock operations.
+
+Long prompts are taken in blocks of rows. Each full block is evaluated before the next is built, or
+all blocks' scores could be alive at once.
+"""
+
+from collections.abc import Callable
+from functools import cache
 
 import mlx.core as mx
 
+from deltafin_pipe.compute.backends.base import Rotation
 from deltafin_pipe.compute.backends.mlx import query_block
+from deltafin_pipe.compute.backends.mlx.fused import wide
+from deltafin_pipe.compute.backends.positions import AttentionOps
+
+_GATHERED_ROWS = 16  # each has its own copy of the keys that it chose
 
 
-class MlxAttention:
+class MlxAttention(AttentionOps):
+    def add_bias(self, x: mx.array, bias: mx.array) -> mx.array:
+        return (x + bias).astype(x.dtype)
+
+    def layer_norm(self, x: mx.array, weight: mx.array, bias: mx.array, eps: float) -> mx.array:
+        return mx.fast.layer_norm(wide(x), weight, bias, eps).astype(x.dtype)
+
     def rope(self, x: mx.array, position: int, theta: float) -> mx.array:
-        heads_first = x.swapaxes(0, 1)[None]
+        half = x.shape[-1] // 2
+        return self.rotate(x, position, Rotation(tuple(theta ** (-i / half) for i in range(half))))
+
+    def rotate(self, x: mx.array, position: int, rotation: Rotation) -> mx.array:
         rotated = mx.fast.rope(
-            heads_first, x.shape[-1], traditional=False, base=theta, scale=1.0, offset=position
+            x.swapaxes(0, 1)[None],
+            x.shape[-1],
+            traditional=rotation.interleaved,
+            base=None,
+            scale=1.0,
+            offset=position,
+            freqs=_positions_per_radian(rotation),
         )
         return rotated[0].swapaxes(0, 1)
 
-    def attention(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
+    def attention(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        scale: float,
+        window: int = 0,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
         rows, past, step = q.shape[0], k.shape[0] - q.shape[0], query_block(k.shape[0])
         q, k, v = (x.swapaxes(0, 1)[None] for x in (q, k, v))
-        blocks = []
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
-            seen = k[:, :, : past + stop], v[:, :, : past + stop]
-            mask = "causal" if stop - start > 1 else None
-            block = q[:, :, start:stop]
-            blocks.append(
-                mx.fast.scaled_dot_product_attention(block, *seen, scale=scale, mask=mask)
+        sinks = None if sinks is None else sinks.astype(q.dtype)
+
+        def attend(start: int, stop: int) -> mx.array:
+            first, end = max(0, past + start + 1 - window) if window else 0, past + stop
+            mask: str | mx.array | None = "causal" if stop - start > 1 else None
+            if 0 < window < end - first:
+                ages = mx.arange(past + start, end)[:, None] - mx.arange(first, end)
+                mask = (ages >= 0) & (ages < window)
+            block, seen = q[:, :, start:stop], (k[:, :, first:end], v[:, :, first:end])
+            o = mx.fast.scaled_dot_product_attention(
+                block, *seen, scale=scale, mask=mask, sinks=sinks
             )
-            if stop - start == step:  # or all blocks' scores could be alive at once
-                mx.eval(blocks[-1])
-        return mx.concatenate(blocks, 2)[0].swapaxes(0, 1)
+            return o[0].swapaxes(0, 1)
+
+        return _in_blocks(attend, 0, rows, step)
+
+    def pool_keys(self, rows: mx.array, bias: mx.array) -> mx.array:
+        pool, width = bias.shape
+        count = rows.shape[0] - pool + 1
+        runs = wide(mx.stack([rows[first : first + count] for first in range(pool)], 1))
+        shares = mx.softmax(runs[..., width:] + bias, 1)
+        return (shares * runs[..., :width]).sum(1).astype(rows.dtype)
+
+    def top_positions(
+        self, q: mx.array, weights: mx.array, keys: mx.array, count: int, pool: int
+    ) -> mx.array:
+        rows, past, width = q.shape[0], keys.shape[0] - q.shape[0], count + pool - 1
+        without_choice = min(rows, max(0, width - past))
+        padding = mx.full((without_choice, width), -1, mx.int32)
+        if without_choice == rows:
+            return padding
+        keys = wide(keys[pool - 1 :: pool])
+
+        def choose(start: int, stop: int) -> mx.array:
+            seen = mx.arange(past + start + 1, past + stop + 1)[:, None]
+            pools, candidates = seen // pool, keys[: (past + stop) // pool]
+            heads = mx.maximum(wide(q[start:stop]) @ candidates.T, 0)
+            scores = (wide(weights[start:stop, None]) @ heads)[:, 0]
+            costs = mx.where(mx.arange(candidates.shape[0]) < pools, -scores, mx.inf)
+            best = mx.argpartition(costs, count // pool - 1)[:, : count // pool].astype(mx.int32)
+            if pool == 1:
+                return best
+            whole = (best[..., None] * pool + mx.arange(pool)).reshape(stop - start, count)
+            rest = pools * pool + mx.arange(pool - 1)
+            return mx.concatenate([whole, mx.where(rest < seen, rest, -1)], 1)
+
+        chosen = _in_blocks(choose, without_choice, rows, query_block(keys.shape[0]))
+        return mx.concatenate([padding, chosen]) if without_choice else chosen
+
+    def sparse_attention(
+        self, q: mx.array, cache: mx.array, positions: mx.array, value_width: int, scale: float
+    ) -> mx.array:
+        def attend(start: int, stop: int) -> mx.array:
+            # Rows are the batch, and heads stand in for queries, as all share the row's keys.
+            chosen = positions[start:stop]
+            keys, mask = cache[mx.maximum(chosen, 0)].swapaxes(1, 2), chosen[:, None, None] >= 0
+            return mx.fast.scaled_dot_product_attention(
+                q[start:stop, None], keys, keys[..., :value_width], scale=scale, mask=mask
+            )[:, 0]
+
+        return _in_blocks(attend, 0, q.shape[0], _GATHERED_ROWS)
+
+
+@cache
+def _positions_per_radian(rotation: Rotation) -> mx.array:
+    return mx.array([1 / frequency for frequency in rotation.frequencies], mx.float32)
+
+
+def _in_blocks(run: Callable[[int, int], mx.array], first: int, end: int, step: int) -> mx.array:
+    blocks = []
+    for start in range(first, end, step):
+        blocks.append(run(start, min(start + step, end)))
+        if start + step <= end:
+            mx.eval(blocks[-1])
+    return blocks[0] if len(blocks) == 1 else mx.concatenate(blocks)

@@ -26,6 +26,7 @@ from deltafin_pipe.compute.backends.mlx.handover import Handover
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes, product
 from deltafin_pipe.compute.backends.mlx.packing import PackedMatrix
 from deltafin_pipe.compute.backends.mlx.shared_memory import AliasedSlots, CopiedSlots
+from deltafin_pipe.compute.backends.mlx.streams import MlxStreams
 from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Floats, Form
 from deltafin_pipe.readers.util.logs import log
@@ -47,7 +48,7 @@ def open_handover(ring: Ring) -> Handover:
     return CopiedSlots(ring)
 
 
-class MlxBackend(MlxAttention, Backend):
+class MlxBackend(MlxAttention, MlxStreams, Backend):
     name = "mlx"
     unpacks = True
 

@@ -1,0 +1,21 @@
+"""The MLX backend's operations for hyper-connections."""
+
+import mlx.core as mx
+
+from deltafin_pipe.compute.backends.mlx.fused import wide
+
+
+class MlxStreams:
+    def stream_weights(
+        self, logits: mx.array, streams: int, iterations: int, eps: float
+    ) -> tuple[mx.array, mx.array]:
+        gates = mx.sigmoid(logits[:, : 2 * streams])
+        mixing = mx.softmax(logits[:, 2 * streams :].reshape(-1, streams, streams), 2) + eps
+        for axis in [1, *[2, 1] * (iterations - 1)]:
+            mixing = mixing / (mixing.sum(axis, keepdims=True) + eps)
+        outward = mx.concatenate([mixing.swapaxes(1, 2), 2 * gates[:, streams:, None]], 2)
+        return gates[:, None, :streams] + eps, outward
+
+    def blend_streams(self, weights: mx.array, x: mx.array) -> mx.array:
+        rows, _, streams = weights.shape
+        return (weights @ wide(x).reshape(rows, streams, -1)).reshape(rows, -1).astype(x.dtype)
