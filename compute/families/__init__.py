@@ -1,34 +1,36 @@
 """The model families, by the `model_type` of their config.json."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any
+from collections.abc import Callable
 
-from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.families.base import Dtypes, Family
+from deltafin_pipe.compute.families.deepseek import DeepSeek
+from deltafin_pipe.compute.families.glm5_next import Glm5Next
+from deltafin_pipe.compute.families.gpt_oss import GptOss
 from deltafin_pipe.compute.families.granite import Granite
 from deltafin_pipe.compute.families.kimi_k3 import KimiK3
+from deltafin_pipe.compute.families.kimi_k31 import KimiK31
 from deltafin_pipe.compute.families.qwen3_moe import Qwen3Moe
+from deltafin_pipe.compute.layers.config import Config
 from deltafin_pipe.readers.util.errors import ModelError
 
-FAMILIES: dict[str, type[KimiK3 | Granite | Qwen3Moe]] = {
+FAMILIES: dict[str, Callable[[Config, Dtypes], Family]] = {
     "kimi_k3": KimiK3,
+    "kimi_k31": KimiK31,
+    "kimi_k2": DeepSeek,
+    "deepseek_v3": DeepSeek,
+    "deepseek_v32": DeepSeek,
+    "glm_moe_dsa": DeepSeek,
+    "glm5_next": Glm5Next,
+    "gpt_oss": GptOss,
     "granitemoe": Granite,
     "qwen3_moe": Qwen3Moe,
 }
 
 
-def load_family(
-    config: Mapping[str, Any], dtypes: Callable[[], Mapping[str, str]] = dict
-) -> Family:
-    """`dtypes()` gives the checkpoint's tensors, if they are at hand; see `Family.observe`."""
+def load_family(config: Config, dtypes: Dtypes = dict) -> Family:
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(
             f"model type {model_type!r} is not supported: use one of {', '.join(FAMILIES)}"
         )
-    kind = FAMILIES[model_type]
-    family = kind({**config, **kind.observe(cache(dtypes))})
-    experts = family.layout.experts
-    if not experts.layers or family.top_k > experts.per_layer:
-        raise ModelError("config.json leaves no experts to choose from: download it again")
-    return family
+    return FAMILIES[model_type](config, dtypes)

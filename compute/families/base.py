@@ -1,19 +1,25 @@
 """A model family: the layers that it composes, and what follows from their declarations."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from deltafin_pipe.compute.backends.base import Array, ExpertForm, Ids
-from deltafin_pipe.compute.layers.base import Pass, Segment  # noqa: F401
-from deltafin_pipe.compute.layers.config import Count, Positive, Size
-from deltafin_pipe.compute.layers.decoder import DecoderLayer, Head
-from deltafin_pipe.compute.layers.feed_forward import Gate, Mixture
+from deltafin_pipe.compute.backends.base import Array, Ids
+from deltafin_pipe.compute.layers.base import Pass
+from deltafin_pipe.compute.layers.config import Count, Positive, Size, invalid
+from deltafin_pipe.compute.layers.decoder import Attention, DecoderLayer, Head
+from deltafin_pipe.compute.layers.experts import RoutedExperts
+from deltafin_pipe.compute.layers.feed_forward import Gate, Mixture, Mlp
+from deltafin_pipe.compute.layers.residuals import PreNorm, Readout, RmsNorm
 from deltafin_pipe.compute.layers.routing import Routing
-from deltafin_pipe.compute.layers.weights import FLOATS, Declarations
-from deltafin_pipe.readers.layout import ExpertLayout, Layout
+from deltafin_pipe.compute.layers.storage import Storage
+from deltafin_pipe.compute.layers.weights import Declarations
+from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.tensors import Floats
+
+Dtypes = Callable[[], Mapping[str, str]]
+"""Reads the dtype of each of a checkpoint's tensors that is at hand, by name. There may be none."""
 
 
 class DecoderArgs(msgspec.Struct, kw_only=True):
@@ -24,53 +30,83 @@ class DecoderArgs(msgspec.Struct, kw_only=True):
     vocab_size: Size
     rms_norm_eps: Positive
     max_position_embeddings: Size
+    tie_word_embeddings: bool = False
 
 
-class Family:
-    """A model's shapes and arithmetic. It holds no weights, so any process may have one."""
+class Family(ABC):
+    """A model's shapes and arithmetic. It holds no weights, so any process may have one.
+
+    A subclass is made from a config and `Dtypes`. It supplies each layer's attention and
+    feed-forward, and overrides `_layer` and `_readout` if it has no plain residual stream.
+    """
 
     name: str
+    unused_bytes = 0  # about so much more of the published checkpoint is never read
+    _layer_type = DecoderLayer
+    _residual_scale = _logits_scale = 1.0
 
     def __init__(
         self,
         args: DecoderArgs,
-        w: Declarations,
-        layers: Sequence[DecoderLayer],
-        head: Head,
+        storage: Storage,
         routing: Routing,
-        expert_form: ExpertForm,
-        experts: ExpertLayout,
+        experts: RoutedExperts,
+        context: int | None = None,
     ) -> None:
-        self.layers, self.hidden_size = len(layers), args.hidden_size
-        self.vocab_size, self.context = args.vocab_size, args.max_position_embeddings
-        self.layout, self.expert_form = Layout(w.weights, experts), expert_form
+        self.layers, self.hidden_size = args.num_hidden_layers, args.hidden_size
+        self.vocab_size, self.context = args.vocab_size, context or args.max_position_embeddings
         self.top_k, self.scores, self.select = routing.top_k, routing.scores, routing.select
-        self._declared, self._layers, self._head = w, layers, head
+        self._eps, tied = args.rms_norm_eps, args.tie_word_embeddings
+        if self.top_k > experts.layout.per_layer:
+            raise invalid("it leaves no experts to choose from")
+        w = Declarations(storage)
+        w.embedding(self.vocab_size, self.hidden_size)
+        self._layers = [
+            self._layer(w, index, f"model.layers.{index}") for index in w.each_layer(self.layers)
+        ]
+        readout, matrix = self._readout(w), w.head(self.vocab_size, self.hidden_size, tied)
+        self._head = Head(readout, matrix, self._logits_scale)
+        self.layout, self.expert_form = Layout(w.weights, experts.layout), experts.form
         self._gates = {
             index: layer.feed_forward.gate
-            for index, layer in enumerate(layers)
+            for index, layer in enumerate(self._layers)
             if isinstance(layer.feed_forward, Mixture)
         }
+        self._preparers, self._widest = w.preparers, w.widest_sublayer()
+        self._state = w.cached_values, w.recurrent_values, w.recurrent_floats
 
-    @staticmethod
-    def observe(dtypes: Callable[[], Mapping[str, str]]) -> dict[str, Any]:
-        """Config entries that follow from the checkpoint's tensors, where configs are unreliable.
+    # Composing. Each part declares its weights as it is made, so they are made in order of use.
 
-        `dtypes()` gives the dtype of each tensor at hand, by name; there may be none.
-        """
-        # Converters change the weights' dtype and leave the config's as it was.
-        found = dtypes().get("model.norm.weight")
-        return next(({"dtype": name} for name, dtype in FLOATS.items() if dtype == found), {})
+    @abstractmethod
+    def _attention(self, w: Declarations, index: int, at: str) -> Attention: ...
+
+    @abstractmethod
+    def _feed_forward(self, w: Declarations, index: int, at: str) -> Mlp | Mixture:
+        """`at` is the layer's name."""
+
+    def _layer(self, w: Declarations, index: int, at: str) -> DecoderLayer:
+        return self._layer_type(
+            PreNorm(self._norm(w, f"{at}.input_layernorm"), self._residual_scale),
+            self._attention(w, index, f"{at}.self_attn"),
+            PreNorm(self._norm(w, f"{at}.post_attention_layernorm"), self._residual_scale),
+            self._feed_forward(w, index, at),
+        )
+
+    def _readout(self, w: Declarations) -> Readout:
+        return PreNorm(self._norm(w, "model.norm"))
+
+    def _norm(self, w: Declarations, name: str) -> RmsNorm:
+        return RmsNorm(w, name, self.hidden_size, self._eps)
 
     def gate(self, layer: int) -> Gate:
         return self._gates[layer]
 
-    # The forward pass. Between layers, the hidden state is a list of [T, D] arrays.
+    # The forward pass. Between layers, the hidden state is a list of arrays with a row a token.
 
     def prepare(self, vectors: dict[str, Floats]) -> dict[str, Floats]:
         """The vectors as the pass uses them, from the flat ones in the checkpoint."""
         prepared = dict(vectors)
-        for prepare in self._declared.preparers:
+        for prepare in self._preparers:
             prepare(prepared)
         return prepared
 
@@ -88,14 +124,14 @@ class Family:
 
     def state_bytes(self, tokens: int, item: int) -> int:
         """The state of one sequence of that length."""
-        w = self._declared
-        return (tokens * w.cached_values + w.recurrent_values) * item + 4 * w.recurrent_floats
+        cached, recurrent, floats = self._state
+        return (tokens * cached + recurrent) * item + 4 * floats
 
     def row_bytes(self, item: int) -> int:
         """The peak of working space for each row of a pass."""
         form = self.expert_form
-        hidden = (self._head.residual.arrays + 3) * self.hidden_size
-        products = 2 * self._declared.widest_sublayer()  # each output, and what is made of it
+        hidden = (self._head.readout.arrays + 3) * self.hidden_size
+        products = 2 * self._widest  # each output, and what is made of it
         experts = (self.top_k + 2) * form.down.rows + 3 * form.gate.rows
         return (hidden + max(products, experts)) * item + 6 * 4 * self.layout.experts.per_layer
 

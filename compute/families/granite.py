@@ -1,63 +1,64 @@
-"""GraniteMoE. A layer's experts are fused into two tensors, with gate and up in the first."""
+"""GraniteMoE: grouped-query attention, with a constant factor on most steps."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from deltafin_pipe.compute.backends.base import Array, ExpertForm, Ids
-from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.compute.families.rotary import RotaryArgs, rotary_decoder
+from deltafin_pipe.compute.backends.base import Array, Ids
+from deltafin_pipe.compute.families.base import DecoderArgs, Dtypes, Family
 from deltafin_pipe.compute.layers.base import Pass
-from deltafin_pipe.compute.layers.config import Count, Positive, parse_args, require
-from deltafin_pipe.compute.layers.feed_forward import Gate, Mixture
+from deltafin_pipe.compute.layers.config import (
+    Config,
+    Count,
+    Positive,
+    Size,
+    parse_args,
+    require,
+)
+from deltafin_pipe.compute.layers.decoder import Attention
+from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.feed_forward import Mixture, declare_gate
+from deltafin_pipe.compute.layers.gqa import GqaArgs, GroupedQueryAttention
+from deltafin_pipe.compute.layers.rope import read_rope
 from deltafin_pipe.compute.layers.routing import SoftmaxRouting
-from deltafin_pipe.compute.layers.weights import Declarations, matrix_tensors
-from deltafin_pipe.readers.layout import ExpertLayout, Run
+from deltafin_pipe.compute.layers.storage import Storage
+from deltafin_pipe.compute.layers.weights import Declarations
 
 
-class Args(RotaryArgs, kw_only=True):
+class Args(DecoderArgs, kw_only=True):
     num_local_experts: Count
-    attention_multiplier: float = 1.0
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
+    num_experts_per_tok: Count
+    intermediate_size: Size
+    attention_multiplier: Positive = 1.0
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
 
 class Granite(Family):
     name = "GraniteMoE"
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, dtypes: Dtypes) -> None:
         a = self._args = parse_args(config, Args)
-        require(config, quantization=None)
-        w, layers, head = rotary_decoder(
-            config,
-            a,
-            self._mixture,
-            attention_scale=a.attention_multiplier,
-            residual_scale=a.residual_multiplier,
-            logits_scale=1 / a.logits_scaling,
-        )
+        require(config, hidden_act="silu")
+        self._gqa = parse_args(config, GqaArgs)
+        self._rope = read_rope(config, self._gqa.dim, a.max_position_embeddings)
+        self._residual_scale, self._logits_scale = a.residual_multiplier, 1 / a.logits_scaling
+        storage = Storage(config, dtypes(), spellings=[("router.layer", "router")])
+        experts = Experts(
+            storage,
+            "model.layers.{layer}.block_sparse_moe",
+            range(a.num_hidden_layers),
+            a.num_local_experts,
+            a.hidden_size,
+            a.intermediate_size,
+        ).find(lambda experts: experts.fused("input_linear", "output_linear"))
         routing = SoftmaxRouting(a.num_experts_per_tok)
-        super().__init__(a, w, layers, head, routing, *self._experts(w))
+        super().__init__(a, storage, routing, experts, self._rope.context)
 
-    def _mixture(self, w: Declarations, index: int) -> Mixture:
-        a, name = self._args, f"model.layers.{index}.block_sparse_moe.router.layer"
-        return Mixture(
-            index, Gate(w.matrix(name, a.num_local_experts, a.hidden_size, sensitive=True))
-        )
+    def _attention(self, w: Declarations, index: int, at: str) -> Attention:
+        scale = self._args.attention_multiplier
+        return GroupedQueryAttention(w, at, self._gqa, self._rope, scale=scale)
 
-    def _experts(self, w: Declarations) -> tuple[ExpertForm, ExpertLayout]:
-        a = self._args
-        at, count = "model.layers.{layer}.block_sparse_moe", a.num_local_experts
-        inward = w.form(at, a.intermediate_size, a.hidden_size)
-        outward = w.form(at, inward.cols, inward.rows)
-        fused = inward._replace(rows=2 * inward.rows)
-        runs = (
-            Run(matrix_tensors(f"{at}.input_linear", fused, (count,)), stacked=True),
-            Run(matrix_tensors(f"{at}.output_linear", outward, (count,)), stacked=True),
-        )
-        planes = {"gate": ((0, 0),), "up": ((0, inward.nbytes),), "down": ((1, 0),)}
-        layout = ExpertLayout(tuple(range(a.num_hidden_layers)), count, runs, planes)
-        return ExpertForm(inward, inward, outward, None), layout
+    def _feed_forward(self, w: Declarations, index: int, at: str) -> Mixture:
+        name = f"{at}.block_sparse_moe.router.layer"
+        return Mixture(index, declare_gate(w, name, self._args.num_local_experts, self.hidden_size))
 
     def embed(self, p: Pass, ids: Ids) -> list[Array]:
         return [p.trunk.embed(ids) * self._args.embedding_multiplier]

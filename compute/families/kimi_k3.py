@@ -3,25 +3,30 @@
 Nothing encodes position.
 """
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any
 
-from deltafin_pipe.compute.backends.base import ExpertForm, Situ
-from deltafin_pipe.compute.families.base import DecoderArgs, Family
-from deltafin_pipe.compute.layers.config import Count, Positive, Size, parse_args, require
-from deltafin_pipe.compute.layers.decoder import Attention, DecoderLayer, Head
-from deltafin_pipe.compute.layers.feed_forward import Gate, LatentMixture, Mlp
+from deltafin_pipe.compute.backends.base import Situ
+from deltafin_pipe.compute.families.base import DecoderArgs, Dtypes, Family
+from deltafin_pipe.compute.layers.config import (
+    Config,
+    Count,
+    Positive,
+    Size,
+    parse_args,
+    require,
+)
+from deltafin_pipe.compute.layers.decoder import Attention, DecoderLayer
+from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.feed_forward import LatentMixture, Mixture, Mlp, declare_gate
+from deltafin_pipe.compute.layers.indexer import Sparsity
 from deltafin_pipe.compute.layers.kda import DeltaAttention, KdaArgs
 from deltafin_pipe.compute.layers.mla import LatentAttention, MlaArgs
-from deltafin_pipe.compute.layers.residuals import AttentionResidual, Blend, RmsNorm
+from deltafin_pipe.compute.layers.residuals import AttentionResidual, Blend, Readout
 from deltafin_pipe.compute.layers.routing import SigmoidRouting
-from deltafin_pipe.compute.layers.weights import Declarations, matrix_tensors
-from deltafin_pipe.readers.layout import ExpertLayout, Run
-from deltafin_pipe.readers.tensors import MXFP4, Form
-from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.compute.layers.storage import Storage
+from deltafin_pipe.compute.layers.weights import Declarations
 
-_PREFIX = "language_model."
+_MLX_SPELLINGS = (("block_sparse_moe", "mlp"), ("gate.e_score", "e_score"))
 
 
 class LinearAttentionArgs(KdaArgs):
@@ -31,7 +36,6 @@ class LinearAttentionArgs(KdaArgs):
 class Args(DecoderArgs, kw_only=True):
     attn_res_block_size: Size
     linear_attn_config: LinearAttentionArgs
-    num_attention_heads: Size
     intermediate_size: Size
     first_k_dense_replace: int
     num_experts: Count
@@ -39,7 +43,7 @@ class Args(DecoderArgs, kw_only=True):
     routed_expert_hidden_size: Size
     moe_intermediate_size: Size
     num_shared_experts: Size
-    routed_scaling_factor: float
+    routed_scaling_factor: Positive
     activation_situ_beta: Positive
     activation_situ_linear_beta: Positive
 
@@ -47,7 +51,7 @@ class Args(DecoderArgs, kw_only=True):
 class KimiK3(Family):
     name = "Kimi K3"
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, dtypes: Dtypes) -> None:
         text: Any = config.get("text_config")
         a = self._args = parse_args(text, Args)
         self._mla = parse_args(text, MlaArgs)
@@ -62,38 +66,36 @@ class KimiK3(Family):
             mla_use_output_gate=True,
             num_expert_group=1,
             topk_group=1,
-            num_key_value_heads=a.num_attention_heads,
+            num_key_value_heads=self._mla.num_attention_heads,
             tie_word_embeddings=False,
         )
         require(text["linear_attn_config"], use_full_rank_gate=True)
-        if a.routed_expert_hidden_size % MXFP4.group or a.moe_intermediate_size % MXFP4.group:
-            raise ModelError("config.json's experts are not whole MXFP4 groups: download it again")
         self._situ = Situ(a.activation_situ_beta, a.activation_situ_linear_beta)
         self._arrays = -(-a.num_hidden_layers // a.attn_res_block_size) + 1
-
-        w, size = Declarations("BF16", prefix=_PREFIX), a.hidden_size
-        w.matrix("model.embed_tokens", a.vocab_size, size, "table")
-        layers = [self._layer(w, index) for index in w.each_layer(a.num_hidden_layers)]
-        blend, norm = Blend(w, "model.output_attn_res", size), self._norm(w, "model.norm")
-        residual = AttentionResidual(blend, norm, self._arrays)
-        head = Head(residual, w.matrix("lm_head", a.vocab_size, size))
-        inward = Form(a.moe_intermediate_size, a.routed_expert_hidden_size, MXFP4)
-        form = ExpertForm(inward, inward, Form(inward.cols, inward.rows, MXFP4), self._situ)
+        # The published form is known, and its headers are slow to read: 500,000 tensors.
+        quantization = config.get("quantization")
+        storage = Storage(
+            {"quantization": quantization},
+            dtypes() if quantization else {},
+            prefixes={"": "language_model."},
+            spellings=_MLX_SPELLINGS,
+        )
+        experts = Experts(
+            storage,
+            "model.layers.{layer}.block_sparse_moe",
+            range(max(0, a.first_k_dense_replace), a.num_hidden_layers),
+            a.num_experts,
+            a.routed_expert_hidden_size,
+            a.moe_intermediate_size,
+            self._situ,
+        )
         routing = SigmoidRouting(a.num_experts_per_token, a.routed_scaling_factor)
-        super().__init__(a, w, layers, head, routing, form, _experts(a, form))
+        super().__init__(a, storage, routing, experts.find(Experts.adjacent_mxfp4))
 
-    @staticmethod
-    def observe(dtypes: Callable[[], Mapping[str, str]]) -> dict[str, Any]:
-        return {}
-
-    def _norm(self, w: Declarations, name: str) -> RmsNorm:
-        return RmsNorm(w, name, self._args.hidden_size, self._args.rms_norm_eps)
-
-    def _layer(self, w: Declarations, index: int) -> DecoderLayer:
-        a, at = self._args, f"model.layers.{index}"
-        blends = [Blend(w, f"{at}.{name}_res", a.hidden_size) for name in ("self_attention", "mlp")]
+    def _layer(self, w: Declarations, index: int, at: str) -> DecoderLayer:
+        blends = [Blend(w, f"{at}.{n}_res", self.hidden_size) for n in ("self_attention", "mlp")]
         norms = [self._norm(w, f"{at}.{name}_layernorm") for name in ("input", "post_attention")]
-        opens_block = index % a.attn_res_block_size == 0
+        opens_block = index % self._args.attn_res_block_size == 0
         return DecoderLayer(
             AttentionResidual(blends[0], norms[0], self._arrays, opens_block),
             self._attention(w, index, f"{at}.self_attn"),
@@ -101,45 +103,32 @@ class KimiK3(Family):
             self._feed_forward(w, index, at),
         )
 
-    def _attention(self, w: Declarations, index: int, at: str) -> Attention:
-        a = self._args
-        if index + 1 in a.linear_attn_config.kda_layers:
-            return DeltaAttention(w, at, a.linear_attn_config, a.hidden_size, a.rms_norm_eps)
-        return LatentAttention(w, at, self._mla)
+    def _readout(self, w: Declarations) -> Readout:
+        blend = Blend(w, "model.output_attn_res", self.hidden_size)
+        return AttentionResidual(blend, self._norm(w, "model.norm"), self._arrays)
 
-    def _feed_forward(self, w: Declarations, index: int, at: str) -> Mlp | LatentMixture:
+    def _attention(self, w: Declarations, index: int, at: str) -> Attention:
+        kda, padded = self._args.linear_attn_config, not w.storage.from_mlx
+        if index + 1 in kda.kda_layers:
+            return DeltaAttention(w, at, kda, self.hidden_size, self._eps, padded_rates=padded)
+        return LatentAttention(w, at, self._mla, gated=True, sparsity=self._sparsity(index))
+
+    def _sparsity(self, index: int) -> Sparsity | None:
+        return None
+
+    def _feed_forward(self, w: Declarations, index: int, at: str) -> Mlp | Mixture:
         a = self._args
         if index < a.first_k_dense_replace:
             return Mlp(w, f"{at}.mlp", a.hidden_size, a.intermediate_size, self._situ)
         at = f"{at}.block_sparse_moe"
-        gate = Gate(
-            w.matrix(f"{at}.gate", a.num_experts, a.hidden_size, sensitive=True),
-            w.vector(f"{at}.gate.e_score_correction_bias", a.num_experts, dtype="F32", suffix=""),
-        )
         return LatentMixture(
             w,
             at,
             index,
-            gate,
+            declare_gate(w, f"{at}.gate", a.num_experts, a.hidden_size, "e_score_correction_bias"),
             size=a.hidden_size,
             latent=a.routed_expert_hidden_size,
             shared_width=a.num_shared_experts * a.moe_intermediate_size,
-            situ=self._situ,
+            activation=self._situ,
             eps=a.rms_norm_eps,
         )
-
-
-def _experts(a: Args, form: ExpertForm) -> ExpertLayout:
-    name = _PREFIX + "model.layers.{layer}.block_sparse_moe.experts.{expert}"
-    tensors = (
-        *matrix_tensors(f"{name}.w1", form.gate),
-        *matrix_tensors(f"{name}.w2", form.down),
-        *matrix_tensors(f"{name}.w3", form.up),
-    )
-    at = [(0, offset) for offset in accumulate((t.nbytes for t in tensors), initial=0)]
-    return ExpertLayout(
-        tuple(range(max(0, a.first_k_dense_replace), a.num_hidden_layers)),
-        a.num_experts,
-        (Run(tensors),),
-        {"gate": (at[0], at[1]), "down": (at[2], at[3]), "up": (at[4], at[5])},
-    )

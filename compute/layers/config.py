@@ -1,32 +1,50 @@
 """Reading a model's config.json."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from deltafin_pipe.readers.util.errors import ModelError
 
+Config = Mapping[str, Any]
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # so neither NaN nor infinite
 _Args = TypeVar("_Args")
 
 
-def parse_args(config: Any, kind: type[_Args]) -> _Args:
+def parse_args(config: Any, kind: type[_Args], **spellings: str) -> _Args:
+    """A null counts as absent. `spellings` gives the other name that a key may have."""
+    if isinstance(config, Mapping):
+        given = {key: value for key, value in config.items() if value is not None}
+        config = {key: given[other] for key, other in spellings.items() if other in given} | given
     try:
         return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:
-        raise ModelError(
-            f"config.json is not supported ({error}): use the model's published config"
-        ) from None
+        raise invalid(str(error)) from None
 
 
-def require(config: Mapping[str, Any], **values: Any) -> None:
+def invalid(cause: str) -> ModelError:
+    return ModelError(
+        f"config.json is not valid ({cause}): use the config that came with these weights"
+    )
+
+
+def require(config: Config, **values: Any) -> None:
     """Refuse switches that the family's code does not implement."""
     for key, value in values.items():
-        if config.get(key, value) != value:
+        if config.get(key) not in (None, value):
             raise ModelError(
-                f"config.json sets {key} to {config[key]!r}, but only {value!r} is supported: "
-                "use the model's published config"
+                f"config.json sets {key} to {reprlib.repr(config[key])}, which is not supported: "
+                f"use a model that has {value!r}"
             )
+
+
+def per_layer(key: str, values: Sequence[str], layers: int) -> Sequence[str]:
+    """A config's list with an entry for each layer. Any more are of layers that are not run."""
+    if len(values) < layers:
+        raise invalid(f"{key} has {len(values)} entries for {layers} layers")
+    return values[:layers]

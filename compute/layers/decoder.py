@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from deltafin_pipe.compute.backends.base import Array
 from deltafin_pipe.compute.layers.base import Pass, Trunk
 from deltafin_pipe.compute.layers.feed_forward import Mixture, Mlp
-from deltafin_pipe.compute.layers.residuals import Residual
+from deltafin_pipe.compute.layers.residuals import Readout, Residual
 
 
 class Attention(ABC):
@@ -36,9 +36,13 @@ class DecoderLayer:
         self.attention, self.feed_forward = attention, feed_forward
 
     def __call__(self, p: Pass, hidden: list[Array]) -> list[Array]:
+        carried, inputs, gate = p.trunk.fused(self._before_attention, hidden)
+        return self._finish(p, carried, self.attention.attend(p, inputs), gate)
+
+    def _finish(
+        self, p: Pass, carried: list[Array], attended: Array, gate: Array | None
+    ) -> list[Array]:
         fused, feed_forward = p.trunk.fused, self.feed_forward
-        carried, inputs, gate = fused(self._before_attention, hidden)
-        attended = self.attention.attend(p, inputs)
         if isinstance(feed_forward, Mlp):
             return fused(self._through_mlp, carried, attended, gate)
         x, carried = fused(self._after_attention, carried, attended, gate)
@@ -69,9 +73,9 @@ class DecoderLayer:
 class Head:
     """The logits of a hidden state."""
 
-    def __init__(self, residual: Residual, matrix: str, scale: float = 1.0) -> None:
-        self.residual, self._matrix, self._scale = residual, matrix, scale
+    def __init__(self, readout: Readout, matrix: str, scale: float = 1.0) -> None:
+        self.readout, self._matrix, self._scale = readout, matrix, scale
 
     def logits(self, trunk: Trunk, hidden: list[Array]) -> Array:
-        logits = trunk.linear(self.residual.read(trunk, hidden)[0], self._matrix)
+        logits = trunk.linear(self.readout.read(trunk, hidden)[0], self._matrix)
         return logits if self._scale == 1 else logits * self._scale

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from deltafin_pipe.compute.backends.base import Array, Situ
+from deltafin_pipe.compute.backends.base import Activation, Array
 from deltafin_pipe.compute.layers.base import Pass, Trunk, split
 from deltafin_pipe.compute.layers.residuals import RmsNorm
 from deltafin_pipe.compute.layers.weights import Declarations
@@ -15,6 +15,14 @@ class Gate(NamedTuple):
     bias: str | None = None
 
 
+def declare_gate(w: Declarations, name: str, experts: int, size: int, bias: str = "") -> Gate:
+    """`bias` is the last part of the bias's name."""
+    matrix = w.matrix(name, experts, size, sensitive=True, fp8=False)
+    return Gate(
+        matrix, w.vector(f"{name}.{bias}", experts, dtype="F32", suffix="") if bias else None
+    )
+
+
 class Mlp:
     """down · glu(gate·x, up·x)."""
 
@@ -24,20 +32,20 @@ class Mlp:
         at: str,
         size: int,
         width: int,
-        situ: Situ | None = None,
+        activation: Activation = None,
         group: str | None = None,
     ) -> None:
         """With `group`, gate and up join other matrices, and the caller applies them."""
-        self.width, self._situ, self._group = width, situ, group or f"{at}.gate_up"
+        self._width, self._activation, self._group = width, activation, group or f"{at}.gate_up"
         w.matrix(f"{at}.gate_proj", width, size, group=self._group)
         w.matrix(f"{at}.up_proj", width, size, group=self._group)
         self._down = w.matrix(f"{at}.down_proj", size, width)
 
     def output(self, trunk: Trunk, x: Array) -> Array:
-        return self.finish(trunk, *split(trunk.linear(x, self._group), (self.width, self.width)))
+        return self.finish(trunk, *split(trunk.linear(x, self._group), (self._width, self._width)))
 
     def finish(self, trunk: Trunk, gate: Array, up: Array) -> Array:
-        return trunk.linear(trunk.ops.glu(gate, up, self._situ), self._down)
+        return trunk.linear(trunk.ops.glu(gate, up, self._activation), self._down)
 
 
 class Mixture:
@@ -72,13 +80,13 @@ class LatentMixture(Mixture):
         size: int,
         latent: int,
         shared_width: int,
-        situ: Situ,
+        activation: Activation,
         eps: float,
     ) -> None:
         super().__init__(layer, gate)
         self._group, self._widths = f"{at}.inputs", (latent, shared_width, shared_width)
         w.matrix(f"{at}.routed_expert_down_proj", latent, size, group=self._group)
-        self._mlp = Mlp(w, f"{at}.shared_experts", size, shared_width, situ, self._group)
+        self._mlp = Mlp(w, f"{at}.shared_experts", size, shared_width, activation, self._group)
         self._norm = RmsNorm(w, f"{at}.routed_expert_norm", latent, eps)
         self._up = w.matrix(f"{at}.routed_expert_up_proj", size, latent)
 

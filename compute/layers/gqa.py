@@ -2,13 +2,30 @@
 
 from collections.abc import Sequence
 
+import msgspec
+import numpy as np
+
 from deltafin_pipe.compute.backends.base import Array
 from deltafin_pipe.compute.layers.base import Pass, Trunk, split
+from deltafin_pipe.compute.layers.config import Size, invalid
 from deltafin_pipe.compute.layers.decoder import Attention
 from deltafin_pipe.compute.layers.residuals import RmsNorm
+from deltafin_pipe.compute.layers.rope import Rope
 from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.compute.layers.weights import Declarations
-from deltafin_pipe.readers.util.errors import ModelError
+from deltafin_pipe.readers.tensors import Floats
+
+
+class GqaArgs(msgspec.Struct):
+    hidden_size: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    attention_bias: bool = False
+
+    @property
+    def dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
 class GroupedQueryAttention(Attention):
@@ -16,45 +33,59 @@ class GroupedQueryAttention(Attention):
         self,
         w: Declarations,
         at: str,
+        a: GqaArgs,
+        rope: Rope,
         *,
-        size: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        theta: float,
         scale: float | None = None,
         qk_norm_eps: float | None = None,
+        window: int = 0,
+        sinks: bool = False,
     ) -> None:
-        if heads % kv_heads or head_dim % 2 or not head_dim:
-            raise ModelError("config.json's attention heads do not divide: download it again")
-        self._at, self.heads, self._head_dim = at, heads, head_dim
-        self._theta, self._scale = theta, scale or head_dim**-0.5
-        self._widths = (heads * head_dim, kv_heads * head_dim, kv_heads * head_dim)
+        """`Backend.attention` explains `window` and `sinks`."""
+        self.heads, kv_heads = a.num_attention_heads, a.num_key_value_heads or a.num_attention_heads
+        if self.heads % kv_heads:
+            raise invalid("its attention heads do not divide into groups")
+        self._at, self._dim, self._rope, self._window = at, a.dim, rope, window
+        self._scale, self._biased = scale or a.dim**-0.5, a.attention_bias
+        self._widths = (self.heads * a.dim, kv_heads * a.dim, kv_heads * a.dim)
         for name, width in zip("qkv", self._widths, strict=True):
-            w.matrix(f"{at}.{name}_proj", width, size, group=f"{at}.inputs")
-        w.matrix(f"{at}.o_proj", size, heads * head_dim)
+            w.matrix(f"{at}.{name}_proj", width, a.hidden_size, group=f"{at}.inputs")
+        w.matrix(f"{at}.o_proj", a.hidden_size, self._widths[0])
         self._norms = qk_norm_eps and [
-            RmsNorm(w, f"{at}.{name}_norm", head_dim, qk_norm_eps) for name in "qk"
+            RmsNorm(w, f"{at}.{name}_norm", a.dim, qk_norm_eps) for name in "qk"
         ]
-        w.cached_values += 2 * kv_heads * head_dim
+        self._sinks = w.vector(f"{at}.sinks", self.heads, suffix="") if sinks else None
+        if self._biased:
+            for name, width in zip("qkvo", (*self._widths, a.hidden_size), strict=True):
+                w.vector(f"{at}.{name}_proj.bias", width, suffix="")
+            w.preparers.append(self._join_biases)
+        w.cached_values += 2 * kv_heads * a.dim
+
+    def _join_biases(self, vectors: dict[str, Floats]) -> None:
+        biases = [vectors.pop(f"{self._at}.{name}_proj.bias") for name in "qkv"]
+        vectors[f"{self._at}.inputs.bias"] = np.concatenate(biases)
+
+    def _linear(self, trunk: Trunk, x: Array, name: str) -> Array:
+        y = trunk.linear(x, name)
+        return trunk.ops.add_bias(y, trunk.vector(f"{name}.bias")) if self._biased else y
 
     def project(self, trunk: Trunk, x: Array) -> tuple[Sequence[Array], None]:
-        parts = split(trunk.linear(x, f"{self._at}.inputs"), self._widths)
-        q, k, v = (part.reshape(x.shape[0], -1, self._head_dim) for part in parts)
+        parts = split(self._linear(trunk, x, f"{self._at}.inputs"), self._widths)
+        q, k, v = (part.reshape(x.shape[0], -1, self._dim) for part in parts)
         if self._norms:
             q, k = self._norms[0](trunk, q), self._norms[1](trunk, k)
         return (q, k, v), None
 
     def attend(self, p: Pass, inputs: Sequence[Array]) -> Array:
-        ops = p.ops
+        ops, sinks = p.ops, self._sinks and p.trunk.vector(self._sinks)
 
         def attend_one(state: State, q: Array, k: Array, v: Array) -> Array:
-            q, k = ops.rope(q, state.length, self._theta), ops.rope(k, state.length, self._theta)
+            q, k = self._rope(ops, q, state.length), self._rope(ops, k, state.length)
             keys = state.kv_cache(f"{self._at}.k").extend(ops, k)
             values = state.kv_cache(f"{self._at}.v").extend(ops, v)
-            return ops.attention(q, keys, values, self._scale)
+            return ops.attention(q, keys, values, self._scale, self._window, sinks)
 
         return p.by_sequence(attend_one, inputs)
 
     def output(self, trunk: Trunk, attended: Array, gate: None) -> Array:
-        return trunk.linear(attended.reshape(attended.shape[0], -1), f"{self._at}.o_proj")
+        return self._linear(trunk, attended.reshape(attended.shape[0], -1), f"{self._at}.o_proj")

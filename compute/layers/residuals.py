@@ -1,6 +1,6 @@
 """How a sublayer reads its input from the hidden state, and writes its output back.
 
-Between layers, the hidden state is a list of [T, D] arrays.
+Between layers, the hidden state is a list of arrays with a row a token.
 """
 
 from abc import ABC, abstractmethod
@@ -19,13 +19,17 @@ class RmsNorm:
         return trunk.ops.rms_norm(x, trunk.vector(self.name), self.eps)
 
 
-class Residual(ABC):
-    arrays = 1  # the most that the hidden state has after it
+class Readout(ABC):
+    """The half of a residual that the output head needs."""
+
+    arrays = 1  # the hidden state's greatest size, in [T, D] arrays
 
     @abstractmethod
     def read(self, trunk: Trunk, hidden: list[Array]) -> tuple[Array, list[Array]]:
-        """The sublayer's normed input, and what `write` needs."""
+        """The normed input of a sublayer or the head, and what `write` needs."""
 
+
+class Residual(Readout):
     @abstractmethod
     def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
         """The hidden state after the sublayer, whose output is y."""

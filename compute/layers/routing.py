@@ -48,16 +48,30 @@ class SoftmaxRouting(Routing):
 
 @dataclass(frozen=True)
 class SigmoidRouting(Routing):
-    """The bias chooses experts but does not weight them. A row's weights add up to `scale`."""
+    """The bias chooses experts but does not weight them.
+
+    With `normalize`, a row's weights add up to `scale`. The experts form equal `groups`, ranked by
+    their best two scores, and a row chooses only among its `top_groups`.
+    """
 
     scale: float
+    normalize: bool = True
+    groups: int = 1
+    top_groups: int = 1
 
     def scores(self, logits: Floats, bias: Floats | None) -> Floats:
-        return _sigmoid(logits) if bias is None else _sigmoid(logits) + bias
+        scores = _sigmoid(logits) if bias is None else _sigmoid(logits) + bias
+        if self.top_groups < self.groups:
+            grouped = scores.reshape(len(scores), self.groups, -1)
+            ranking = np.partition(grouped, -2)[..., -2:].sum(2).argsort(kind="stable")
+            grouped[np.arange(len(scores))[:, None], ranking[:, : -self.top_groups]] = -np.inf
+            return grouped.reshape(scores.shape)
+        return scores
 
     def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
         shares = _sigmoid(logits[picks])
-        weights: Floats = self.scale * shares / (np.add.reduce(shares, 1, keepdims=True) + 1e-20)
+        total = np.add.reduce(shares, 1, keepdims=True) + 1e-20 if self.normalize else 1
+        weights: Floats = self.scale * shares / total
         return weights
 
 

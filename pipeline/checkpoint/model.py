@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.textfiles import read_json_object
 
 ModelName = str | os.PathLike[str]
+_OTHER_FORMATS = {"*.gguf": "GGUF", "pytorch_model*.bin": "PyTorch's pickled"}
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
 def read_config(name: ModelName) -> dict[str, Any]:
     """The config alone, from a folder, a config.json, stores or the Hub."""
     name = os.fspath(name)
+    _refuse_other_formats(user_path(name))
     if Path(name).is_file():
         return read_json_object(Path(name))
     if not meta_folder(user_path(name)) and (found := recalled(name)).stores:
@@ -97,6 +100,15 @@ def read_config(name: ModelName) -> dict[str, Any]:
     else:
         root = _local_root(name)
     return read_json_object(_require_meta(root) / "config.json")
+
+
+def read_family(name: ModelName) -> Family:
+    """Like `read_config`. Tensors have the forms that their headers give, if any are at hand."""
+    config, name = read_config(name), os.fspath(name)
+    if root := checkpoint_root(name):
+        return load_family(config, lambda: shards.dtypes(root))
+    found = None if Path(name).is_file() else recalled(name)
+    return load_family(config, lambda: found.newest.dtypes if found and found.stores else {})
 
 
 def checkpoint_root(name: str, revision: str | None = None) -> Path | None:
@@ -169,9 +181,22 @@ class _IncompleteError(ModelError):
 
 def _local_root(name: str) -> Path:
     root = user_path(name)
+    _refuse_other_formats(root)
     if not root.is_dir():
         raise ModelError(f"{name} is not a folder: give a model's folder or its Hugging Face id")
     return root
+
+
+def _refuse_other_formats(path: Path) -> None:
+    """Of a file, or a folder that has weights only in such a format."""
+    for pattern, kind in _OTHER_FORMATS.items():
+        if (next(path.glob(pattern), None) and not has_weights(path)) or (
+            fnmatch(path.name, pattern) and not path.is_dir()
+        ):
+            raise ModelError(
+                f"{path} is in {kind} format, which is not supported: use the model's safetensors "
+                "checkpoint"
+            )
 
 
 def _require_meta(root: Path) -> Path:
@@ -195,7 +220,7 @@ def _check_drives(drives: Sequence[Drive]) -> None:
 def _open(name: str, root: Path, drives: Sequence[Drive], found: StoreSet) -> Model:
     folder = _require_meta(root)
     config = read_json_object(folder / "config.json")
-    family = load_family(config, lambda: shards.dtypes(root))
+    family = load_family(config, lambda: shards.dtypes(root, *(drive.path for drive in drives)))
     return Model(name, folder, config, family, *_place(name, root, family.layout, drives, found))
 
 

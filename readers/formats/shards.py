@@ -120,6 +120,7 @@ def missing_file(folder: Path, span: Range) -> str | None:
     return absent[0] if absent else None
 
 
-def dtypes(folder: Path) -> dict[str, str]:
-    headers = map(read_header, shard_files(folder))
+def dtypes(*folders: Path) -> dict[str, str]:
+    """Of each tensor in the folders' shards."""
+    headers = (read_header(path) for f in dict.fromkeys(folders) for path in shard_files(f))
     return {name: entry.dtype for header in headers for name, entry in header.tensors.items()}

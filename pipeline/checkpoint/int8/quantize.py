@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deltafin_pipe.compute.families.weights import matrix_tensors
+from deltafin_pipe.compute.layers.storage import matrix_tensors
 from deltafin_pipe.readers.layout import Layout, Weight
 from deltafin_pipe.readers.tensors import Bytes, Encoding, Floats, Form, from_floats, to_floats
 

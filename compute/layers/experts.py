@@ -1,0 +1,135 @@
+"""Where a checkpoint keeps its routed experts' matrices."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from deltafin_pipe.compute.backends.base import Activation, ExpertForm
+from deltafin_pipe.compute.layers.config import invalid
+from deltafin_pipe.compute.layers.storage import Storage, Stored, unsupported
+from deltafin_pipe.readers.layout import ExpertLayout, Run
+from deltafin_pipe.readers.tensors import MXFP4, Form, Tensor
+
+_ROLES = ("gate", "up", "down")
+
+
+class RoutedExperts(NamedTuple):
+    form: ExpertForm
+    layout: ExpertLayout
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The shape of a model's experts. Each method describes one way of storing them."""
+
+    storage: Storage
+    at: str  # a layer's mixture, with `{layer}` in it
+    layers: Sequence[int]
+    count: int  # in a layer
+    size: int  # of an expert's input and output
+    width: int
+    activation: Activation = None
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise invalid("it leaves no experts to choose from")
+
+    def has(self, name: str) -> bool:
+        return any(self.storage.has(f"{self.at}.{name}", layer) for layer in self.layers)
+
+    def find(self, published: Callable[["Experts"], RoutedExperts]) -> RoutedExperts:
+        """As mlx-lm or transformers saves them, if they are so stored, or else as `published`."""
+        if self.has("switch_mlp.gate_proj"):
+            return self.stacked()
+        if self.has("experts.gate_up_proj"):
+            return self.fused()
+        return self.stacked() if self.storage.from_mlx else published(self)
+
+    def separate(self) -> RoutedExperts:
+        """A tensor for each matrix of each expert."""
+        return self.by_role(self.matrices("experts.{expert}", ()), stacked=False)
+
+    def stacked(self) -> RoutedExperts:
+        """A tensor for each role, with all of a layer's experts."""
+        return self.by_role(self.matrices("switch_mlp", (self.count,)), stacked=True)
+
+    def fused(
+        self, gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
+    ) -> RoutedExperts:
+        """Stacked, with each expert's gate above its up in one tensor."""
+        both = self.matrix(gate_up, 2 * self.width, self.size, (self.count,))
+        outward = self.matrix(down, self.size, self.width, (self.count,))
+        inward = both.form._replace(rows=self.width)
+        if not inward.can_precede(inward):
+            raise unsupported("this checkpoint's experts have FP8 blocks that span gate and up")
+        planes = {
+            "gate": _starts(0, both),
+            "up": tuple(enumerate(inward.plane_bytes)),
+            "down": _starts(len(both.tensors), outward),
+        }
+        runs = tuple(Run((tensor,), stacked=True) for tensor in (*both.tensors, *outward.tensors))
+        form = ExpertForm(inward, inward, outward.form, self.activation)
+        return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
+
+    def interleaved(self, both: Stored, down: Stored) -> RoutedExperts:
+        """Stacked, with the rows of gate and up taking turns in one matrix."""
+        inward = _starts(0, both)
+        planes = {"gate": inward, "up": inward, "down": _starts(len(both.tensors), down)}
+        runs = tuple(Run((tensor,), stacked=True) for tensor in (*both.tensors, *down.tensors))
+        form = ExpertForm(both.form, both.form, down.form, self.activation, interleaved=True)
+        return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
+
+    def adjacent_mxfp4(self) -> RoutedExperts:
+        """Kimi K3's: an expert's six tensors lie together, and so are one read."""
+        if self.size % MXFP4.group or self.width % MXFP4.group:
+            raise invalid("its experts are not whole MXFP4 groups")
+        inward, outward = Form(self.width, self.size, MXFP4), Form(self.size, self.width, MXFP4)
+        at = self.storage.published(self.at) + ".experts.{expert}"
+        tensors = tuple(
+            Tensor(f"{at}.{name}.weight_{plane}", "U8", shape)
+            for name, form in (("w1", inward), ("w2", outward), ("w3", inward))
+            for plane, shape in zip(("packed", "scale"), form.plane_shapes, strict=True)
+        )
+        places = [(0, offset) for offset in accumulate((t.nbytes for t in tensors), initial=0)]
+        planes = {"gate": (*places[0:2],), "down": (*places[2:4],), "up": (*places[4:6],)}
+        layout = ExpertLayout(tuple(self.layers), self.count, (Run(tensors),), planes)
+        return RoutedExperts(ExpertForm(inward, inward, outward, self.activation), layout)
+
+    def by_role(self, matrices: Sequence[Stored], stacked: bool) -> RoutedExperts:
+        """Of gate, up and down, each in tensors of its own."""
+        gate, up, down = matrices
+        firsts = accumulate((len(matrix.tensors) for matrix in matrices), initial=0)
+        planes = dict(zip(_ROLES, map(_starts, firsts, matrices), strict=True))
+        runs = tuple(Run((tensor,), stacked) for matrix in matrices for tensor in matrix.tensors)
+        form = ExpertForm(gate.form, up.form, down.form, self.activation)
+        return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
+
+    def matrices(self, module: str, stack: tuple[int, ...]) -> list[Stored]:
+        inward = self.width, self.size
+        shapes = zip(_ROLES, (inward, inward, inward[::-1]), strict=True)
+        return [self.matrix(f"{module}.{role}_proj", *shape, stack) for role, shape in shapes]
+
+    def matrix(self, name: str, rows: int, cols: int, stack: tuple[int, ...]) -> Stored:
+        """Every layer must store it alike, since any expert may be read into any slot."""
+        found = {
+            self.storage.matrix(f"{self.at}.{name}", rows, cols, stack, layer=layer)
+            for layer in self._layers_at_hand(name)
+        }
+        if len(found) > 1:
+            raise unsupported("this checkpoint stores its experts differently from layer to layer")
+        return found.pop()
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A tensor of floats, with that shape for each of a layer's experts."""
+        shape, layer = (self.count, *shape), self._layers_at_hand(name)[0]
+        return self.storage.vector(f"{self.at}.{name}", shape, suffix="", layer=layer)
+
+    def _layers_at_hand(self, name: str) -> Sequence[int]:
+        """Those whose header shows that tensor, or all if none does."""
+        return [n for n in self.layers if self.storage.has(f"{self.at}.{name}", n)] or self.layers
+
+
+def _starts(first_run: int, matrix: Stored) -> tuple[tuple[int, int], ...]:
+    """The places of planes that are each a run of their own."""
+    return tuple((first_run + plane, 0) for plane in range(len(matrix.tensors)))
