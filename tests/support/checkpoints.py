@@ -1,7 +1,7 @@
 """Small seeded checkpoints in the published formats.
 
-Each `make_*` takes a new or empty folder, `seed=`, and any field of the config (for K3, of its
-`text_config`), and returns the folder. All have 512 tokens and a tokenizer.
+Each `make_*` fills a new or empty folder and returns it. Those of K3, Granite and Qwen take `seed=`
+and any field of the config (for K3, of its `text_config`). All have 512 tokens and a tokenizer.
 """
 
 import contextlib
@@ -10,12 +10,14 @@ import json
 import re
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 
-from deltafin_pipe.checkpoint.tensorfiles import encode_header, from_floats
-from deltafin_pipe.readers.tensors import Tensor
+from deltafin_pipe.checkpoint.tensorfiles import encode_header
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.readers.tensors import Tensor, from_floats
 from deltafin_pipe.tools.synth.presets import k3_config
 from deltafin_pipe.tools.synth.writer import write_checkpoint
 from support.vocabularies import (
@@ -68,6 +70,161 @@ QWEN = _ROTARY | {
     "rope_theta": 5000.0,
     "tie_word_embeddings": False,
 }
+LONG_PROMPT = np.random.default_rng(1).integers(0, 496, 45).tolist()
+"""Longer than every window, indexer's choice and original context below."""
+
+_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+}
+_COMMON = {
+    "torch_dtype": "bfloat16",
+    "vocab_size": VOCABULARY_SIZE,
+    "eos_token_id": END_OF_MESSAGE,
+    "pad_token_id": None,
+    "max_position_embeddings": 512,
+    "hidden_size": 160,  # so FP8 has blocks at the edges
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
+_MIXTURE = _COMMON | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 288,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
+    "norm_topk_prob": True,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
+_YARN = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+_DEEPSEEK = _MIXTURE | {
+    "model_type": "deepseek_v3",
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_theta": 100.0,
+    "rope_scaling": _YARN | {"beta_fast": 2.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 12}
+_GPT_OSS = _COMMON | {
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 3,
+    "intermediate_size": 96,
+    "num_local_experts": 12,
+    "num_experts_per_tok": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "attention_bias": True,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "swiglu_limit": 1.5,
+    "rope_theta": 150.0,
+    "rope_scaling": _YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False},
+}
+PUBLISHED = {
+    "deepseek-v3": _DEEPSEEK | _FP8,
+    "deepseek-v3-plain": _DEEPSEEK
+    | {
+        "q_lora_rank": None,
+        "norm_topk_prob": False,
+        "rope_interleave": False,
+        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
+    },
+    "deepseek-v32": _DEEPSEEK | _INDEXER | _FP8 | {"model_type": "deepseek_v32"},
+    "glm-5": _MIXTURE
+    | _INDEXER
+    | _FP8
+    | {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 4,
+        "indexer_types": ["full", "shared", "full", "shared"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+    },
+    "glm-5.3-flash": _FP8
+    | {
+        "model_type": "glm5_next",
+        "tie_word_embeddings": False,
+        "eos_token_id": END_OF_MESSAGE,
+        "vision_config": {"depth": 0, "hidden_size": 32, "num_heads": 1, "out_hidden_size": 160},
+        "text_config": _MIXTURE
+        | _INDEXER
+        | {
+            "model_type": "glm5_next_text",
+            "qk_rope_head_dim": 0,
+            "index_kpool": 4,
+            "swiglu_limit": 1.5,
+            "hc_mult": 4,
+            "hc_sinkhorn_iters": 20,
+            "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+            "mlp_layer_types": ["dense", "sparse", "sparse"],
+            "linear_attn_config": {
+                "num_heads": 3,
+                "head_dim": 32,
+                "short_conv_kernel_size": 4,
+                "gate_lower_bound": -5.0,
+            },
+        },
+    },
+    "gpt-oss": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
+    "gpt-oss-bfloat16": _GPT_OSS,
+    "qwen-fp8-yarn": QWEN
+    | _COMMON
+    | _FP8
+    | {"moe_intermediate_size": 128, "attention_bias": True, "rope_scaling": _YARN},
+}
+_GAINS = {"q_b_proj": 2.0, "q_proj": 2.0, "o_proj": 0.7, "lm_head": 2.0}
+
+
+def make_published(folder, config):
+    """One of `PUBLISHED` or its name, with the tensors that its family declares.
+
+    `oracle.load_transformers` fails if a name or shape is not the one that transformers expects.
+    """
+    folder, config = Path(folder), PUBLISHED[config] if isinstance(config, str) else config
+    layout = load_family(config).layout
+    spans = map(layout.describe, range(layout.ranges))
+    tensors = sorted({tensor for span in spans for tensor in span.tensors})
+    write_template_tokenizer(folder, "qwen")
+    (folder / "config.json").write_text(json.dumps(config))
+    data = b"".join(_random(tensor).tobytes() for tensor in tensors)
+    (folder / "model.safetensors").write_bytes(encode_header(tensors, {"format": "pt"}) + data)
+    return folder
+
+
+def _random(tensor):
+    name, dtype, shape = tensor
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if dtype == "U8":  # MXFP4
+        low, high = (120, 123) if name.endswith("_scales") else (0, 256)
+        return rng.integers(low, high, shape, np.uint8)
+    values, kind = rng.standard_normal(shape, np.float32), name.removesuffix(".weight")
+    kind = kind.rpartition(".")[2]
+    if kind == "weight_scale_inv":
+        values = rng.uniform(0.5, 1.5, shape) / 64
+    elif kind.endswith(("norm", "_scale")):
+        values = 1 + 0.2 * values
+    elif kind == "dt_bias":
+        values -= 2
+    elif kind.endswith(("bias", "A_log", "conv1d")):
+        values *= 0.05 if kind == "e_score_correction_bias" else 0.4
+    elif len(shape) > 1 and not kind.endswith(("embed_tokens", "_ape")):
+        values *= _GAINS.get(kind, 1) * shape[-1] ** -0.5 * (64 if dtype == "F8_E4M3" else 1)
+    return from_floats(values, dtype)
 
 
 def make_k3(folder, seed=0, **overrides):
@@ -77,6 +234,11 @@ def make_k3(folder, seed=0, **overrides):
     if config["text_config"]["vocab_size"] == VOCABULARY_SIZE:
         write_k3_tokenizer(folder)
     return folder
+
+
+def make_k31(folder):
+    """Like K3, with an indexer in its MLA layer."""
+    return make_k3(folder, indexer=True)
 
 
 def make_granite(folder, seed=0, **overrides):
@@ -101,7 +263,7 @@ def make_qwen(folder, bits=None, seed=0, **overrides):
     folder = Path(folder)
     if bits:
         with tempfile.TemporaryDirectory() as source:
-            return _convert(make_qwen(source, None, seed, **overrides), folder, bits)
+            return convert_with_mlx_lm(make_qwen(source, None, seed, **overrides), folder, bits)
     config = QWEN | overrides
     size, weights = config["hidden_size"], _Weights(seed)
     weights.decoder(config, config["head_dim"], embedding=1)
@@ -193,12 +355,13 @@ class _Weights:
         return folder
 
 
-def _convert(source, folder, bits):
+def convert_with_mlx_lm(source, folder, bits=None, group=64):
     from mlx_lm import utils
 
     model, config = utils.load_model(source)
-    with contextlib.redirect_stdout(io.StringIO()):
-        model, config = utils.quantize_model(model, config, 64, bits)
+    if bits:
+        with contextlib.redirect_stdout(io.StringIO()):
+            model, config = utils.quantize_model(model, config, group, bits)
     utils.save_model(folder, model)
     utils.save_config(config, folder / "config.json")
     write_template_tokenizer(folder, "qwen")

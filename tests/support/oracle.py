@@ -1,5 +1,7 @@
-"""What stock mlx-lm computes, in float32, from a checkpoint in a published format."""
+"""What stock mlx-lm, and transformers where torch is installed, compute in float32."""
 
+import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -34,3 +36,47 @@ def _load(folder):
     model, _ = load_model(Path(folder), lazy=True)
     model.set_dtype(mx.float32)
     return model
+
+
+def load_transformers(folder):
+    """Every tensor must be one that transformers expects, and only vision's may be missing."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    config = json.loads((folder / "config.json").read_text())
+    with tempfile.TemporaryDirectory() as plain:
+        save_file(_decoded(load_file(folder / "model.safetensors")), f"{plain}/model.safetensors")
+        config.pop("quantization_config", None)
+        Path(plain, "config.json").write_text(json.dumps(config))
+        multimodal = transformers.AutoModelForImageTextToText
+        kind = multimodal if "text_config" in config else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(
+            plain, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+    assert not report["unexpected_keys"], report
+    assert all(".visual." in name for name in report["missing_keys"]), report
+    return model.eval()
+
+
+def _decoded(tensors):
+    """To float32 exactly. Left to itself, transformers would round the weights to bfloat16."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    for name in [name for name in tensors if name.endswith("_scale_inv")]:
+        scales, name = tensors.pop(name), name.removesuffix("_scale_inv")
+        rows, cols = tensors[name].shape
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        tensors[name] = tensors[name].float() * scales[:rows, :cols]
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        planes = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        tensors[name] = convert_moe_packed_tensors(*planes, dtype=torch.float32)
+    return {name: values.float().contiguous() for name, values in tensors.items()}
+
+
+def transformers_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()

@@ -1,0 +1,32 @@
+"""Record what transformers computes, in float32, from each checkpoint of `PUBLISHED`.
+
+pip install torch==2.13.0 transformers==5.27.1
+PYTHONPATH=tests python tests/compute/families/record_transformers.py
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from support.checkpoints import LONG_PROMPT, PUBLISHED, make_published
+from support.oracle import load_transformers, transformers_logits
+
+RECORDED = Path(__file__).with_name("transformers.npz")
+NEW_TOKENS, COLUMNS = 6, 24
+
+
+def main():
+    arrays = {}
+    for name in PUBLISHED:
+        with tempfile.TemporaryDirectory() as folder:
+            model, ids = load_transformers(make_published(folder, name)), list(LONG_PROMPT)
+        for _ in range(NEW_TOKENS):
+            ids.append(int(transformers_logits(model, ids)[-1].argmax()))
+        arrays[f"{name}.ids"] = np.array(ids, np.int16)
+        arrays[f"{name}.logits"] = transformers_logits(model, ids)[:, :COLUMNS]
+    np.savez_compressed(RECORDED, **arrays)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The families that transformers implements, against the outputs of `record_transformers.py`."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from deltafin_pipe import Engine
+from support.checkpoints import LONG_PROMPT, PUBLISHED, make_granite
+from support.oracle import load_transformers, transformers_logits
+
+RECORDED = dict(np.load(Path(__file__).with_name("transformers.npz")))
+
+
+def error(name, logits):
+    wanted = RECORDED[f"{name}.logits"]
+    return np.abs(logits[:, : wanted.shape[1]] - wanted).max()
+
+
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_logits_of_a_prompt_and_its_greedy_tokens(published, name, backend):
+    ids = RECORDED[f"{name}.ids"]
+    with Engine(published(name), backend=backend, dtype="float32") as engine:
+        logits = engine._record(LONG_PROMPT, max_new=len(ids) - len(LONG_PROMPT) + 1).logits
+    assert error(name, logits) < 1e-3
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_rows_bits_do_not_depend_on_its_pass(published, in_process, name):
+    model, ids = in_process(published(name)), RECORDED[f"{name}.ids"]
+    whole = model.logits(ids)
+    assert error(name, whole) < 1e-3
+    for rows in (1, 7):
+        np.testing.assert_array_equal(model.logits(ids, rows), whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("deepseek-v3", "topk_group", 4),
+        ("deepseek-v3", "routed_scaling_factor", 2.4),
+        ("deepseek-v3", "rope_interleave", False),
+        ("deepseek-v3", "rope_scaling.mscale_all_dim", 0),
+        ("deepseek-v3", "rope_scaling.original_max_position_embeddings", 64),
+        ("deepseek-v3-plain", "norm_topk_prob", True),
+        ("deepseek-v3-plain", "rope_scaling.mscale", 0.5),
+        ("deepseek-v32", "index_topk", 13),
+        ("deepseek-v32", "indexer_rope_interleave", True),
+        ("glm-5", "indexer_types", ["full", "shared", "shared", "shared"]),
+        ("glm-5", "indexer_rope_interleave", False),
+        ("glm-5.3-flash", "text_config.index_topk", 16),
+        ("glm-5.3-flash", "text_config.swiglu_limit", 10),
+        ("glm-5.3-flash", "text_config.hc_sinkhorn_iters", 2),
+        ("glm-5.3-flash", "text_config.linear_attn_config.gate_lower_bound", -4),
+        ("gpt-oss", "sliding_window", 10),
+        ("gpt-oss", "swiglu_limit", 7),
+        ("gpt-oss", "swiglu_alpha", 1),
+        ("gpt-oss", "attention_bias", False),
+        ("gpt-oss", "rope_scaling.truncate", True),
+        ("qwen-fp8-yarn", "rope_scaling.attention_factor", 1),
+    ],
+)
+def test_a_wrong_setting_shows(published, in_process, tmp_path, name, key, value):
+    folder = shutil.copytree(published(name), tmp_path / "model")
+    config = part = copy.deepcopy(PUBLISHED[name])
+    *parents, last = key.split(".")
+    for parent in parents:
+        part = part[parent]
+    part[last] = value
+    (folder / "config.json").write_text(json.dumps(config))
+    assert error(name, in_process(folder).logits(RECORDED[f"{name}.ids"])) > 1e-2
+
+
+FAULTS = {
+    "no sinks": ("gpt-oss", "attention", lambda op, *args: op(*args[:5])),
+    "no bias in the indexer's norm": (
+        "deepseek-v32",
+        "layer_norm",
+        lambda op, x, weight, bias, eps: op(x, weight, 0 * bias, eps),
+    ),
+    "no bias in a pool": ("glm-5.3-flash", "pool_keys", lambda op, rows, bias: op(rows, 0 * bias)),
+    "no unfinished pool": ("glm-5.3-flash", "top_positions", lambda op, *a: op(*a)[:, :-3]),
+    "streams mixed backwards": (
+        "glm-5.3-flash",
+        "blend_streams",
+        lambda op, weights, x: op(weights[:, ::-1], x),
+    ),
+    "gate and up swapped": ("gpt-oss", "glu", lambda op, gate, up, form: op(up, gate, form)),
+}
+
+
+@pytest.mark.parametrize(("name", "operation", "fault"), FAULTS.values(), ids=FAULTS)
+def test_a_wrong_operation_shows(published, in_process, name, operation, fault):
+    model = in_process(published(name))
+    sound = getattr(model.ops, operation)
+    setattr(model.ops, operation, lambda *args: fault(sound, *args))
+    assert error(name, model.logits(RECORDED[f"{name}.ids"])) > 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("name", [*PUBLISHED, "granite"])
+def test_what_transformers_saves_in_bfloat16(published, in_process, tmp_path, name, original_names):
+    torch = pytest.importorskip("torch")
+    source = make_granite(tmp_path / "granite") if name == "granite" else published(name)
+    folder = tmp_path / "saved"
+    model = load_transformers(source).to(torch.bfloat16)
+    model.save_pretrained(folder, save_original_format=original_names)
+    wanted = transformers_logits(load_transformers(folder), LONG_PROMPT)
+    np.testing.assert_allclose(in_process(folder).logits(LONG_PROMPT), wanted, atol=1e-3)

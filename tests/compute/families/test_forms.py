@@ -1,0 +1,154 @@
+"""The forms in which checkpoints are saved: each opens, or is refused by name."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from deltafin_pipe import ModelError
+from deltafin_pipe.checkpoint.model import open_model, read_family
+from deltafin_pipe.compute.families import load_family
+from support.checkpoints import (
+    LONG_PROMPT,
+    PUBLISHED,
+    convert_with_mlx_lm,
+    make_granite,
+    make_k3,
+    make_published,
+    make_qwen,
+)
+from support.oracle import reference_logits
+
+# mlx-lm needs these keys. For gpt-oss it ignores the limit and `truncate`, and needs whole groups.
+_PLAIN_GPT_OSS = {"swiglu_limit": 7.0, "rope_scaling": None, "hidden_size": 128}
+_FOR_MLX_LM = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+SOURCES = {
+    "k3": make_k3,
+    "granite": lambda folder: make_granite(folder, intermediate_size=64),
+    "deepseek-v3": lambda folder: make_published(folder, PUBLISHED["deepseek-v3"] | _FOR_MLX_LM),
+    "kimi-k2": lambda folder: make_published(
+        folder, PUBLISHED["deepseek-v3"] | _FOR_MLX_LM | {"model_type": "kimi_k2"}
+    ),
+    "deepseek-v32": lambda folder: make_published(folder, PUBLISHED["deepseek-v32"] | _FOR_MLX_LM),
+    "gpt-oss": lambda folder: make_published(folder, PUBLISHED["gpt-oss"] | _PLAIN_GPT_OSS),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        ("k3", None),
+        ("k3", 8),
+        ("granite", None),
+        ("granite", 4),
+        ("deepseek-v3", None),
+        ("kimi-k2", 4),
+        ("deepseek-v32", 8),
+        ("gpt-oss", None),
+        ("gpt-oss", 8),
+    ],
+)
+def test_what_mlx_lm_saves(tmp_path, in_process, name, bits):
+    folder = convert_with_mlx_lm(SOURCES[name](tmp_path / "source"), tmp_path / "mlx", bits, 32)
+    ids = LONG_PROMPT[:20]
+    found, wanted = in_process(folder).logits(ids), reference_logits(folder, ids)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-3)
+
+
+def change_config(folder, changes, without=()):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def test_the_spellings_of_transformers_5(tmp_path, in_process):
+    folder = make_published(tmp_path / "model", "qwen-fp8-yarn")
+    wanted, config = in_process(folder).logits(LONG_PROMPT), PUBLISHED["qwen-fp8-yarn"]
+    rope = config["rope_scaling"] | {"rope_theta": config["rope_theta"]}
+    rope["rope_type"] = rope.pop("type")
+    changes = {"num_local_experts": 12, "rope_parameters": rope, "dtype": "bfloat16"}
+    change_config(folder, changes, ("num_experts", "rope_scaling", "rope_theta", "torch_dtype"))
+    np.testing.assert_array_equal(in_process(folder).logits(LONG_PROMPT), wanted)
+
+
+def test_headers_overrule_the_config(published, tmp_path):
+    folder = shutil.copytree(published("deepseek-v3-plain"), tmp_path / "model")
+    stale = {key: PUBLISHED["deepseek-v3"][key] for key in ["quantization_config"]}
+    change_config(folder, stale | {"torch_dtype": "float32"})
+    wanted = open_model(published("deepseek-v3-plain")).family
+    for family in (open_model(folder).family, read_family(folder)):
+        assert (family.layout.trunk, family.expert_form) == (
+            wanted.layout.trunk,
+            wanted.expert_form,
+        )
+
+
+def test_yarn_lengthens_the_context():
+    config = PUBLISHED["qwen-fp8-yarn"] | {"max_position_embeddings": 40}
+    assert load_family(config).context == 16 * 32
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8 with a scale for a whole tensor"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}},
+            "FP8 with a scale for 1 × 32",
+        ),
+        ({"quantization": {"bits": 3, "group_size": 64}}, "3-bit affine"),
+        ({"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}}, "4-bit nvfp4"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "by 'longrope'"),
+        ({"scoring_func": "softmax"}, "scoring_func to 'softmax'"),
+    ],
+)
+def test_an_unsupported_form_is_named_in_one_line(changes, cause):
+    with pytest.raises(ModelError, match=f"{cause}.*which is not supported") as caught:
+        load_family(PUBLISHED["deepseek-v3"] | changes)
+    assert len(str(caught.value)) < 250 and "download" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "cause"),
+    [
+        ({"lm_head.weight": "F8_E5M2"}, "lm_head.weight is stored as F8_E5M2"),
+        ({"lm_head.weight": "F8_E4M3", "lm_head.weight_scale": "F32"}, "without block scales"),
+        (
+            {
+                "model.layers.1.mlp.experts.0.up_proj.weight": "BF16",
+                "model.layers.2.mlp.experts.0.up_proj.weight": "F8_E4M3",
+            },
+            "differently from layer to layer",
+        ),
+    ],
+)
+def test_an_unsupported_tensor_is_named(dtypes, cause):
+    with pytest.raises(ModelError, match=f"{cause}, which is not supported"):
+        load_family(PUBLISHED["deepseek-v3"], lambda: dtypes)
+
+
+@pytest.mark.parametrize("opener", [open_model, read_family])
+@pytest.mark.parametrize(("file", "kind"), [("q4.gguf", "GGUF"), ("pytorch_model.bin", "pickled")])
+def test_other_file_formats_are_named(tmp_path, opener, file, kind):
+    (folder := tmp_path / "model").mkdir()
+    (folder / file).write_bytes(b"\0" * 64)
+    for path in (folder / file, folder):
+        with pytest.raises(ModelError, match=f"{kind} format, which is not supported"):
+            opener(path)
+    make_qwen(folder)
+    opener(folder)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_no_value_in_a_config_causes_a_crash(name):
+    config = PUBLISHED[name]
+    text = config.get("text_config", config)
+    for key in [*text, "rope_parameters", "quantization", "indexer_types", "layer_types"]:
+        for value in (None, 0, -1, 1, "x", [], ["x"], {"x": 1}, float("nan")):
+            changed = text | {key: value}
+            try:
+                load_family(changed if text is config else config | {"text_config": changed})
+            except ModelError as error:
+                assert "\n" not in str(error)
