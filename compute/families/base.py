@@ -41,7 +41,7 @@ class Family(ABC):
     """
 
     name: str
-    unused_bytes = 0  # about so much more of the published checkpoint is never read
+    _unused_bytes = 0  # an estimate of the published weights that are never read
     _layer_type = DecoderLayer
     _residual_scale = _logits_scale = 1.0
 
@@ -120,7 +120,13 @@ class Family(ABC):
         """The logits."""
         return p.trunk.fused(self._head.logits, hidden)
 
-    # Sizes for the memory plan; `item` is the size of one activation.
+    # Sizes for the plans; `item` is the size of one activation.
+
+    @property
+    def published_bytes(self) -> int:
+        """The size of the checkpoint, without any vision tower."""
+        layout = self.layout
+        return layout.trunk_bytes + layout.expert_slabs * layout.expert_bytes + self._unused_bytes
 
     def state_bytes(self, tokens: int, item: int) -> int:
         """The state of one sequence of that length."""

@@ -118,12 +118,12 @@ class DeepSeekMixture(Family):
             a.topk_group,
         )
         super().__init__(a, storage, routing, experts, context)
-        if not storage.from_mlx:  # which drops the layers that predict further tokens
+        if not storage.from_mlx:  # mlx-lm drops the multi-token-prediction layers
             trunk = sum(
                 span.size for _, span in self.layout.trunk_ranges() if span.layer is not None
             )
             layer = trunk // self.layers + a.n_routed_experts * self.layout.expert_bytes
-            self.unused_bytes = a.num_nextn_predict_layers * layer
+            self._unused_bytes = a.num_nextn_predict_layers * layer
 
     def _feed_forward(self, w: Declarations, index: int, at: str) -> Mlp | Mixture:
         a, size, at = self._args, self.hidden_size, f"{at}.mlp"

@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, whole or some of its shards, read in place."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -29,11 +30,10 @@ def _shard_names(folder: Path) -> list[str]:
     K3's index is 60 MB and says nothing that the file names do not, so a large one is skipped.
     """
     index = folder / INDEX
-    series = {
-        (len(match[1]), match[2])
-        for path in folder.glob("model-*")
-        if (match := _NUMBERED.fullmatch(path.name))
-    }
+    series = defaultdict[str, list[str]](list)  # the numbers of the shards, by their total
+    for path in folder.glob("model-*"):
+        if match := _NUMBERED.fullmatch(path.name):
+            series[match[2]].append(match[1])
     if index.exists() and (len(series) != 1 or index.stat().st_size < _SMALL_INDEX):
         names = sorted(set(_weight_map(index).values()))
         # Converters often copy the index of the checkpoint that they started from.
@@ -43,8 +43,11 @@ def _shard_names(folder: Path) -> list[str]:
         return [_SINGLE]
     if len(series) > 1:
         raise ModelError(f"{folder} mixes the shards of two checkpoints: remove one set")
-    width, total = series.pop()
-    return [f"model-{n:0{width}}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
+    total, numbers = series.popitem()
+    # Kimi K2's numbers are not padded, and gpt-oss counts from 0.
+    width = max((len(number) for number in numbers if number[0] == "0"), default=1)
+    first = min(1, *map(int, numbers))
+    return [f"model-{n:0{width}}-of-{total}.safetensors" for n in range(first, int(total) + 1)]
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ import pytest
 
 from deltafin_pipe import Drive, InputError, ModelError
 from deltafin_pipe.checkpoint.model import open_model
-from deltafin_pipe.readers.formats.shards import INDEX
+from deltafin_pipe.readers.formats.shards import INDEX, shard_files
 from deltafin_pipe.readers.util.units import parse_rate, parse_size
 from support.checkpoints import make_k3
 from support.faults import copies
@@ -122,6 +122,16 @@ def test_drives_may_each_hold_some_shards(model, tmp_path):
     for shard in shards(model)[::2]:
         shutil.move(shard, other)
     assert [drive.path for drive in open_model(model, [Drive(other)]).drives] == [other, model]
+
+
+@pytest.mark.parametrize(
+    "names", [[f"{n:05}-of-00002" for n in range(3)], [f"{n}-of-11" for n in range(1, 12)]]
+)
+def test_shards_numbered_from_zero_or_without_padding(tmp_path, names):
+    paths = [tmp_path / f"model-{name}.safetensors" for name in names]
+    for path in paths:
+        path.touch()
+    assert shard_files(tmp_path) == paths
 
 
 def test_drives_that_are_absent_empty_or_of_other_weights(model, tmp_path, capsys):

@@ -24,10 +24,6 @@ class MlxAttention(AttentionOps):
     def layer_norm(self, x: mx.array, weight: mx.array, bias: mx.array, eps: float) -> mx.array:
         return mx.fast.layer_norm(wide(x), weight, bias, eps).astype(x.dtype)
 
-    def rope(self, x: mx.array, position: int, theta: float) -> mx.array:
-        half = x.shape[-1] // 2
-        return self.rotate(x, position, Rotation(tuple(theta ** (-i / half) for i in range(half))))
-
     def rotate(self, x: mx.array, position: int, rotation: Rotation) -> mx.array:
         rotated = mx.fast.rope(
             x.swapaxes(0, 1)[None],
@@ -38,7 +34,7 @@ class MlxAttention(AttentionOps):
             offset=position,
             freqs=_positions_per_radian(rotation),
         )
-        return rotated[0].swapaxes(0, 1)
+        return rotated.squeeze(0).swapaxes(0, 1)
 
     def attention(
         self,
@@ -63,7 +59,7 @@ class MlxAttention(AttentionOps):
             o = mx.fast.scaled_dot_product_attention(
                 block, *seen, scale=scale, mask=mask, sinks=sinks
             )
-            return o[0].swapaxes(0, 1)
+            return o.squeeze(0).swapaxes(0, 1)
 
         return _in_blocks(attend, 0, rows, step)
 
