@@ -11,6 +11,7 @@ import re
 import shutil
 import tempfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -278,6 +279,20 @@ def make_qwen(folder, bits=None, seed=0, **overrides):
         for expert in range(config["num_experts"]):
             weights.mlp(f"{at}.mlp.experts.{expert}", size, config["moe_intermediate_size"])
     return weights.save(folder, config, "qwen", shards=4)
+
+
+FAMILIES = {
+    "k3": make_k3,
+    "k3.1": make_k31,
+    "granite": make_granite,
+    "qwen": make_qwen,
+    **{
+        name: partial(make_published, config=name)
+        for name in PUBLISHED
+        if not name.endswith(("-plain", "-bfloat16"))
+    },
+}
+"""A checkpoint for each kind of layer and each published encoding: each takes a folder."""
 
 
 def to_deltafin(source, folder):
