@@ -1,4 +1,4 @@
-"""Joins the predictor to the scheduler: asks for predictions, scores them and passes on guesses."""
+"""Joins the predictor to the scheduler: asks for predictions, scores them, and prefetches."""
 
 import math
 from collections.abc import Container
@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.ipc.messages import Need
-from deltafin_pipe.router.guesses import GuessPolicy
+from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.predictor import Prediction, Predictor
 from deltafin_pipe.router.scheduler import Scheduler
 
@@ -22,7 +22,7 @@ class Lookahead:
         self._owned = range(family.layout.experts.per_layer) if owned is None else owned
         self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
         self._next = dict(pairwise(family.layout.experts.layers))
-        self._policy = GuessPolicy(family.top_k, family.layout.experts.per_layer)
+        self._policy = PrefetchPolicy(family.top_k, family.layout.experts.per_layer)
         self._serial = 0
         self._last = Need((), "load")
         self._ranked: list[int | None] = []  # one row's prediction for the layer after `_last`
@@ -66,4 +66,4 @@ class Lookahead:
         slabs = self._policy.choose(
             prediction.ranked, need.rows, need.account, first, needless, scheduler.read_seconds
         )
-        scheduler.guess(slabs, need.account)
+        scheduler.prefetch(slabs, need.account)

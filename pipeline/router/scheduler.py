@@ -4,8 +4,8 @@ This is a plain state machine. It does no I/O and has no clock: events come in a
 starts what can be started, and the results collect in `reads` and `ready` for the caller to send.
 
 Work is of three kinds, in order of priority. *Demands* are what compute is waiting for.
-*Expected* slabs are trunk that it will certainly need. *Guesses* are experts that it may need.
-The last two, together "ahead", may never take the slots that demands need to make progress.
+*Expected* slabs are trunk that it will certainly need. *Prefetches* are experts that it may need.
+The last two are read ahead, and may never take the slots that demands need to make progress.
 
 A read that fails or hangs is not repaired. Its slot is set aside until every read into it has
 returned, and the slab starts again in another slot, from other drives.
@@ -16,7 +16,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from deltafin_pipe.readers.ipc.messages import Account, Done, Lent, Need, Read, Ready
 from deltafin_pipe.readers.placement import Placement
@@ -26,16 +26,16 @@ from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.split import split_slab
 
 FEWEST_SLOTS = 4
-# A demand waits behind the guesses in flight. Two keep slow drives busy, and fast ones need as
+# A demand waits behind the prefetches in flight. Two keep slow drives busy, and fast ones need as
 # many as they read while a message makes its way there and back.
-_GUESSES_IN_FLIGHT, _ROUND_TRIP_S = (2, 6), 3e-3
+_PREFETCHES_IN_FLIGHT, _ROUND_TRIP_S = (2, 6), 3e-3
 # Mirrors take whole slabs, which costs fewer messages, while each has this many to come, so that
 # they can still end together, and this many may be in flight, so that none stands idle.
 _TO_COME, _DEEP = 4, 3
 _LONG_PREFILL = 64  # rows from which a pass may borrow the cache's slots
 _TRIES = 2  # for each slab on each drive
 
-Kind = Literal["demand", "expected", "guess"]
+Kind = Literal["demand", "expected", "prefetch"]
 
 
 @dataclass(eq=False, slots=True)
@@ -82,7 +82,7 @@ class Scheduler:
         self._free = list(range(slots))[::-1]  # a stack, so that untouched pages stay untouched
 
         self._need = Need((), "load")
-        self._queues: dict[Kind, deque[int]] = {k: deque() for k in ("demand", "expected", "guess")}
+        self._queues: dict[Kind, deque[int]] = {kind: deque() for kind in get_args(Kind)}
         self._accounts: dict[Kind, Account] = {}
         self._fills: dict[int, _Fill] = {}  # by slab: being read, or read ahead and not yet needed
         self._set_aside: set[_Fill] = set()
@@ -137,7 +137,7 @@ class Scheduler:
             while queue and queue[0] in wanted:
                 queue.popleft()
         else:
-            self._settle_guesses(wanted)
+            self._settle_prefetches(wanted)
             if need.account == "decode":
                 self.cache.take_back()
             if decoded := need.slabs if need.account == "decode" else need.decoding:
@@ -168,9 +168,9 @@ class Scheduler:
             self._abandon(fill)
         self._queues["expected"], self._accounts["expected"] = deque(slabs), account
 
-    def guess(self, slabs: Iterable[int], account: Account) -> None:
+    def prefetch(self, slabs: Iterable[int], account: Account) -> None:
         """Experts for the next layer that is needed, the likeliest first."""
-        self._queues["guess"], self._accounts["guess"] = deque(slabs), account
+        self._queues["prefetch"], self._accounts["prefetch"] = deque(slabs), account
 
     def release(self, slabs: Iterable[int]) -> None:
         for slab in slabs:
@@ -180,10 +180,10 @@ class Scheduler:
             if place:
                 self._free.append(place.slot)
 
-    def _settle_guesses(self, wanted: set[int]) -> None:
-        self.totals["prediction.cancelled"] += len(set(self._queues["guess"]) - wanted)
-        self._queues["guess"].clear()
-        for fill in [fill for fill in self._fills.values() if fill.kind == "guess"]:
+    def _settle_prefetches(self, wanted: set[int]) -> None:
+        self.totals["prediction.cancelled"] += len(set(self._queues["prefetch"]) - wanted)
+        self._queues["prefetch"].clear()
+        for fill in [fill for fill in self._fills.values() if fill.kind == "prefetch"]:
             self.totals["prediction.fetched"] += 1
             if fill.slab in wanted:
                 self.totals["prediction.used"] += 1
@@ -278,20 +278,20 @@ class Scheduler:
             return False
         busy = max(drive.readers for drive in self.drives) + 1
         prefetches = depth
-        if self._accounts.get("guess") == "decode":
-            fewest, deepest = _GUESSES_IN_FLIGHT
+        if self._accounts.get("prefetch") == "decode":
+            fewest, deepest = _PREFETCHES_IN_FLIGHT
             prefetches = min(max(fewest, round(_ROUND_TRIP_S / self.read_seconds)), deepest)
         room = self._working * 3 // 4 + self.cache.lent - len(self._set_aside)
         room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
-        if room <= 0 and reading < depth and self._accounts.get("guess") == "prefill":
+        if room <= 0 and reading < depth and self._accounts.get("prefetch") == "prefill":
             room += self._borrow_cache()
-        kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("guess", prefetches))
+        kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("prefetch", prefetches))
         for kind, limit in kinds:
             queue = self._queues[kind]
             while queue and self._free and room > 0 and reading < min(limit, depth):
                 slab = queue.popleft()
                 held = slab in self._fills or slab in self._lent
-                if held or (kind == "guess" and slab in self.cache):
+                if held or (kind == "prefetch" and slab in self.cache):
                     continue
                 if self._start(slab, kind, min(limit, depth), now):
                     room, reading = room - 1, reading + 1
@@ -300,7 +300,7 @@ class Scheduler:
     def _borrow_cache(self) -> int:
         """The drives would stop while a prefill's trunk computes. Returns the room gained."""
         before = self.cache.lent
-        if self._queues["guess"] and self._need.rows >= _LONG_PREFILL:
+        if self._queues["prefetch"] and self._need.rows >= _LONG_PREFILL:
             self._free += [place.slot for place in self.cache.lend() or ()]
         return self.cache.lent - before
 
@@ -318,7 +318,7 @@ class Scheduler:
             return False
         fill = _Fill(slab, self._free.pop(), split.offsets, kind, self._accounts[kind])
         self._fills[slab] = fill
-        if kind == "guess":
+        if kind == "prefetch":
             self.totals[f"{fill.account}.expert_reads"] += 1
         base = fill.slot * self._layout.slot_bytes
         for drive, pieces in split.pieces.items():

@@ -51,10 +51,10 @@ def run_layer(scheduler, slabs, rates, now, account="decode"):
         scheduler.check(now)
 
 
-def test_demands_go_before_guesses_and_wrong_guesses_are_cancelled():
+def test_demands_go_before_prefetches_and_wrong_prefetches_are_cancelled():
     s = make()
     s.need(Need([0, 1, 2], "decode", 1, 0, 1))
-    s.guess([8, 9, 10, 11], "decode")
+    s.prefetch([8, 9, 10, 11], "decode")
     demands = started(s)
     assert slabs_of(demands) == [0, 1, 2]
     finish(s, demands, now=0.02)
@@ -67,15 +67,15 @@ def test_demands_go_before_guesses_and_wrong_guesses_are_cancelled():
 
 
 @pytest.mark.parametrize(("rate", "in_flight"), [(1e9, 2), (9e9, 4), (1e12, 6)])
-def test_faster_drives_have_more_guesses_in_flight(rate, in_flight):
+def test_faster_drives_have_more_prefetches_in_flight(rate, in_flight):
     s = make([rate])
-    s.guess(range(8, 16), "decode")
+    s.prefetch(range(8, 16), "decode")
     assert len(started(s)) == in_flight
 
 
-def test_a_right_guess_is_lent_before_any_demand_is_planned():
+def test_a_right_prefetch_is_lent_before_any_demand_is_planned():
     s = make()
-    s.guess([8, 9], "decode")
+    s.prefetch([8, 9], "decode")
     finish(s, started(s))
     s.need(Need([8, 10], "decode", 1, 1, 1))
     assert ([lent.slab for lent in s.ready], s.reads) == ([8], [])

@@ -109,8 +109,10 @@ class World:
         self.owed = set(slabs)
         self.scheduler.need(Need(slabs, account, self.rng.choice([1, 4]), layer, 1))
         if layer is not None and layer + 1 < LAYERS and self.rng.random() < 0.8:
-            guesses = self.rng.sample(range(EXPERTS), self.rng.randrange(EXPERTS))
-            self.scheduler.guess([LAYOUT.first_expert(layer + 1) + e for e in guesses], account)
+            prefetches = self.rng.sample(range(EXPERTS), self.rng.randrange(EXPERTS))
+            self.scheduler.prefetch(
+                [LAYOUT.first_expert(layer + 1) + e for e in prefetches], account
+            )
         self.pump()
         for _ in range(5000):
             if not self.owed and not self.lent:
@@ -148,7 +150,7 @@ def test_every_need_is_met_with_the_right_bytes_and_no_slot_is_lost(arrangement,
         scheduler = world.scheduler
         scheduler.expect([], "decode")
         world.borrow([0], "decode", 0)
-        scheduler.guess([], "decode")
+        scheduler.prefetch([], "decode")
         world.borrow([LAYOUT.first_expert(LAYERS - 1)], "decode", LAYERS - 1)
         while world.flying:
             world.complete(*world.flying[0])

@@ -1,9 +1,9 @@
 """Which predicted experts are worth their bytes.
 
 Drives stand idle from the end of one layer's reads until those of the next layer reach them.
-A guess that is read within that gap is free. One that overhangs it delays the next demands if it
-is wrong. So a guess is taken when its chance times the idle time that it uses outweighs the rest
-of the chance times its overhang. Chances by rank and the gap are both learnt during the run.
+A prefetch that is read within that gap is free. One that overhangs it delays the next demands if it
+is wrong. So a prefetch is taken when its chance times the idle time that it uses outweighs the rest
+of the chance times its overhang. Chances and the gap are both learnt during the run.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -18,27 +18,27 @@ _LEAST_CHANCE: dict[Account, float] = {"decode": 0.4, "prefill": 0.95}
 # A drive looks busy while any read is on its way, so the gap is longer than it seems by about one
 # read's latency. That is taken as this, or two reads if they are quicker.
 _UNSEEN_S = 1e-3
-_BARREN, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
+_USELESS, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
 
 
-class GuessPolicy:
+class PrefetchPolicy:
     def __init__(self, top_k: int, experts: int) -> None:
         self._experts = experts
-        self._chance = np.linspace(0.8, 0.3, top_k)  # that the guess of each rank is chosen
+        self._chance = np.linspace(0.8, 0.3, top_k)  # of being chosen, by place in a prediction
         self._observed = 4.0
         self._gap: dict[Account, float] = {}
-        self._barren = 0
+        self._useless = 0
 
     def wants_prediction(self, account: Account) -> bool:
-        self._barren += 1
-        return account != "decode" or self._barren < _BARREN or self._barren % _PROBE_EVERY == 0
+        self._useless += 1
+        return account != "decode" or self._useless < _USELESS or not self._useless % _PROBE_EVERY
 
     def saw_gap(self, account: Account, seconds: float) -> None:
         usual = self._gap.get(account, seconds)
         self._gap[account] = usual + 0.1 * (min(seconds, 4 * usual + 1e-3) - usual)
 
     def saw_outcome(self, ranked: Sequence[int | None], chosen: Collection[int]) -> int:
-        """Learn from one row's prediction. Returns how many of its guesses were right.
+        """Learn from one row's prediction. Returns how many of its experts were chosen.
 
         None stands for an expert of another rank, of which this one hears nothing.
         """
@@ -75,5 +75,5 @@ class GuessPolicy:
             idle -= used
             slabs.append(first_slab + expert)
         if slabs:
-            self._barren = 0
+            self._useless = 0
         return slabs

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe.readers.ipc.messages import Need
-from deltafin_pipe.router.guesses import GuessPolicy
+from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.lookahead import Lookahead
 from deltafin_pipe.router.predictor import Prediction
 from deltafin_pipe.router.scheduler import Scheduler
@@ -15,7 +15,7 @@ RANKED = np.array([[5, 2, 7, 1]])
 
 def taught(gap):
     """Rank 0 is always right, rank 1 three times in four, rank 2 every other time."""
-    policy = GuessPolicy(4, 8)
+    policy = PrefetchPolicy(4, 8)
     for step in range(400):
         right = {5} | ({2} if step % 4 else set()) | ({7} if step % 2 else set())
         policy.saw_outcome(RANKED[0].tolist(), right)
@@ -27,7 +27,7 @@ def choose(policy, cached=()):
     return policy.choose(RANKED, 1, "decode", 100, cached.__contains__, read_seconds=1.0)
 
 
-def test_idle_drives_fetch_every_fair_guess_but_no_hopeless_one():
+def test_idle_drives_fetch_every_fair_prefetch_but_no_hopeless_one():
     assert choose(taught(gap=10)) == [105, 102, 107]
 
 
@@ -50,12 +50,12 @@ def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
 
 def test_a_prefill_reads_ahead_what_many_rows_agree_on():
     ranked = np.array([[3, 4, 5, 6]] * 63 + [[3, 4, 5, 0]])
-    slabs = GuessPolicy(4, 8).choose(ranked, 64, "prefill", 0, lambda slab: False, 1.0)
+    slabs = PrefetchPolicy(4, 8).choose(ranked, 64, "prefill", 0, lambda slab: False, 1.0)
     assert sorted(slabs) == [3, 4, 5, 6]
 
 
-@pytest.mark.parametrize(("late", "guesses"), [(0, 2), (1, 3)])
-def test_the_gap_runs_from_when_the_drives_could_have_finished(late, guesses):
+@pytest.mark.parametrize(("late", "prefetches"), [(0, 2), (1, 3)])
+def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches):
     """Time is in reads. Four are needed, and the next layer comes two after they land."""
     layout = make_layout()
     drives = make_drives(layout, [mirror(layout)], [layout.expert_bytes])
@@ -63,7 +63,7 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, guesses):
     family = SimpleNamespace(layout=layout, top_k=4)
     predictor = SimpleNamespace(request=lambda *what: None)
     lookahead, chosen = Lookahead(family, scheduler, predictor), []
-    scheduler.guess = lambda slabs, account: chosen.extend(slabs)
+    scheduler.prefetch = lambda slabs, account: chosen.extend(slabs)
     first = Need(range(4), "decode", 1, 0, 1)
     scheduler.need(first)
     lookahead.on_need(first, now=0)
@@ -71,4 +71,4 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, guesses):
     lookahead.on_satisfied(now=4 + late)
     lookahead.on_need(Need(range(8, 12), "decode", 1, 1, 1), now=6 + late)
     lookahead.on_prediction(Prediction(2, RANKED, 0, 0))
-    assert len(chosen) == guesses
+    assert len(chosen) == prefetches
