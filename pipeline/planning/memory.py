@@ -92,7 +92,7 @@ def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload)
         spent = plan_memory(family, hardware, budget, short)
         parts = spent.card or spent.parts
         unspent = pool - sum(size for name, size in parts.items() if name != "budget")
-        sizes = needs.open_sizes(pool, parts["cache"], unspent)
+        sizes = needs.open_sizes(pool, parts["trunk"], parts["cache"], unspent)
     try:
         plan = _plan(family, hardware, budget, work, sizes)
     except InputError:

@@ -9,6 +9,7 @@ from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.tensors import Form
 
 USUAL_CONTEXT = 8192
+_USUAL_CHAT = 4096
 _AGENT_CONTEXT = 32768  # a coding agent's first request has up to 30,000 tokens
 _CACHE_GIVES = 0.29  # of its room at most, to sizes that the user left open
 _STATE_COPIES = 2  # of the recurrent state, for checkpoints in a prefill or for undoing drafts
@@ -110,32 +111,36 @@ class Needs:
             state_memory=state_memory,
         )
 
-    def open_sizes(self, budget: int, cache: int, unspent: int) -> Sizes:
+    def open_sizes(self, budget: int, trunk: int, cache: int, unspent: int) -> Sizes:
         """For requests that are not known yet, as a server's: one may be long, and most are short.
 
-        Sequences share room for one long context. `cache` and `unspent` are what a single short
-        request would leave for the expert cache, and beyond all that it can use.
+        Sequences share room for one long context. `trunk` and `cache` are what those would get of
+        the budget beside a single short request, and `unspent` is what would then be left.
         """
         work, family = self._work, self._family
-        context = min(family.context, _AGENT_CONTEXT, self._tokens_in(budget // 4))
+        affordable = self._tokens_in(budget // 4)
         fewest = 1 if work.fit_sequences else work.sequences
 
         def sized(longer: int, sequences: int, rows: int, snapshots: int) -> Sizes:
+            context = min(family.context, _AGENT_CONTEXT, affordable)
             longest = min(family.context, context * longer)
             sequences = max(fewest, min(sequences, work.sequences))
             kept = min(budget // 10, snapshots * self.snapshot(context))
             return Sizes(
                 context=longest,
                 sequences=sequences,
-                pool_tokens=max(longest, min(longest, USUAL_CONTEXT // 2) * sequences),
+                pool_tokens=max(longest, min(affordable, min(longest, _USUAL_CHAT) * sequences)),
                 rows=work.prefill_rows or min(rows, longest * sequences),
                 state_memory=kept if work.state_memory is None else work.state_memory,
             )
 
         levels = {"longer": 1, "sequences": 1, "rows": 512, "snapshots": 1}
         short = replace(sized(**levels), context=512, pool_tokens=512, state_memory=0)
-        allowed = self.total(short) + unspent + max(int(_CACHE_GIVES * cache), budget // 25)
-        allowed = max(allowed, self.total(sized(**levels)) + budget // 200)
+        least, room = self.total(short), trunk + cache + unspent
+        while affordable >= 512 and self.total(sized(**levels)) > least + room // 2:
+            affordable //= 2
+        allowed = least + unspent + max(int(_CACHE_GIVES * cache), budget // 25)
+        allowed = min(max(allowed, self.total(sized(**levels)) + budget // 200), least + room)
         for name in _DOUBLINGS:
             doubled = levels | {name: 2 * levels[name]}
             if self.total(sized(**doubled)) <= allowed:

@@ -1,14 +1,18 @@
 """Joins the predictor to the scheduler: asks for predictions, scores them, and prefetches."""
 
 import math
-from collections.abc import Container
+from collections.abc import Collection
 from itertools import pairwise
 
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.ipc.messages import Need
-from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.predictor import Prediction, Predictor
+from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.scheduler import Scheduler
+
+# A prefill that uses this share of one layer's experts will do so in the next. The predictor sees
+# only a sample of its rows, so the experts that it does not name are then prefetched too.
+_NEARLY_ALL = 0.9
 
 
 class Lookahead:
@@ -17,7 +21,7 @@ class Lookahead:
         family: Family,
         scheduler: Scheduler,
         predictor: Predictor,
-        owned: Container[int] | None = None,
+        owned: Collection[int] | None = None,
     ) -> None:
         self._owned = range(family.layout.experts.per_layer) if owned is None else owned
         self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
@@ -66,4 +70,8 @@ class Lookahead:
         slabs = self._policy.choose(
             prediction.ranked, need.rows, need.account, first, needless, scheduler.read_seconds
         )
+        if need.account == "prefill" and len(need.slabs) >= _NEARLY_ALL * len(self._owned):
+            predicted = set(slabs)
+            others = (first + expert for expert in self._owned)
+            slabs += [slab for slab in others if slab not in predicted]
         scheduler.prefetch(slabs, need.account)

@@ -9,6 +9,7 @@ from deltafin_pipe.tools.synth.writer import write_checkpoint
 from support.gpus import generate
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "mlx"])
+PARTS = ("processes", "state", "kept_state", "working", "ring", "trunk")
 
 
 def both_ways(model, backend, **settings):
@@ -53,6 +54,3 @@ def test_a_matrix_that_does_not_pack_streams_rather_than_break_the_budget(tmp_pa
     assert "packs too poorly" in capfd.readouterr().err
     assert tight.stats["decode"]["bytes_read"] > roomy.stats["decode"]["bytes_read"]
     assert wanted.logits_sha256 == roomy.logits_sha256 == tight.logits_sha256
-
-
-PARTS = ("processes", "state", "kept_state", "working", "ring", "trunk")

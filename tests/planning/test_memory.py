@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -8,11 +9,14 @@ from deltafin_pipe import InputError
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.planning import limits
-from deltafin_pipe.planning.memory import Workload, plan_memory
+from deltafin_pipe.planning.memory import Workload, default_budget, plan_memory
 from deltafin_pipe.tools.synth.presets import k3_config
+from support.checkpoints import GRANITE
 
 GB = 10**9
 CPU, MAC = Hardware("native", "float32", "cpu"), Hardware("mlx", "bfloat16", "metal")
+MAC_BUDGET = default_budget(115_400_000_000)  # of the working set that Metal allows in 128 GB
+SERVER = Workload(fit_sequences=True, state_memory=None)
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +58,73 @@ def test_a_plan_never_exceeds_its_budget_and_keeps_trunk_before_cache(k3):
         planned += 1
         assert sum(plan.parts.values()) <= budget
         assert not (plan.streamed and plan.cache_slots)
-        assert plan.parts["trunk"] + plan.streamed_bytes == pytest.approx(111.1 * GB, rel=1e-3)
+        packed = sum(k3.layout.trunk[name].form.nbytes for name in plan.residency.packed)
+        unpacked = plan.parts["trunk"] + plan.streamed_bytes + packed / 4
+        assert unpacked == pytest.approx(111.1 * GB, rel=5e-3)
     assert planned > 40
 
 
 def test_the_trunk_streams_only_by_what_does_not_fit(k3):
-    plan = plan_memory(k3, MAC, 110 * GB, Workload(context=600, prompt=512))
+    plan = plan_memory(k3, MAC, 110 * GB, Workload(context=600, prompt=512, pack="off"))
     assert 110 * GB - sum(plan.parts.values()) < GB
     assert not plan.predict and plan_memory(k3, MAC, 200 * GB, Workload()).predict
-    assert len({k3.layout.trunk[name].layer for name in plan.streamed}) > 30
+
+
+def test_few_large_matrices_stream_and_no_gate(k3):
+    plan = plan_memory(k3, MAC, MAC_BUDGET, Workload(context=600, prompt=8, pack="off"))
+    streamed = [k3.layout.trunk[name] for name in plan.streamed]
+    layers = {weight.layer for weight in streamed}
+    assert plan.streamed_bytes > 5 * GB and 4 < len(layers) < 20
+    assert max(layers) - min(layers) > 60
+    assert not {k3.gate(layer).matrix for layer in k3.layout.experts.layers} & plan.streamed
+
+
+def test_a_128_gb_mac_holds_the_packed_trunk_and_a_cache(k3):
+    plan = plan_memory(k3, MAC, MAC_BUDGET, Workload(context=600, prompt=8, drives=4))
+    assert plan.predict and not plan.streamed and plan.parts["cache"] > 14 * GB
+
+
+@pytest.mark.parametrize("hardware", [CPU, MAC])
+def test_packing_leaves_three_quarters_of_k3s_trunk(k3, hardware):
+    packed, plain = (
+        plan_memory(k3, hardware, 200 * GB, Workload(context=600, pack=pack)).parts["trunk"]
+        for pack in ("on", "off")
+    )
+    assert 0.75 < packed / plain < 0.76
+
+
+def test_auto_packs_only_what_frees_memory_for_use(k3):
+    roomy, tight = (
+        plan_memory(k3, MAC, budget, Workload(context=600, cache=0))
+        for budget in (200 * GB, MAC_BUDGET)
+    )
+    assert not roomy.residency.packed and not tight.streamed
+    assert 95 * GB < tight.parts["trunk"] < 110 * GB
+
+
+def test_a_smaller_machine_streams_less_when_it_packs(k3):
+    packed, plain = (
+        plan_memory(k3, MAC, 56 * GB, Workload(context=600, pack=pack)).streamed_bytes
+        for pack in ("auto", "off")
+    )
+    assert 0 < packed < plain - 10 * GB
+
+
+def test_a_servers_defaults_take_a_long_request_and_leave_most_of_the_cache(k3):
+    run = plan_memory(k3, MAC, MAC_BUDGET, Workload(context=600, prompt=8, drafts=True))
+    serve = plan_memory(k3, MAC, MAC_BUDGET, replace(SERVER, sequences=32))
+    assert serve.context > 30_000 and serve.sequences > 1 and serve.state_memory
+    assert serve.parts["cache"] > 0.7 * run.parts["cache"]
+
+
+@pytest.mark.parametrize("hardware", [CPU, MAC])
+@pytest.mark.parametrize("sequences", [1, 64])
+def test_a_context_that_the_plan_chooses_fits(hardware, sequences):
+    family = load_family(GRANITE | {"max_position_embeddings": 131072})
+    work = replace(SERVER, sequences=sequences, fit_sequences=False)
+    for budget in range(780 * 10**6, 2 * GB, 40 * 10**6):
+        plan_memory(family, hardware, budget, replace(work, context=256))
+        assert sum(plan_memory(family, hardware, budget, work).parts.values()) <= budget
 
 
 def test_a_prompt_past_the_budget_takes_the_fewest_passes(k3):

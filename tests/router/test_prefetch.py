@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from deltafin_pipe.readers.ipc.messages import Need
-from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.lookahead import Lookahead
 from deltafin_pipe.router.predictor import Prediction
+from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.scheduler import Scheduler
 from support.simulation import make_drives, make_layout, mirror
 
@@ -27,7 +27,7 @@ def choose(policy, cached=()):
     return policy.choose(RANKED, 1, "decode", 100, cached.__contains__, read_seconds=1.0)
 
 
-def test_idle_drives_fetch_every_fair_prefetch_but_no_hopeless_one():
+def test_idle_drives_fetch_every_likely_expert_but_no_hopeless_one():
     assert choose(taught(gap=10)) == [105, 102, 107]
 
 
@@ -72,3 +72,17 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches)
     lookahead.on_need(Need(range(8, 12), "decode", 1, 1, 1), now=6 + late)
     lookahead.on_prediction(Prediction(2, RANKED, 0, 0))
     assert len(chosen) == prefetches
+
+
+@pytest.mark.parametrize(("used", "wanted"), [(7, {11, 12, 13, 14}), (8, set(range(8, 16)))])
+def test_a_prefill_that_uses_nearly_every_expert_prefetches_them_all(used, wanted):
+    layout = make_layout()
+    scheduler = Scheduler(*make_drives(layout, [mirror(layout)]), 16, 0, deadline=30)
+    predictor = SimpleNamespace(request=lambda *what: None)
+    lookahead = Lookahead(SimpleNamespace(layout=layout, top_k=4), scheduler, predictor)
+    chosen = []
+    scheduler.prefetch = lambda slabs, account: chosen.extend(slabs)
+    lookahead.on_need(Need(range(used), "prefill", 1, 0, 64), now=0)
+    lookahead.on_prediction(Prediction(1, np.array([[3, 4, 5, 6]] * 64), 0, 0))
+    assert sorted(chosen) == sorted(wanted)
+    assert set(chosen[:4]) == {11, 12, 13, 14}

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from deltafin_pipe.readers.ipc.messages import Done, Need
+from deltafin_pipe.readers.ipc.messages import Done, Need, Ready
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.router.scheduler import Scheduler
 from deltafin_pipe.router.split import SMALLEST_SHARE, split_slab
@@ -32,9 +32,9 @@ def finish(scheduler, reads, now=0.0, error=None):
         scheduler.done(Done(read.ticket, error, size, now, now, 0, True), now)
 
 
-def run_layer(scheduler, slabs, rates, now, account="decode"):
+def run_layer(scheduler, slabs, rates, now, account="decode", decoding=()):
     """Drives serve their queues at `rates`. Returns the time at which the layer has landed."""
-    scheduler.need(Need(slabs, account, 1, 0, 1))
+    scheduler.need(Need(slabs, account, 1, 0, 1, decoding))
     free_at, flying = [now] * len(rates), []
     while True:
         for drive, read in started(scheduler, now):
@@ -169,3 +169,36 @@ def test_the_cache_follows_a_change_of_subject():
     for slabs in [[0, 1]] * 100 + [[2, 3]] * 40:
         run_layer(s, slabs, [1e9], 0)
     assert [slab for slab in range(EXPERTS) if slab in s.cache] == [2, 3]
+
+
+def test_rows_that_decode_beside_a_prefill_teach_the_cache():
+    s = make(cache=6)
+    run_layer(s, [0, 1], [1e9], 0)
+    for _ in range(5):
+        run_layer(s, list(range(EXPERTS)), [1e9], 0, "prefill", decoding=[4, 5])
+    assert [slab for slab in range(EXPERTS) if slab in s.cache] == [4, 5]
+    assert s.totals["decode.cache_hits"] > 0
+
+
+@pytest.mark.parametrize(("rows", "read_ahead"), [(8, 3), (512, EXPERTS)])
+def test_only_a_long_prefill_borrows_the_caches_slots_and_decode_gets_them_back(rows, read_ahead):
+    s = make(slots=4, cache=6)
+    run_layer(s, [0, 1], [1e9], 0)
+    s.need(Need([0], "prefill", 1, 0, rows))
+    s.release([s.ready.pop().slab])
+    s.prefetch(range(8, 16), "prefill")
+    while reads := started(s):
+        finish(s, reads)
+    assert s.totals["prefill.expert_reads"] == read_ahead
+    assert (1 in s.cache) == (rows == 8)
+    run_layer(s, [2, 3], [1e9], 0)
+    run_layer(s, [2, 3], [1e9], 0)
+    assert 2 in s.cache and 3 in s.cache
+
+
+@pytest.mark.parametrize(("slabs", "crowded"), [(4, False), (5, True)])
+def test_compute_is_told_once_when_it_must_give_slots_back(slabs, crowded):
+    s = make(slots=4)
+    s.need(Need(range(slabs), "decode", 1, 0, 1))
+    assert s.take_ready() == (Ready([], True) if crowded else None)
+    assert s.take_ready() is None

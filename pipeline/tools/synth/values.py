@@ -29,7 +29,7 @@ _GAINS = {
     "mlp_res_proj": 0.55,
     "output_attn_res_proj": 0.55,
 }
-_ROUTER_BIAS = 0.05  # makes some experts more popular than others
+_GATE_BIAS = 0.05  # makes some experts more popular than others
 # With K3's routing, an expert's bias falls from `height` as a power of its rank, so that a few are
 # chosen for most tokens. That makes them easy to predict, so the norm before the gate varies more
 # between layers. Both are tuned to statistics that others have published for the real model.
@@ -97,7 +97,7 @@ def _vector(rng: np.random.Generator, kind: str, count: int, kda_heads: int) -> 
     elif kind == "dt_bias":
         values = 1.5 * values - 3  # channels remember from one token to hundreds
     elif kind == "e_score_correction_bias":
-        values *= _ROUTER_BIAS
+        values *= _GATE_BIAS
     elif kind == "bias":
         values *= 0.1
     elif kind.endswith("_conv1d"):

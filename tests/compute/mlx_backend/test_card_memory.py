@@ -12,7 +12,7 @@ from deltafin_pipe.router.cache import ExpertCache
 from deltafin_pipe.tools.synth.presets import k3_config
 
 GB = 10**9
-SHORT = Workload(context=1024)
+SHORT = Workload(context=1024, pack="off")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,8 @@ def test_neither_pool_is_exceeded_and_every_matrix_has_one_home(k3):
     matrices = [weight for weight in layout.trunk.values() if weight.role == "matrix"]
     for _ in range(60):
         size, budget = rng.randrange(4 * GB, 190 * GB), rng.randrange(2 * GB, 250 * GB)
-        work = Workload(context=rng.choice([300, 9000]), cache=rng.choice([None, 0, 30 * GB]))
+        context, cache = rng.choice([300, 9000]), rng.choice([None, 0, 30 * GB])
+        work = Workload(context=context, cache=cache, pack=rng.choice(["auto", "off"]))
         try:
             plan = plan_memory(k3, card(size), budget, work)
         except InputError:
@@ -39,7 +40,9 @@ def test_neither_pool_is_exceeded_and_every_matrix_has_one_home(k3):
         assert sum(plan.card.values()) - plan.card["budget"] <= size
         parked = sum(w.form.nbytes for w in matrices if layout.tiles(w.name)[0] in plan.parked)
         homes = plan.card["trunk"] + parked + plan.streamed_bytes
-        assert homes == sum(weight.form.nbytes for weight in matrices)
+        packed = sum(w.form.nbytes for w in matrices if w.name in plan.residency.packed)
+        whole = sum(weight.form.nbytes for weight in matrices)
+        assert whole - packed / 4 <= homes <= whole - packed / 4.2
         assert not (plan.streamed and plan.frames)
         assert not (plan.streamed_bytes and plan.cache_slots)
         if work.cache is not None:
@@ -76,12 +79,12 @@ def hits(slots, frames):
         cache.count_uses(chosen)
         missed = []
         for slab in chosen:
-            if framed := cache.frame(slab):
-                assert contents[framed[0]] == slab
+            if slab not in cache:
+                missed.append(slab)
             elif cache.take(slab):
                 cache.offer(slab, "slot")
             else:
-                missed.append(slab)
+                assert slab in contents.values()
         count += len(chosen) - len(missed)
         for slab in missed:
             if (frame := cache.give_frame(slab)) >= 0:

@@ -14,7 +14,7 @@ from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.readers.tensors import Tensor, to_floats
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text import ChatOptions
-from deltafin_pipe.text.codec import load_codec
+from deltafin_pipe.text.loading import load_codec
 from deltafin_pipe.tools.synth import values, writer
 from deltafin_pipe.tools.synth.presets import k3_config
 from deltafin_pipe.tools.synth.tokenizer import write_tokenizer
@@ -141,3 +141,22 @@ def test_an_interrupt_leaves_nothing(tmp_path):
 def test_the_summary_says_that_it_is_synthetic(tmp_path):
     done = run_cli("synth", tmp_path, "--preset", "small")
     assert "synthetic K3 with 5 layers of 16 experts" in done.stdout
+
+
+def test_k3s_routing_favours_some_experts_and_changes_no_matrix(tmp_path):
+    shape = ("--preset", "small", "--linked", "--layers", 3, "--experts", 256)
+    for routing in ("even", "k3"):
+        run_json("synth", tmp_path / routing, *shape, "--routing", routing)
+    even, skewed = digests(tmp_path / "even"), digests(tmp_path / "k3")
+    changed = {name for name in even if even[name] != skewed[name]}
+    biases = [name for name in changed if name.endswith("e_score_correction_bias")]
+    assert len(biases) == 2 and all("bias" in name or "layernorm" in name for name in changed)
+    for name in biases:
+        flat, heavy = (np.fromfile(tmp_path / r / name, np.float32) for r in ("even", "k3"))
+        assert heavy.max() - np.median(heavy) > 3 * (flat.max() - np.median(flat))
+
+
+def test_k31s_shape_has_an_indexer_and_runs(tmp_path):
+    run_json("synth", tmp_path, "--preset", "small", "--model", "k3.1")
+    assert any("indexer" in name for name in open_model(tmp_path).family.layout.trunk)
+    assert len(run_json("run", tmp_path, "--prompt", "hello", "--max-new", 2)["ids"]) == 2
