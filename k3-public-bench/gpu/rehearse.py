@@ -21,12 +21,13 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import cycle
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import click
 import cores
@@ -34,6 +35,8 @@ import numpy as np
 import psutil
 
 from deltafin_pipe import DeltafinError, Drive, Engine
+from deltafin_pipe.checkpoint.int8 import trunk as int8
+from deltafin_pipe.checkpoint.int8.part import Part
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.messages import Script, Submit
@@ -252,9 +255,9 @@ class Rehearsal:
                     if not self.traces:  # a profile is of the last layers
                         self.blocks(engine)
             elif stage == "no-cache":
-                with self.engine(stage, cache=0, context=prompts[0] + 16) as engine:
+                with self.engine(stage, cache=0, context=PROMPTS[0] + 16) as engine:
                     self.decode(engine)
-                    self.generate(engine, "prefill", prompts[0], 1)
+                    self.generate(engine, "prefill", PROMPTS[0], 1)
             elif stage == "mac-prefill":
                 self.prefill_as_a_mac(prompts)
             elif stage == "unpacking":
@@ -263,7 +266,8 @@ class Rehearsal:
                 self.record(stage, **json.loads(printed))
             else:
                 settings = {"mac-plain": {"pack": "off"}, "mac-int8": {"trunk": "int8"}}
-                self.as_a_mac(stage, **settings.get(stage, {}))
+                with int8_layers_linked():
+                    self.as_a_mac(stage, **settings.get(stage, {}))
 
 
 def command(*words: object) -> Any:
@@ -285,6 +289,20 @@ def nvidia_smi(field: str) -> str | None:
         return None
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     return subprocess.check_output(query, text=True).splitlines()[0]
+
+
+def int8_layers_linked() -> AbstractContextManager[object]:
+    """Layers with the same matrices share one int8 file, or each drive would need 57 GB."""
+    each_layers = int8._parts
+
+    def distinct(*sources: Any) -> list[Part]:
+        firsts: dict[str, Part] = {}
+        for part in each_layers(*sources):
+            first = firsts.setdefault(part._fingerprint, part)
+            first.offsets |= dict(zip(part.offsets, first.offsets.values(), strict=False))
+        return list(firsts.values())
+
+    return mock.patch.object(int8, "_parts", distinct)
 
 
 @contextmanager
