@@ -230,10 +230,6 @@ class NativeBackend(ComposedOps):
 
     # Attention
 
-    def rope(self, x: Floats, position: int, theta: float) -> Floats:
-        half = x.shape[-1] // 2
-        return self.rotate(x, position, Rotation(tuple(theta ** (-i / half) for i in range(half))))
-
     def rotate(self, x: Floats, position: int, rotation: Rotation) -> Floats:
         out = _empty(*x.shape)
         self._kernels.rotate(_dense(x), position, *rotation, out)
