@@ -14,7 +14,7 @@ from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, 
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
-from deltafin_pipe.engine.engine import DEFAULT_MAX_NEW, Prompt, core_of
+from deltafin_pipe.engine.engine import DEFAULT_MAX_NEW, MOST_PROMPT_LOGPROBS, Prompt, core_of
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.textfiles import decode_text, read_text
@@ -52,7 +52,10 @@ def _parse_ids(text: str) -> list[int]:
 @sampling_options
 @click.option("--logprobs", type=click.IntRange(0), metavar="K", help="The best K, for --json.")
 @click.option(
-    "--prompt-logprobs", type=click.IntRange(0), metavar="K", help="The same for the prompt."
+    "--prompt-logprobs",
+    type=click.IntRange(0, MOST_PROMPT_LOGPROBS),
+    metavar="K",
+    help="The same for the prompt.",
 )
 @click.option("--stats", is_flag=True, help="Show reads, hits and waiting; live on a terminal.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import cycle
+from typing import Any
 
 import msgspec
 
@@ -11,16 +12,18 @@ from deltafin_pipe.cluster.control import Control
 from deltafin_pipe.cluster.identity import require_one_model
 from deltafin_pipe.cluster.shares import is_settled, share_out
 from deltafin_pipe.compute.backends.hardware import Hardware
-from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.engine.settings import Settings, drafts_on
 from deltafin_pipe.planning.memory import MemoryPlan, Workload
 from deltafin_pipe.planning.readers_alone import readers_alone
 from deltafin_pipe.readers.util.errors import InputError
 
 _MEASURE_S = 0.4
+_LIMITS = ("context", "sequences", "pool_tokens", "rows_per_pass", "state_memory")
 
 
 class _Offer(msgspec.Struct):
     backend: str
+    draft: str
     settings: dict[str, str | int | None]  # by option; None leaves it to rank 0
     work: Workload
 
@@ -35,8 +38,8 @@ def agree_on_owners(control: Control, model: Model) -> list[int]:
 
 def agree_on_work(
     control: Control, settings: Settings, hardware: Hardware, work: Workload
-) -> tuple[Workload, bool]:
-    """This rank's workload with rank 0's requests, and whether all ranks have one backend."""
+) -> Workload:
+    """This rank's workload, with rank 0's requests and drafts."""
     chosen: dict[str, str | int | None] = {
         "--dtype": hardware.dtype,
         "--trunk": settings.trunk,
@@ -44,7 +47,7 @@ def agree_on_work(
         "--context": settings.context,
         "--sequences": None if control.rank and work.sequences == 1 else work.sequences,
     }
-    offers = control.gather(_Offer(hardware.backend, chosen, work), _Offer)
+    offers = control.gather(_Offer(hardware.backend, settings.draft, chosen, work), _Offer)
     first = offers[0]
     for rank, offer in enumerate(offers):
         for option, value in offer.settings.items():
@@ -53,25 +56,25 @@ def agree_on_work(
                     f"{control.members.name(rank)} has {option} {value}, and rank 0 has "
                     f"{leading or 'none'}: give all the same"
                 )
-    ours = replace(
+    backends = {offer.backend for offer in offers}
+    return replace(
         first.work,
         pack=work.pack,
         cache=work.cache,
         ring=work.ring,
         predict=work.predict,
         drives=work.drives,
+        drafts=drafts_on(first.draft, backends),
+        # A state's size differs by backend, so unlike ranks would evict different ones.
+        state_memory=work.state_memory if len(backends) == 1 else 0,
     )
-    return ours, all(offer.backend == first.backend for offer in offers)
 
 
-def agree_on_plan(control: Control, plan: MemoryPlan, kept: int) -> tuple[MemoryPlan, int]:
-    """The limits of the batcher, and the kept state, for which every rank has room."""
-    ours = [plan.context, plan.sequences, plan.pool_tokens, plan.rows_per_pass, kept]
-    context, sequences, pool, rows, kept = map(
-        min, zip(*control.gather(ours, list[int]), strict=True)
-    )
-    limits = replace(plan, context=context, sequences=sequences, pool_tokens=pool)
-    return replace(limits, rows_per_pass=rows), kept
+def agree_on_plan(control: Control, plan: MemoryPlan) -> MemoryPlan:
+    """Lower the batcher's limits to those for which every rank has room."""
+    ranks = control.gather({name: getattr(plan, name) for name in _LIMITS}, dict[str, int])
+    least: dict[str, Any] = {name: min(rank[name] for rank in ranks) for name in _LIMITS}
+    return replace(plan, **least)
 
 
 def _read_rate(model: Model) -> float:

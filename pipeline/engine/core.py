@@ -113,7 +113,7 @@ class EngineCore:
         submit = submit._replace(
             request=next(self._requests),
             max_new=min(submit.max_new, setup.plan.context - tokens),
-            drafts=submit.drafts and self.settings.drafts_on(setup.hardware.backend),
+            drafts=submit.drafts and supervisor.drafts,
         )
         if time.monotonic() - self._usage_recorded > _RECORD_USAGE_S:
             self._usage_recorded = time.monotonic()
@@ -136,6 +136,8 @@ class EngineCore:
             ring=settings.ring,
             predict=settings.predict,
             drives=len(model.drives),
+            state_memory=settings.state_memory,
+            saves_state=settings.state_dir is not None,
         )
         supervise = self.rank.supervise if self.rank else Supervisor
         supervisor = supervise(model, settings, work, progress)

@@ -14,7 +14,7 @@ from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine.core import EngineCore
 from deltafin_pipe.engine.core import Progress as Progress
 from deltafin_pipe.engine.generation import Generation, Result
-from deltafin_pipe.engine.kept_state import passing_tokens
+from deltafin_pipe.engine.kept_state import unrepeated_tokens
 from deltafin_pipe.engine.settings import Settings, check_count
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.util.errors import InputError
@@ -27,7 +27,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages in OpenAI's shape."""
 
 DEFAULT_MAX_NEW = 256
-_MOST_PROMPT_LOGPROBS = 100  # for each of what may be a million tokens
+MOST_PROMPT_LOGPROBS = 100  # limits the result's size, since a prompt may have a million tokens
 _STATE_DISK = 20_000_000_000
 
 
@@ -227,9 +227,9 @@ class Engine:
         _check_kind("chat", chat, ChatOptions)
         for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
             check_count(name, 0 if count is None else count, 0)
-        if (prompt_logprobs or 0) > _MOST_PROMPT_LOGPROBS:
+        if (prompt_logprobs or 0) > MOST_PROMPT_LOGPROBS:
             raise InputError(
-                f"prompt_logprobs is {prompt_logprobs}: it must be {_MOST_PROMPT_LOGPROBS} or less"
+                f"prompt_logprobs is {prompt_logprobs}: it must be {MOST_PROMPT_LOGPROBS} or less"
             )
         check_count("max_new", max_new, 0)
         if resume and not self._core.settings.state_dir:
@@ -262,8 +262,8 @@ class Engine:
         keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
             return KeepAt()
-        passing = passing_tokens(lambda messages: self._codec.encode_chat(messages, chat))
-        return KeepAt(self._codec.preamble_length(ids), max(0, len(ids) - passing))
+        tail = unrepeated_tokens(lambda messages: self._codec.encode_chat(messages, chat))
+        return KeepAt(self._codec.preamble_length(ids), max(0, len(ids) - tail))
 
     def _record(self, ids: Sequence[int], max_new: int = 1) -> Recording:
         """The logits and routes of every position, for tests and measurements."""
@@ -273,10 +273,6 @@ class Engine:
     def _submit(self, submit: Submit) -> Generation:
         """A request with fields that `stream` does not offer, for tests and measurements."""
         return self._core.submit(submit, self._codec.reply(submit.prompt), None)
-
-    @property
-    def _running(self) -> Any:
-        return self._core.running
 
     def _checked_sampling(self, sampling: Sampling | Literal["model"] | None) -> Sampling:
         if sampling == "model":

@@ -1,8 +1,7 @@
-"""Setting up kept state: its share of the memory, and its folder."""
+"""Setting up kept state: its folder, and where in a chat prompt it is kept."""
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -10,29 +9,13 @@ from xxhash import xxh3_128_hexdigest
 from deltafin_pipe.checkpoint.identity import identify
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.compute.backends.hardware import Hardware
-from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.messages import SavedState
 from deltafin_pipe.compute.state.snapshot import as_tokens, common_prefix
 from deltafin_pipe.engine.settings import Settings
-from deltafin_pipe.planning.memory import MemoryPlan, Workload, plan_memory
 from deltafin_pipe.readers.util.errors import InputError
 
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "!"}
-
-
-def plan_with_state(
-    family: Family, hardware: Hardware, budget: int, work: Workload, settings: Settings
-) -> tuple[MemoryPlan, int]:
-    """The plan, and how many bytes of state may stay in memory."""
-    work = replace(
-        work,
-        state_memory=settings.state_memory,
-        saves_state=settings.state_dir is not None,
-        drafts=settings.drafts_on(hardware.backend),
-    )
-    plan = plan_memory(family, hardware, budget, work)
-    return plan, plan.state_memory
 
 
 def prepare_root(root: Path) -> None:
@@ -65,7 +48,7 @@ def open_saved_state(model: Model, hardware: Hardware, settings: Settings) -> Sa
     return saved
 
 
-def passing_tokens(encode: Callable[[list[dict[str, str]]], list[int]]) -> int:
+def unrepeated_tokens(encode: Callable[[list[dict[str, str]]], list[int]]) -> int:
     """How many tokens at the end of a chat prompt the next turn's prompt will not repeat."""
     try:
         now, later = encode([_QUESTION]), encode([_QUESTION, _ANSWER, _QUESTION])

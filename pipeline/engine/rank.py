@@ -70,15 +70,17 @@ class _RankSupervisor(Supervisor):
         self._rank, self._control = rank, rank.control
         super().__init__(model, settings, work, report)
 
-    def _plan(self, model: Model, budget: int, work: Workload) -> tuple[MemoryPlan, int]:
+    def _settle(self, work: Workload) -> Workload:
         control, owners = self._control, self._rank.owners
         self.share = Share(control.rank, control.members.size, owners, control.silence + 2)
-        work, alike = agree_on_work(control, self._settings, self.hardware, work)
-        work = replace(work, owned=len(self.share.owned))
-        plan, kept = agree_on_plan(control, *super()._plan(model, budget, work))
-        control.on_wake = lambda: self._send(Wake())
-        control.on_end(self._interrupt)
-        return plan, kept if alike else 0  # backends differ in the size of their state
+        work = agree_on_work(control, self._settings, self.hardware, work)
+        return replace(work, owned=len(self.share.owned))
+
+    def _plan(self, model: Model, budget: int, work: Workload) -> MemoryPlan:
+        plan = agree_on_plan(self._control, super()._plan(model, budget, work))
+        self._control.on_wake = lambda: self._send(Wake())
+        self._control.on_end(self._interrupt)
+        return plan
 
     def _load(self, model: Model, work: Workload, report: Callable[[int, int], None]) -> None:
         try:

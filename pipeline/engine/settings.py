@@ -1,6 +1,6 @@
 """An engine's settings, checked once."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,11 @@ _LEAST = {
 def check_count(name: str, value: object, least: int) -> None:
     if not isinstance(value, int) or value < least:
         raise InputError(f"{name} is {value!r}: it must be an int, {least} or more")
+
+
+def drafts_on(draft: str, backends: Collection[str]) -> bool:
+    """MLX's rounding depends on the rows in a pass, so there drafts could change the text."""
+    return draft == "lookup" or (draft == "auto" and set(backends) == {"native"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +64,6 @@ class Settings:
                 check_count(name, value, least)
         if not (isinstance(self.read_deadline, int | float) and self.read_deadline > 0):
             raise InputError(f"read_deadline is {self.read_deadline!r}: it must be above 0")
-
-    def drafts_on(self, backend: str) -> bool:
-        """MLX rounds a row by the size of its pass, so drafts could change the text there."""
-        return self.draft == "lookup" or (self.draft == "auto" and backend == "native")
 
 
 @dataclass(frozen=True)

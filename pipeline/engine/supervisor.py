@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,13 +24,14 @@ from deltafin_pipe.compute.messages import (
     Share,
     Submit,
 )
-from deltafin_pipe.engine.kept_state import open_saved_state, plan_with_state
-from deltafin_pipe.engine.settings import Settings
+from deltafin_pipe.engine.kept_state import open_saved_state
+from deltafin_pipe.engine.settings import Settings, drafts_on
 from deltafin_pipe.planning import limits
 from deltafin_pipe.planning.memory import (
     MemoryPlan,
     Workload,
     owned_slabs,
+    plan_memory,
     run_budget,
     usable_memory,
 )
@@ -55,6 +57,7 @@ class Supervisor:
 
     hardware: Hardware
     plan: MemoryPlan
+    drafts: bool  # whether requests may use drafts
     device: str
     share: Share | None = None
 
@@ -125,11 +128,15 @@ class Supervisor:
             report(message.done, message.total)
         self.device = message.device
 
-    def _plan(self, model: Model, budget: int, work: Workload) -> tuple[MemoryPlan, int]:
+    def _settle(self, work: Workload) -> Workload:
+        """Add to the workload what depends on the hardware."""
+        return replace(work, drafts=drafts_on(self._settings.draft, [self.hardware.backend]))
+
+    def _plan(self, model: Model, budget: int, work: Workload) -> MemoryPlan:
         family = model.family
-        plan, kept = plan_with_state(family, self.hardware, budget, work, self._settings)
+        plan = plan_memory(family, self.hardware, budget, work)
         _note_plan(plan, work, family.layout.slot_bytes, owned_slabs(family, work))
-        return plan, kept
+        return plan
 
     def _start(self, model: Model, work: Workload) -> None:
         settings, family = self._settings, model.family
@@ -146,8 +153,10 @@ class Supervisor:
             self.hardware = self._choose_hardware()
             self._is_wired = self.hardware.device == "metal"
             budget = _budget(settings.memory, usable_memory(available, self.hardware))
-            plan, kept = self._plan(model, budget, work)
-            self.plan = plan
+            work = self._settle(work)
+            plan = self._plan(model, budget, work)
+            self.plan, self.drafts = plan, work.drafts
+            saved = open_saved_state(model, self.hardware, settings)
             slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
             ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
             self._send(
@@ -162,7 +171,7 @@ class Supervisor:
                     threads=settings.threads or limits.usable_cores(),
                     predict=plan.predict,
                     trace=settings.trace,
-                    keeping=KeptState(kept, open_saved_state(model, self.hardware, settings)),
+                    keeping=KeptState(plan.state_memory, saved),
                     share=self.share,
                 )
             )

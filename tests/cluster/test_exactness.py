@@ -1,7 +1,9 @@
 """Several ranks give the logits of one."""
 
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, InputError, Sampling
@@ -75,8 +77,13 @@ def test_rank_0_overrules_a_rank_that_would_decide_otherwise(small_k3, tmp_path,
     assert 2 * half["memory"]["cache"] == whole["memory"]["cache"]
 
 
-def test_unlike_backends_work_together(small_granite, tmp_path):
+def test_unlike_backends_work_together_and_without_drafts(small_granite, tmp_path):
     ranks = [{"args": ["--backend", backend]} for backend in ("native", "mlx")]
-    with Engine(small_granite, dtype="float32") as engine:
-        expected = engine.generate(PROMPT, max_new=4, ignore_eos=True).ids
-    assert run(with_file(tmp_path, *ranks), small_granite)["ids"] == expected
+    (tmp_path / "schema.json").write_text(json.dumps(schema := {"const": "Quick zephyrs blow"}))
+    with Engine(small_granite, backend="native", threads=1) as engine:
+        expected = engine.generate(PROMPT, max_new=6, ignore_eos=True, schema=schema, logprobs=1)
+    flags = "--schema", tmp_path / "schema.json", "--logprobs", 1
+    found = run(with_file(tmp_path, *ranks), small_granite, *flags, new=6)
+    assert found["ids"] == expected.ids
+    assert np.ravel(found["logprobs"]) == pytest.approx(np.ravel(expected.logprobs), abs=1e-3)
+    assert found["stats"]["draft"]["proposed"] == 0 < expected.stats["draft"]["proposed"]

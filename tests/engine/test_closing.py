@@ -38,7 +38,7 @@ def test_closing_frees_the_ring_while_another_process_still_has_it(small_k3):
     """A killed process keeps it for as long as it takes to exit."""
     with Engine(small_k3) as engine:
         engine.generate([1], max_new=1)
-        files = Path(f"/proc/{engine._running[0]._compute.process.pid}/fd").iterdir()
+        files = Path(f"/proc/{engine._core.running[0]._compute.process.pid}/fd").iterdir()
         with next(file for file in files if "memfd:deltafin" in os.readlink(file)).open() as ring:
             assert os.fstat(ring.fileno()).st_blocks
             engine.close()
