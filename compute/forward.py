@@ -39,21 +39,29 @@ class Feed(NamedTuple):
     decodes: bool = False
 
 
+class Output(NamedTuple):
+    """What a pass gives for one feed."""
+
+    rows: slice  # its place among the pass's rows
+    logits: Floats
+    forks: Sequence[State]  # the states that it asked for; they hold until its next pass
+
+
 class Forward:
     """One pass. It can be left between layers, and taken up again by calling `layers` anew.
 
-    The states are whole only before it and after `finish`.
+    Between the first layer and `finish`, the feeds' states are only partly updated.
     """
 
     def __init__(self, runtime: Runtime, feeds: Sequence[Feed]) -> None:
         self._runtime, self.feeds = runtime, feeds
         edges = accumulate((len(feed.ids) for feed in feeds), initial=0)
-        self.rows = [slice(*pair) for pair in pairwise(edges)]
+        self._rows = [slice(*pair) for pair in pairwise(edges)]
         self.account: Account = "decode" if all(feed.decodes for feed in feeds) else "prefill"
-        self.decoding: list[int] = []  # rows
-        self.forks: list[list[Fork]] = []  # by feed; whole after `finish`, until the next pass
+        self.decoding: list[int] = []  # the rows of the feeds that decode
+        self._forks: list[list[Fork]] = []  # by feed
         self._segments: list[Segment] = []
-        for feed, rows in zip(feeds, self.rows, strict=True):
+        for feed, rows in zip(feeds, self._rows, strict=True):
             self._add(feed, rows)
         self.routes: list[Ids] = []  # [T, K] for each layer with experts
         self.layers_done = 0
@@ -68,7 +76,7 @@ class Forward:
             self._segments.append(Segment(state, slice(rows.start + start, rows.start + stop)))
             if stop < len(feed.ids):
                 forks.append(state := Fork(state, stop - start))
-        self.forks.append(forks)
+        self._forks.append(forks)
         if feed.decodes:
             self.decoding += range(rows.start, rows.stop)
 
@@ -79,7 +87,7 @@ class Forward:
     @property
     def nbytes(self) -> int:
         """What it holds between layers, beside the feeds' states."""
-        forked = [a for forks in self.forks for f in forks for a in f.recurrent_arrays.values()]
+        forked = [a for forks in self._forks for f in forks for a in f.recurrent_arrays.values()]
         return sum(array.nbytes for array in (*self._hidden, *self.routes, *forked))
 
     def layers(self) -> Iterator[int]:
@@ -92,10 +100,10 @@ class Forward:
             self.layers_done += 1
             yield self.layers_done
 
-    def finish(self) -> list[Floats]:
-        """Each feed's logits."""
+    def finish(self) -> list[Output]:
+        """Complete the states, and run the head on the rows that want logits."""
         wanted: list[int] = []
-        for feed, rows, forks in zip(self.feeds, self.rows, self.forks, strict=True):
+        for feed, rows, forks in zip(self.feeds, self._rows, self._forks, strict=True):
             for fork in reversed(forks):
                 fork.swap()
             feed.state.end_pass(len(feed.ids))
@@ -104,17 +112,18 @@ class Forward:
         if wanted:
             logits = self._head(self._pass, wanted)
         ends = accumulate((feed.logits for feed in self.feeds), initial=0)
-        return [logits[start:stop] for start, stop in pairwise(ends)]
+        parts = [logits[start:stop] for start, stop in pairwise(ends)]
+        return list(map(Output, self._rows, parts, self._forks))
 
     def logits_in_blocks(self, rows: slice) -> Iterator[Floats]:
         """After `finish`: the logits of all those rows, without ever holding them all.
 
-        A head that streams is read again for each block. So a block takes as much as it can have
-        for free, which is the working space that the layers no longer need.
+        A head that streams is read again for each block, so blocks should be large. Each fills the
+        working space that the layers no longer need.
         """
         family, hidden = self._runtime.family, self._hidden[0]
         working = hidden.shape[0] * family.row_bytes(hidden.itemsize)
-        step = max(_FEWEST_SCORED_ROWS, working // (3 * 4 * family.vocab_size))  # with copies
+        step = max(_FEWEST_SCORED_ROWS, working // (3 * 4 * family.vocab_size))  # 3 float32 copies
         for start in range(rows.start, rows.stop, step):
             trunk = self._runtime.trunk.for_pass(self.account, family.layers)
             block = range(start, min(start + step, rows.stop))

@@ -32,9 +32,9 @@ class SavedState(NamedTuple):
 
 
 class KeptState(NamedTuple):
-    """Where a sequence's state may be kept after its request: in so many bytes, and on disk."""
+    """Where a sequence's state may be kept after its request."""
 
-    memory: int = 0
+    memory: int = 0  # bytes of the prefix cache
     saved: SavedState | None = None
 
 
@@ -73,7 +73,7 @@ class Loaded(NamedTuple):
 
 
 class KeepAt(NamedTuple):
-    """After how many tokens of a prompt its recurrent state is worth keeping; 0 for nowhere."""
+    """The positions in a prompt at which to checkpoint its recurrent state; 0 means none."""
 
     shared: int = 0  # where other conversations part from this one
     turn: int = 0  # where this conversation's next prompt will part from it

@@ -123,7 +123,7 @@ class _Penalties:
 
 
 def penalties(settings: Sampling) -> list[float]:
-    """Empty if they change nothing."""
+    """The three penalties, or an empty list if they change nothing."""
     values = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
     return [] if values == [1, 0, 0] else list(map(float, values))
 
@@ -157,9 +157,9 @@ class Sampler:
 
 
 def _draw(logits: Floats, s: Sampling, share: float) -> int:
-    """The token at `share` of the way through the probability that the filters leave.
+    """The token at which the cumulative probability, after the filters, reaches `share`.
 
-    With top_k or top_p the way leads from the best token down, and otherwise by id.
+    With top_k or top_p the sum runs from the best token down, and otherwise in the order of ids.
     """
     ids = best(logits, s.top_k) if s.top_k else None
     with np.errstate(over="ignore"):

@@ -1,7 +1,10 @@
 """Continuous batching: every running sequence shares each pass, and so each read.
 
-Messages are taken between layers and between passes. What happens follows from them, from where
-they were taken and from what `agree` returns, so the batchers of several ranks stay in step.
+Each step schedules a batch, runs its layers and postprocesses its logits. Messages are taken
+between steps and between layers.
+
+On several machines, each rank runs this loop, and all must do the same. So a decision may depend
+only on the messages and on what `agree` returns, never on a rank's own clock or logits.
 """
 
 import time
@@ -11,7 +14,7 @@ from typing import Protocol
 
 import numpy as np
 
-from deltafin_pipe.compute.forward import Forward, Runtime
+from deltafin_pipe.compute.forward import Forward, Output, Runtime
 from deltafin_pipe.compute.generation.drafts import Drafter
 from deltafin_pipe.compute.generation.ledger import Ledger
 from deltafin_pipe.compute.generation.paused import PausedPrefill
@@ -67,10 +70,10 @@ class Batcher:
 
     def _schedule(self) -> Batch | None:
         self._paused.hold_cancelled(self._admitted)
-        self._retire()
+        self._retire()  # the cancelled ones, to make room
         self._admit()
         running = self._share_pool()
-        self._retire()
+        self._retire()  # those that needed no pass, because their logits were cached
         if not (running := [sequence for sequence in running if not sequence.finish_reason]):
             return None
         return self._paused.resume() or self._new_batch(running)
@@ -82,7 +85,7 @@ class Batcher:
             self._admitted.append(sequence)
             for token in self._states.begin(sequence):
                 self._send(token)
-            self._retire()
+            self._retire()  # if the saved answer that it resumes was long enough already
 
     def _share_pool(self) -> list[Sequence]:
         """Start the sequences that the KV cache's pool has room for, and preempt the others."""
@@ -97,6 +100,7 @@ class Batcher:
         return self._admitted[:count]
 
     def _start(self, sequence: Sequence) -> None:
+        """Give it the work that is already done: a paused prefill, or else a cached prefix."""
         if not any(other.started and other.prefilling for other in self._admitted):
             self._ledger.begin_prefill()
         sequence.started = True
@@ -108,7 +112,10 @@ class Batcher:
             self._emit(sequence, tokens)
 
     def _new_batch(self, running: list[Sequence]) -> Batch:
-        """A row for each sequence that decodes, and then prompts as far as they fit, or drafts."""
+        """A row for each sequence that decodes, and prompts up to the limit of rows a pass.
+
+        Only a pass without prompts has drafts.
+        """
         drafts: dict[Sequence, list[int]] = {}
         if not any(sequence.prefilling for sequence in running):
             free = self._limits.pool_tokens - sum(len(sequence.tokens) for sequence in running)
@@ -128,52 +135,60 @@ class Batcher:
     # Run
 
     def _run(self, batch: Batch) -> bool:
-        """The layers. False if every sequence was cancelled on the way."""
+        """Run the layers. Returns False if every sequence was cancelled on the way."""
         for done in batch.forward.layers():
             self._take_messages()
             if all(sequence.finish_reason for sequence in batch.members):
-                for sequence in batch.members:
-                    self._states.end(sequence, whole=False)
-                self._paused.hold(batch)
-                self._retire()
+                self._abandon(batch)
                 return False
-            for sequence, feed in zip(batch.members, batch.forward.feeds, strict=True):
-                if sequence.finish_reason and sequence in self._admitted:
-                    self._dismiss(sequence)  # its rows go on with the others', and are kept
-                elif not (sequence.finish_reason or feed.decodes or sequence.preempted):
-                    self._report(sequence, len(feed.ids), done)
-            self._retire()
+            self._after_layer(batch, done)
         return True
+
+    def _after_layer(self, batch: Batch, layers_done: int) -> None:
+        """Report each prefill's progress, and answer the requests that were cancelled."""
+        for sequence, feed in zip(batch.members, batch.forward.feeds, strict=True):
+            if sequence.finish_reason and sequence in self._admitted:
+                self._dismiss(sequence)  # its rows stay in the pass, and `_postprocess` keeps them
+            elif not (sequence.finish_reason or feed.decodes or sequence.preempted):
+                self._report(sequence, len(feed.ids), layers_done)
+        self._retire()
+
+    def _abandon(self, batch: Batch) -> None:
+        for sequence in batch.members:
+            self._states.end(sequence, whole=False)
+        self._paused.hold(batch)
+        self._retire()
 
     # Postprocess
 
     def _postprocess(self, batch: Batch) -> None:
         forward = batch.forward
-        outcomes, routes = forward.finish(), np.stack(forward.routes)
+        outputs, routes = forward.finish(), np.stack(forward.routes)
         self._ledger.count_pass(routes, forward.decoding)
-        for place, (sequence, logits) in enumerate(zip(batch.members, outcomes, strict=True)):
-            feed, rows = forward.feeds[place], forward.rows[place]
+        for sequence, feed, output in zip(batch.members, forward.feeds, outputs, strict=True):
+            own_routes = routes[:, output.rows]
             if feed.decodes:
-                tokens = sequence.after_decode(feed.ids[1:], logits, routes[:, rows])
+                tokens = sequence.after_decode(feed.ids[1:], output.logits, own_routes)
             else:
-                if scores := sequence.score(forward.logits_in_blocks(rows)):
+                if scores := sequence.score(forward.logits_in_blocks(output.rows)):
                     self._send(scores)
-                tokens = sequence.after_prefill(logits, routes[:, rows])
-                if sequence.are_finite(logits):
-                    last = logits[-1] if len(logits) else None
-                    self._states.prefilled(sequence, forward.forks[place], last)
+                tokens = sequence.after_prefill(output.logits, own_routes)
+                self._keep_prefill(sequence, output)
             self._emit(sequence, tokens)
-        if forward.account == "decode":
-            size, seconds = len(batch.members), time.monotonic() - batch.began
-            self._drafter.cost.observe(size, len(forward.decoding) - size, seconds)
+        self._drafter.observe(batch)
         for sequence in batch.members:
-            if sequence not in self._admitted:
+            if sequence not in self._admitted:  # it was dismissed during the pass
                 self._states.end(sequence, whole=True)
         self._retire()
         self._states.save_if_due(self._admitted)
 
+    def _keep_prefill(self, sequence: Sequence, output: Output) -> None:
+        if sequence.are_finite(output.logits):
+            last = output.logits[-1] if len(output.logits) else None
+            self._states.prefilled(sequence, output.forks, last)
+
     def _retire(self) -> None:
-        """The state is saved before the request is answered, since the engine may then close."""
+        """End the finished sequences. State is saved first: once answered, a user may close."""
         for sequence in [s for s in self._admitted if s.finish_reason]:
             self._states.end(sequence, whole=True)
             self._dismiss(sequence)

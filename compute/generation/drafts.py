@@ -5,6 +5,7 @@ over the last token and a draft is a *block*. The sequence keeps a drafted token
 picks that token anyway, so what is decided here changes the speed alone.
 """
 
+import time
 from collections import Counter
 from itertools import accumulate
 from operator import mul
@@ -13,10 +14,10 @@ from weakref import WeakKeyDictionary
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.generation.estimates import FORCED, Acceptance, BlockCost
 from deltafin_pipe.compute.generation.lookup import Lookup
-from deltafin_pipe.compute.generation.sequence import Agree, Sequence
+from deltafin_pipe.compute.generation.sequence import Agree, Batch, Sequence
 
-MOST_DRAFTED = 31  # rows in a pass
-MOST_ROLLBACKS = 2  # sequences with a draft in a pass, if each needs a copy of a recurrent state
+MOST_DRAFTED = 31  # drafted tokens in a pass, for all sequences together
+MOST_ROLLBACKS = 2  # sequences that may draft in one pass, where each copies a recurrent state
 _LEAST_GAIN = 1.05  # a smaller one is within the error of the estimates
 
 
@@ -31,7 +32,7 @@ class _Candidates:
 
     def refresh(self, sequence: Sequence, most: int) -> list[float]:
         """Find new tokens. Returns for each the chance that the draft is right up to it."""
-        # The old ones teach whether or not they were tried, so learning costs no pass.
+        # Learn from the last candidates, even if no pass tried them: the true tokens are known.
         came = sequence.tokens[self._position :]
         for token, kind, actual in zip(self.tokens, self._kinds, came, strict=False):
             self._acceptance.observe(kind, token == actual)
@@ -47,7 +48,7 @@ class _Candidates:
 
 class Drafter:
     def __init__(self, family: Family, agree: Agree) -> None:
-        self.cost = BlockCost(family.layout.experts.per_layer, family.top_k)
+        self._cost = BlockCost(family.layout.experts.per_layer, family.top_k)
         self._agree, self._acceptance = agree, Acceptance()
         self._candidates: WeakKeyDictionary[Sequence, _Candidates] = WeakKeyDictionary()
 
@@ -60,6 +61,12 @@ class Drafter:
             if (script := sequence.submit.script) and script.blocks:
                 agreed[sequence] = list(script.blocks.pop(0))[: sequence.tokens_left - 1]
         return agreed
+
+    def observe(self, batch: Batch) -> None:
+        """Learn from a pass that has just ended what its rows cost."""
+        if batch.forward.account == "decode":
+            size, seconds = len(batch.members), time.monotonic() - batch.began
+            self._cost.observe(size, len(batch.forward.decoding) - size, seconds)
 
     def _best(self, drafting: list[Sequence], batch: int, room: int) -> dict[Sequence, list[int]]:
         """The likeliest tokens of all the sequences, as many as give the most tokens a second."""
@@ -75,7 +82,7 @@ class Drafter:
         ranked = sorted(ranked, key=lambda pair: -pair[0])[: max(0, room)]
         count, best_gain = 0, _LEAST_GAIN
         for drafted, expected in enumerate(accumulate(chance for chance, _ in ranked), 1):
-            gain = (1 + expected / batch) / (1 + self.cost.extra(batch, drafted))
+            gain = (1 + expected / batch) / (1 + self._cost.extra(batch, drafted))
             if gain > best_gain:
                 count, best_gain = drafted, gain
         lengths = Counter(sequence for _, sequence in ranked[:count])

@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections import defaultdict
 
 FORCED = 0
-"""The kind of a token that a grammar forces. That of a copied one is the length of its match."""
+"""A drafted token's *kind* is FORCED if a grammar forces it, or else the length of its match."""
 
-# From each kind upwards, the chance of being right that is assumed at first.
+# The chance of being right that is assumed at first. Each entry holds for the kinds up to the next.
 _FIRST_CHANCES = {FORCED: 0.9, 1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9, 32: 0.96}
 _KINDS = list(_FIRST_CHANCES)
 

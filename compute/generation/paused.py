@@ -9,7 +9,7 @@ from deltafin_pipe.compute.state.prefix_cache import PrefixCache
 
 
 class PausedPrefill:
-    """Holds the latest only."""
+    """Holds one pass's sequences at most: a later cancellation replaces them."""
 
     def __init__(self, prefix_cache: PrefixCache) -> None:
         self._prefix_cache = prefix_cache
@@ -17,12 +17,12 @@ class PausedPrefill:
         self._batch: Batch | None = None  # if they were cancelled in the middle of a pass
 
     def hold(self, batch: Batch) -> None:
-        """A pass that was left between two layers, if it prefills."""
+        """Hold a pass that was left between two layers, unless it only decodes."""
         if batch.forward.account == "prefill":
             self._replace(batch.members, batch)
 
     def hold_cancelled(self, sequences: list[Sequence]) -> None:
-        """Those that were cancelled between two passes of their prefill."""
+        """Hold the sequences that were cancelled between two passes of their prefill."""
         if members := [s for s in sequences if _was_cut_short(s) and s.state.length]:
             self._replace(members, None)
 
@@ -37,7 +37,7 @@ class PausedPrefill:
         return False
 
     def resume(self) -> Batch | None:
-        """Before each pass: the held one, if a new sequence has taken a place in it.
+        """Before each pass: return the held pass, if a new sequence has taken a place in it.
 
         Otherwise other work needs the memory, and the cancelled prefill stays only if it fits the
         prefix cache's budget.

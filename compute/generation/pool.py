@@ -11,7 +11,7 @@ _HEADROOM = 256  # tokens that every sequence must have room to grow by, before 
 
 
 def how_many_fit(sequences: list[Sequence], pool: int) -> int:
-    """Of the oldest. The first always does, since a pool holds at least one full context."""
+    """How many of the oldest sequences fit. The first always does: a pool holds a full context."""
     held = headroom = 0
     for count, sequence in enumerate(sequences):
         held += len(sequence.tokens)

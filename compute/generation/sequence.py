@@ -43,7 +43,7 @@ class Sequence:
         self.sampler = Sampler(submit.sampling, submit.prompt, self._grammar)
         if self.sampler.seed is None:
             self.sampler.seed = submit.spare_seed
-        self._heard = 0  # how many of the choices the sampler knows of
+        self._accepted = 0  # how many of the choices the sampler has been told of
         self._given = len(self.tokens)  # how many tokens the prefill covers
         self._digest = hashlib.sha256()
         self._drafted: Counter[str] = Counter()
@@ -65,7 +65,7 @@ class Sequence:
 
     @property
     def own_totals(self) -> dict[str, int]:
-        """The statistics that are not of the whole engine."""
+        """The statistics of this request alone. The others cover the whole engine."""
         drafted = {f"draft.{name}": count for name, count in self._drafted.items()}
         return {"prefill.cached_tokens": self.cached_tokens, **drafted}
 
@@ -106,7 +106,7 @@ class Sequence:
         return Feed(self.state, [self.tokens[-1], *draft], 1 + len(draft), decodes=True)
 
     def forced_tokens(self) -> list[int]:
-        """Those that its grammar leaves no choice about."""
+        """The next tokens, as far as its grammar leaves no choice."""
         try:
             self._update_sampler()
             return self._grammar.forced() if self._grammar else []
@@ -116,7 +116,7 @@ class Sequence:
     # After a pass
 
     def score(self, blocks: abc.Iterable[Floats]) -> Scores | None:
-        """Take the logits of a prefill pass, if it wants them. The last pass gives the scores."""
+        """Score the rows of a prefill pass, if that was asked for. The last pass returns all."""
         scores, prompt, count = self._scores, self.submit.prompt, self.submit.prompt_logprobs or 0
         if scores is None or self.finish_reason:
             return None
@@ -139,7 +139,7 @@ class Sequence:
         return [] if self.prefilling else self.choose(logits[-1])
 
     def after_decode(self, draft: abc.Sequence[int], logits: Floats, routes: Ids) -> list[Token]:
-        """A token from each row, for as long as the draft foresaw them. Later rows are dropped."""
+        """Choose a token from each row until one differs from the draft, and drop the rest."""
         tokens: list[Token] = []
         trusted = self.submit.script and self.submit.script.trusted
         for row, drafted in zip(logits, [*draft, None], strict=True):
@@ -194,10 +194,10 @@ class Sequence:
             return _FAILED
 
     def _update_sampler(self) -> None:
-        """Only when it is needed, so that a grammar's errors all surface in `_sample`."""
-        for choice in self.choices[self._heard :]:
+        """Tell it of new tokens. This is done late, so that `_sample` gets a grammar's errors."""
+        for choice in self.choices[self._accepted :]:
             self.sampler.accept(choice.token)
-            self._heard += 1
+            self._accepted += 1
 
     def _record(self, logits: Floats, routes: Ids) -> None:
         if self.submit.record_routes:

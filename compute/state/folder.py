@@ -45,7 +45,7 @@ class StateFolder:
 
     @property
     def labels(self) -> list[Label]:
-        """As the last `best` found them."""
+        """Of the states that were in the folder at the last search."""
         return list(self._labels.values())
 
     def touch(self, tokens: Tokens) -> None:
@@ -74,7 +74,7 @@ class StateFolder:
         _unlink(self._state_path(tokens))
 
     def longest_answer(self, key: str, taken: Collection[str]) -> tuple[str, files.Answer] | None:
-        """Of those whose names begin with `key`, with its name."""
+        """The name and content of the longest saved answer to that request that is not `taken`."""
         found = [
             (name, answer)
             for path in self._list(f"answer-{key}-*.safetensors")

@@ -19,7 +19,14 @@ from deltafin_pipe.compute.sampling import penalties
 from deltafin_pipe.compute.state.files import Answer
 from deltafin_pipe.compute.state.folder import StateFolder
 from deltafin_pipe.compute.state.prefix_cache import PrefixCache
-from deltafin_pipe.compute.state.snapshot import Label, Tokens, as_tokens, capture, common_prefix
+from deltafin_pipe.compute.state.snapshot import (
+    Label,
+    Snapshot,
+    Tokens,
+    as_tokens,
+    capture,
+    common_prefix,
+)
 from deltafin_pipe.readers.tensors import Floats
 
 _WORK_PER_SAVE = 50  # so that saving takes 2% of the time
@@ -29,15 +36,19 @@ _LEAST_SHARED = 128  # tokens: a shorter prefix is not worth a copy of the recur
 
 @dataclass
 class _Kept:
-    """What has been kept for a running sequence, by its tokens."""
+    """The states that have been kept for a running sequence. Each is known by its tokens."""
 
     answer: str  # the name of its file
-    # Its later states must not push these out of the prefix cache.
-    turn: Tokens | None = None  # the state that its next turn is surest to use
-    shared: Tokens | None = None  # the one that other conversations start from
+    turn: Tokens | None = None  # the state that its next turn is most likely to start from
+    shared: Tokens | None = None  # the state that other conversations start from
     # Intermediate states, each of which the next one replaces.
     in_memory: Tokens | None = None
     in_folder: Tokens | None = None
+
+    @property
+    def valued(self) -> list[Tokens]:
+        """The states that the sequence's later ones must not push out of the prefix cache."""
+        return [tokens for tokens in (self.shared, self.turn) if tokens is not None]
 
 
 class StateManager:
@@ -74,7 +85,7 @@ class StateManager:
         if snapshot is None or not reach:
             return None
         sequence.start_from(snapshot.restore(self._ops, reach))
-        if snapshot.fixed and reach > len(sequence.submit.prompt):
+        if snapshot.fixed and reach > len(sequence.submit.prompt):  # saved in mid-answer
             kept.in_folder = snapshot.tokens
         elif snapshot.fixed and reach == sequence.submit.keep_at.shared:
             kept.shared = snapshot.tokens
@@ -109,7 +120,7 @@ class StateManager:
             self._folder.put_answer(kept.answer, Answer(sequence.sampler.seed, sequence.choices))
 
     def save_if_due(self, running: Iterable[Sequence]) -> None:
-        """Between passes."""
+        """Between passes: write the running sequences' states, so that they can be resumed."""
         began, size = time.monotonic(), 0
         if not self._folder or began < self._next_save:
             return
@@ -121,7 +132,7 @@ class StateManager:
         self._next_save = ended + max(_WORK_PER_SAVE * (ended - began), size / _WRITE_RATE)
 
     def set_aside(self, sequence: Sequence) -> None:
-        """Before it is preempted, so that it may not have to prefill again."""
+        """Cache its state before it is preempted, which may spare it a second prefill."""
         if sequence in self._kept and sequence.state.length:
             self._keep(sequence, sequence.state, in_folder=False)
 
@@ -152,17 +163,13 @@ class StateManager:
         folder = self._folder if in_folder else None
         cache, write = in_memory and self.prefix_cache.wants(label), folder and folder.wants(label)
         snapshot = capture(self._ops, state, tokens, logits) if cache or write else None
-        is_shared = state.length == sequence.keep_at.shared != sequence.keep_at.turn
+        is_shared = lasting and state.length == sequence.keep_at.shared != sequence.keep_at.turn
+        is_turn = lasting and not is_shared and kept.turn is None
         if snapshot and cache:
-            if kept.in_memory is not None:
-                self.prefix_cache.remove(kept.in_memory)
-            is_turn = lasting and kept.turn is None and not is_shared
-            protected = [] if is_turn else [t for t in (kept.shared, kept.turn) if t is not None]
-            self.prefix_cache.put(snapshot, protected)
-            kept.in_memory = None if lasting else tokens
-        if lasting and is_shared:
+            self._cache(kept, snapshot, lasting, protected=[] if is_turn else kept.valued)
+        if is_shared:
             kept.shared = tokens
-        elif lasting and kept.turn is None:
+        elif is_turn:
             kept.turn = tokens
         if folder:
             # In this order, a crash at any point leaves an answer together with its state.
@@ -175,9 +182,17 @@ class StateManager:
                 kept.in_folder = None if lasting else tokens
                 folder.trim()
 
+    def _cache(
+        self, kept: _Kept, snapshot: Snapshot, lasting: bool, protected: list[Tokens]
+    ) -> None:
+        if kept.in_memory is not None:
+            self.prefix_cache.remove(kept.in_memory)
+        self.prefix_cache.put(snapshot, protected)
+        kept.in_memory = None if lasting else snapshot.tokens
+
 
 def _request_key(submit: Submit) -> str:
-    """Of all that decides the answer, apart from its length."""
+    """A hash of all that decides the answer, apart from its length."""
     s = submit.sampling
     filters = [float(value) for value in (s.temperature, s.top_p, s.top_k, s.min_p)]
     facts = list(submit.prompt), filters, s.seed, sorted(submit.stop_ids)
