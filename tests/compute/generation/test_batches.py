@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, Sampling
+from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.generation.pool import how_many_fit
 from deltafin_pipe.engine import supervisor
 from support.faults import Ration
@@ -50,17 +51,21 @@ def test_a_preempted_sequence_ends_with_the_same_logits(
     assert 290 < younger.stats["decode"]["passes"] < 300  # together for 263, and then in turn
 
 
-def test_decode_rows_count_as_decode_beside_another_prompt(small_granite, monkeypatch, tmp_path):
-    ration = Ration(monkeypatch, small_granite, tmp_path)
-    prompt = np.random.default_rng(0).integers(0, 400, 120).tolist()
-    settings = {"sequences": 2, "prefill_rows": 4, "draft": "off"}
-    with Engine(small_granite, backend="native", threads=1, **settings) as engine:
+def test_the_cache_learns_from_rows_that_decode_beside_another_prompt(
+    small_granite, monkeypatch, tmp_path
+):
+    """One sequence repeats a token, and the cache has room for just one token's experts."""
+    ration, family = Ration(monkeypatch, small_granite, tmp_path), open_model(small_granite).family
+    uses = family.layers * family.top_k
+    prompt = np.random.default_rng(0).integers(0, 400, 200).tolist()
+    settings = {"sequences": 2, "prefill_rows": 4, "cache": uses * family.layout.slot_bytes}
+    with Engine(small_granite, backend="native", threads=1, predict=False, **settings) as engine:
         engine.load()
         ration.allow(0)
-        short, long = engine.stream([3], max_new=12, ignore_eos=True), engine.stream(prompt)
-        ration.allow(10**9)
-        stats, family = short.result().stats, engine._model.family
-        long.cancel()
-    assert stats["prefill"]["passes"] == 12
-    assert stats["decode"]["passes"] == 11
-    assert stats["decode"]["expert_uses"] == 11 * family.layers * family.top_k
+        short = engine.stream([3], max_new=41, sampling=Sampling(logit_bias={77: 100}))
+        with engine.stream(prompt):
+            ration.allow(10**9)
+            stats = short.result().stats
+    assert (stats["prefill"]["passes"], stats["decode"]["passes"]) == (41, 40)
+    assert stats["decode"]["expert_uses"] == 40 * uses
+    assert stats["decode"]["cache_hits"] > 0.7 * 40 * uses

@@ -1,22 +1,33 @@
 """Drafts change how many passes an answer takes, and nothing else."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, Sampling
 from deltafin_pipe.compute.messages import Script, Submit
-from support.checkpoints import make_qwen
+from support.checkpoints import make_granite, make_k3, make_k31, make_published, make_qwen
 from support.cli import run_json
 from support.ranks import ENGINE, on_loopback
 from support.scripted import make_scripted
 
-PROMPT = list(range(30, 42))
+PROMPT = list(range(30, 38))
 BLOCK = 5
 PENALIZED = Sampling(temperature=1, seed=4, frequency_penalty=1, repetition_penalty=1.3)
 LINE = "one two; three four! "
 RECITED = f"{LINE}five {LINE}six"
+FAMILIES = {
+    "k3": make_k3,
+    "k3.1": make_k31,
+    "granite": make_granite,
+    "qwen": make_qwen,
+    **{
+        name: partial(make_published, config=name)
+        for name in ("deepseek-v3", "deepseek-v32", "glm-5", "glm-5.3-flash", "gpt-oss")
+    },
+}
 
 
 def scripted(engine, blocks, max_new, sampling=PENALIZED, **more):
@@ -37,12 +48,6 @@ def blocks_failing_at(answer, places):
 
 
 @pytest.fixture(scope="module")
-def models(small_k3, small_granite, tmp_path_factory):
-    qwen = make_qwen(tmp_path_factory.mktemp("qwen"))
-    return {"k3": small_k3, "granite": small_granite, "qwen": qwen}
-
-
-@pytest.fixture(scope="module")
 def k3(small_k3):
     with Engine(small_k3, backend="native", threads=1, draft="off", state_memory="50MB") as engine:
         yield engine
@@ -50,11 +55,13 @@ def k3(small_k3):
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("k3", "native"), ("granite", "native"), ("qwen", "native"), ("k3", "mlx")],
+    [*((family, "native") for family in FAMILIES), ("k3", "mlx"), ("glm-5.3-flash", "mlx")],
 )
-def test_a_rejection_at_any_place_leaves_no_trace(models, family, backend):
+def test_a_rejection_at_any_place_leaves_no_trace(tmp_path, family, backend):
+    """The answer grows past the small models' windows and their indexers' limits."""
+    model = FAMILIES[family](tmp_path)
     places = np.random.default_rng(0).permutation(BLOCK + 1).tolist()
-    with Engine(models[family], backend=backend, dtype="float32", threads=1) as engine:
+    with Engine(model, backend=backend, dtype="float32", threads=1, predict=False) as engine:
         plain = scripted(engine, [], 30)
         drafted = scripted(engine, blocks_failing_at(plain.ids, places), 30)
     assert drafted.ids == plain.ids
@@ -131,33 +138,39 @@ def test_tokens_that_a_grammar_forces_are_drafted(small_k3, k3):
     assert on.stats["draft"]["accepted"] > len(on.ids) // 2
 
 
-def one_digest(model, prompt, new, **settings):
-    """Every way of grouping this request's rows into passes."""
-    digests = set()
-    rng = np.random.default_rng(0)
+def check_one_digest(model, prompt, options, **settings):
+    """One request with drafts and without, in batches of 1, 2 and 32, in passes of any size."""
+    digests, rng = set(), np.random.default_rng(0)
     for draft, sequences, rows in [
         ("off", 1, None),
+        ("auto", 1, 5),
         ("auto", 2, 1),
         ("off", 32, 64),
-        ("auto", 1, 5),
     ]:
-        options = {"draft": draft, "sequences": sequences, "prefill_rows": rows, **settings}
-        with Engine(model, backend="native", context=256, **options) as engine:
+        chosen = {"draft": draft, "sequences": sequences, "prefill_rows": rows, **settings}
+        with Engine(model, backend="native", context=512, **chosen) as engine:
             ids = engine.encode(prompt)
             others = [rng.integers(0, 400, 2).tolist() for _ in range(sequences - 1)]
-            streams = [engine.stream(p, max_new=new, ignore_eos=True) for p in [*others, ids]]
-            digests.add(streams[-1].result().logits_sha256)
-    return len(digests) == 1
+            others = [engine.stream(other, max_new=500, ignore_eos=True) for other in others]
+            result = engine.generate(ids, ignore_eos=True, **options)
+            for other in others:
+                other.cancel()
+            assert all(other.result().finish_reason == "cancelled" for other in others)
+        assert len(ids) > 64 and (result.stats["draft"]["accepted"] > 0) == (draft == "auto")
+        digests.add(result.logits_sha256)
+    assert len(digests) == 1
 
 
 def test_tiny_k3_has_one_digest(shared):
-    assert one_digest(shared / "k3/tiny", [7, 8, 9, 10, 11] * 14, 12, threads=1)
+    options = {"max_new": 12, "sampling": Sampling(logit_bias={7: 100})}
+    check_one_digest(shared / "k3/tiny", [*range(30), *[7] * 40], options, threads=1)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_granite_has_one_digest():
-    assert one_digest(None, "The cat sat on the mat, and the dog slept. " * 6, 16, memory="5GB")
+    prompt = "The cat sat on the mat, and the dog slept. " * 5 + "The cat"
+    check_one_digest(None, prompt, {"max_new": 12}, memory="5GB")
 
 
 def test_ranks_try_the_drafts_of_rank_0_and_score_together(small_k3, k3, tmp_path):

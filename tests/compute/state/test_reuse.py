@@ -10,6 +10,7 @@ SECOND = [
     {"role": "assistant", "content": "Not what the model said"},
     {"role": "user", "content": "and you?"},
 ]
+TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 JSON = ChatOptions(response_format={"type": "json_object"})
 
 
@@ -120,11 +121,11 @@ def test_bfloat16_state_comes_back_bit_for_bit(models, tmp_path):
 
 def chat_about(engine, system, question):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
-    return ask(engine, messages, chat=JSON, max_new=2)
+    return ask(engine, messages, chat=ChatOptions(tools=[TOOL]), max_new=2)
 
 
 def test_conversations_start_from_the_state_after_their_preamble(models, cold, tmp_path):
-    system = " ".join(f"rule {n}." for n in range(150))
+    system = " ".join(f"rule {n}." for n in range(110))
     settings = {"backend": "native", "threads": 1, "state_dir": tmp_path}
     with Engine(models["k3"], state_memory=None, **settings) as engine:
         results = [chat_about(engine, system, q) for q in ("What is A?", "What is B?", "Why?")]
