@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, Sampling
-from deltafin_pipe.compute.messages import Script, Submit
-from support.checkpoints import make_granite, make_k3, make_k31, make_published, make_qwen
+from deltafin_pipe.compute.messages import KeepAt, Script, Submit
+from support.checkpoints import (
+    LONG_PROMPT,
+    PUBLISHED,
+    make_granite,
+    make_k3,
+    make_k31,
+    make_published,
+    make_qwen,
+)
 from support.cli import run_json
 from support.ranks import ENGINE, on_loopback
 from support.scripted import make_scripted
@@ -23,15 +31,12 @@ FAMILIES = {
     "k3.1": make_k31,
     "granite": make_granite,
     "qwen": make_qwen,
-    **{
-        name: partial(make_published, config=name)
-        for name in ("deepseek-v3", "deepseek-v32", "glm-5", "glm-5.3-flash", "gpt-oss")
-    },
+    **{name: partial(make_published, config=name) for name in PUBLISHED},
 }
 
 
-def scripted(engine, blocks, max_new, sampling=PENALIZED, **more):
-    submit = Submit(0, PROMPT, max_new, sampling=sampling, script=Script(blocks), **more)
+def scripted(engine, blocks, max_new, sampling=PENALIZED, prompt=PROMPT, **more):
+    submit = Submit(0, prompt, max_new, sampling=sampling, script=Script(blocks), **more)
     return engine._submit(submit).result()
 
 
@@ -53,22 +58,43 @@ def k3(small_k3):
         yield engine
 
 
-@pytest.mark.parametrize(
-    ("family", "backend"),
-    [*((family, "native") for family in FAMILIES), ("k3", "mlx"), ("glm-5.3-flash", "mlx")],
-)
-def test_a_rejection_at_any_place_leaves_no_trace(tmp_path, family, backend):
-    """The answer grows past the small models' windows and their indexers' limits."""
-    model = FAMILIES[family](tmp_path)
-    places = np.random.default_rng(0).permutation(BLOCK + 1).tolist()
-    with Engine(model, backend=backend, dtype="float32", threads=1, predict=False) as engine:
-        plain = scripted(engine, [], 30)
-        drafted = scripted(engine, blocks_failing_at(plain.ids, places), 30)
-    assert drafted.ids == plain.ids
-    assert drafted.logits_sha256 == plain.logits_sha256 or backend == "mlx"
+def check_rejections(engine, plain, seed):
+    """A block is rejected at each place in turn, and one is accepted whole, in a random order."""
+    places = np.random.default_rng(seed).permutation(BLOCK + 1).tolist()
+    drafted = scripted(engine, blocks_failing_at(plain.ids, places), len(plain.ids))
     counts = {"blocks": BLOCK + 1, "proposed": BLOCK * (BLOCK + 1), "accepted": sum(places)}
-    assert drafted.stats["draft"] == counts
-    assert drafted.stats["decode"]["passes"] == 29 - sum(places)
+    assert (drafted.ids, drafted.stats["draft"]) == (plain.ids, counts)
+    return drafted
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rejections_neighbours_and_reuse_leave_no_trace(tmp_path, family):
+    """The answer grows past the small models' windows and their indexers' limits."""
+    settings = {"sequences": 2, "state_memory": "50MB", "predict": False, "draft": "off"}
+    cold = {"prompt_logprobs": 0}  # a scored request neither uses nor leaves state
+    with Engine(FAMILIES[family](tmp_path), backend="native", threads=1, **settings) as engine:
+        plain = scripted(engine, [], 30, **cold)
+        for seed in range(3):
+            drafted = check_rejections(engine, plain, seed)
+            assert drafted.logits_sha256 == plain.logits_sha256
+            assert drafted.stats["decode"]["passes"] == 29 - drafted.stats["draft"]["accepted"]
+
+        with engine.stream(LONG_PROMPT, max_new=4000, ignore_eos=True) as neighbour:
+            next(iter(neighbour))
+            assert check_rejections(engine, plain, 3).logits_sha256 == plain.logits_sha256
+
+        # The first goes on from a state that was rolled back, and the second from inside a pass.
+        for tail, cached in (([1, 2, 3, 4], 37), ([1, 9], 39)):
+            request = {"prompt": [*PROMPT, *plain.ids, *tail], "keep_at": KeepAt(turn=39)}
+            warm, alone = (scripted(engine, [], 2, **request, **more) for more in ({}, cold))
+            assert warm.stats["prefill"]["cached_tokens"] == cached
+            assert warm.logits_sha256 == alone.logits_sha256
+
+
+@pytest.mark.parametrize("family", ["k3", "glm-5.3-flash"])
+def test_mlx_rolls_recurrent_state_back_too(tmp_path, family):
+    with Engine(FAMILIES[family](tmp_path), backend="mlx", dtype="float32") as engine:
+        check_rejections(engine, scripted(engine, [], 30), 0)
 
 
 def test_the_first_pass_after_a_restore_can_be_rolled_back(k3):
