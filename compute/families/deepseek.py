@@ -46,7 +46,7 @@ class MixtureArgs(DecoderArgs, kw_only=True):
     n_routed_experts: Count
     num_experts_per_tok: Count
     routed_scaling_factor: Positive
-    n_shared_experts: SizeOrZero = 0
+    n_shared_experts: SizeOrZero = 1
     n_group: Count = 1
     topk_group: Count = 1
     norm_topk_prob: bool = True
@@ -82,7 +82,8 @@ class DeepSeekMixture(Family):
         activation: Activation = None,
         context: int | None = None,
     ) -> None:
-        a = self._args = parse_args(config, MixtureArgs, n_routed_experts="num_local_experts")
+        spellings = dict.fromkeys(["num_experts", "num_local_experts"], "n_routed_experts")
+        a = self._args = parse_args(config, MixtureArgs, **spellings)
         require(
             config,
             hidden_act="silu",
@@ -129,7 +130,7 @@ class DeepSeekMixture(Family):
         a, size, at = self._args, self.hidden_size, f"{at}.mlp"
         if index not in self._mixtures:
             return Mlp(w, at, size, a.intermediate_size, self._activation)
-        gate = declare_gate(w, f"{at}.gate", a.n_routed_experts, size, "e_score_correction_bias")
+        gate = declare_gate(w, f"{at}.gate", a.n_routed_experts, size, corrected=True)
         if not a.n_shared_experts:
             return Mixture(index, gate)
         width = a.n_shared_experts * a.moe_intermediate_size

@@ -9,7 +9,6 @@ from deltafin_pipe.compute.layers.config import (
     Count,
     Positive,
     Size,
-    SizeOrZero,
     invalid,
     parse_args,
     per_layer,
@@ -29,7 +28,7 @@ class Args(DecoderArgs, kw_only=True):
     num_local_experts: Count
     num_experts_per_tok: Count
     intermediate_size: Size
-    sliding_window: SizeOrZero = 0
+    sliding_window: Size = 128
     layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
     swiglu_limit: Positive = 7.0
     swiglu_alpha: Positive = 1.702
@@ -39,7 +38,7 @@ class GptOss(Family):
     name = "gpt-oss"
 
     def __init__(self, config: Config, dtypes: Dtypes) -> None:
-        a = self._args = parse_args(config, Args, num_local_experts="num_experts")
+        a = self._args = parse_args(config, Args, num_experts="num_local_experts")
         self._gqa = parse_args({"attention_bias": True, **config}, GqaArgs)
         self._rope = read_rope(config, self._gqa.dim, a.max_position_embeddings)
         kinds = a.layer_types or ["sliding_attention", "full_attention"] * a.num_hidden_layers
@@ -62,8 +61,9 @@ class GptOss(Family):
         return GroupedQueryAttention(w, at, self._gqa, self._rope, window=window, sinks=True)
 
     def _feed_forward(self, w: Declarations, index: int, at: str) -> Mixture:
-        count = self._args.num_local_experts
-        return Mixture(index, declare_gate(w, f"{at}.mlp.router", count, self.hidden_size, "bias"))
+        name, count = f"{at}.mlp.router", self._args.num_local_experts
+        gate = declare_gate(w, name, count, self.hidden_size)
+        return Mixture(index, gate._replace(bias=w.vector(f"{name}.bias", count, suffix="")))
 
 
 def _find_experts(e: Experts) -> RoutedExperts:

@@ -26,6 +26,7 @@ from deltafin_pipe.compute.layers.routing import SigmoidRouting
 from deltafin_pipe.compute.layers.storage import Storage
 from deltafin_pipe.compute.layers.weights import Declarations
 
+_PUBLISHED_EXPERT = "language_model.model.layers.{}.block_sparse_moe.experts.0.w1.weight_packed"
 _MLX_SPELLINGS = (("block_sparse_moe", "mlp"), ("gate.e_score", "e_score"))
 
 
@@ -72,18 +73,18 @@ class KimiK3(Family):
         require(text["linear_attn_config"], use_full_rank_gate=True)
         self._situ = Situ(a.activation_situ_beta, a.activation_situ_linear_beta)
         self._arrays = -(-a.num_hidden_layers // a.attn_res_block_size) + 1
-        # The published form is known, and its headers are slow to read: 500,000 tensors.
-        quantization = config.get("quantization")
+        # The published form is known, and its 500,000 tensors' headers are slow to read.
+        found, first_mixture = dtypes(), max(0, a.first_k_dense_replace)
         storage = Storage(
-            {"quantization": quantization},
-            dtypes() if quantization else {},
+            {"quantization": config.get("quantization")},
+            {} if _PUBLISHED_EXPERT.format(first_mixture) in found else found,
             prefixes={"": "language_model."},
             spellings=_MLX_SPELLINGS,
         )
         experts = Experts(
             storage,
             "model.layers.{layer}.block_sparse_moe",
-            range(max(0, a.first_k_dense_replace), a.num_hidden_layers),
+            range(first_mixture, a.num_hidden_layers),
             a.num_experts,
             a.routed_expert_hidden_size,
             a.moe_intermediate_size,
@@ -108,8 +109,9 @@ class KimiK3(Family):
         return AttentionResidual(blend, self._norm(w, "model.norm"), self._arrays)
 
     def _attention(self, w: Declarations, index: int, at: str) -> Attention:
-        kda, padded = self._args.linear_attn_config, not w.storage.from_mlx
+        kda = self._args.linear_attn_config
         if index + 1 in kda.kda_layers:
+            padded = not w.storage.has(f"{at}.qkv_proj")  # mlx-lm joins those, and trims `A_log`
             return DeltaAttention(w, at, kda, self.hidden_size, self._eps, padded_rates=padded)
         return LatentAttention(w, at, self._mla, gated=True, sparsity=self._sparsity(index))
 
@@ -125,7 +127,7 @@ class KimiK3(Family):
             w,
             at,
             index,
-            declare_gate(w, f"{at}.gate", a.num_experts, a.hidden_size, "e_score_correction_bias"),
+            declare_gate(w, f"{at}.gate", a.num_experts, a.hidden_size, corrected=True),
             size=a.hidden_size,
             latent=a.routed_expert_hidden_size,
             shared_width=a.num_shared_experts * a.moe_intermediate_size,

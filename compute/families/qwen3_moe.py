@@ -34,7 +34,7 @@ class Qwen3Moe(Family):
     name = "Qwen3-MoE"
 
     def __init__(self, config: Config, dtypes: Dtypes) -> None:
-        a = self._args = parse_args(config, Args, num_experts="num_local_experts")
+        a = self._args = parse_args(config, Args, num_local_experts="num_experts")
         require(config, hidden_act="silu", use_sliding_window=False)
         self._gqa = parse_args(config, GqaArgs)
         self._rope = read_rope(config, self._gqa.dim, a.max_position_embeddings)

@@ -17,10 +17,10 @@ _Args = TypeVar("_Args")
 
 
 def parse_args(config: Any, kind: type[_Args], **spellings: str) -> _Args:
-    """A null counts as absent. `spellings` gives the other name that a key may have."""
+    """A null counts as absent. `spellings` maps other names of a key to its usual one."""
     if isinstance(config, Mapping):
         given = {key: value for key, value in config.items() if value is not None}
-        config = {key: given[other] for key, other in spellings.items() if other in given} | given
+        config = {key: given[other] for other, key in spellings.items() if other in given} | given
     try:
         return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:

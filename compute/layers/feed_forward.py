@@ -15,11 +15,15 @@ class Gate(NamedTuple):
     bias: str | None = None
 
 
-def declare_gate(w: Declarations, name: str, experts: int, size: int, bias: str = "") -> Gate:
-    """`bias` is the last part of the bias's name."""
+def declare_gate(
+    w: Declarations, name: str, experts: int, size: int, corrected: bool = False
+) -> Gate:
+    """A `corrected` gate has the bias with which DeepSeek-V3 balances its experts' load."""
     matrix = w.matrix(name, experts, size, sensitive=True, fp8=False)
+    if not corrected:
+        return Gate(matrix)
     return Gate(
-        matrix, w.vector(f"{name}.{bias}", experts, dtype="F32", suffix="") if bias else None
+        matrix, w.vector(f"{name}.e_score_correction_bias", experts, dtype="F32", suffix="")
     )
 
 

@@ -54,7 +54,7 @@ def read_rope(config: Config, dim: int, context: int) -> Rope:
     defaults = {"rope_theta": theta, "original_max_position_embeddings": context}
     if theta is None and isinstance(joined := config.get("rope_parameters"), dict):
         defaults["rope_theta"] = joined.get("rope_theta")
-    a = parse_args(defaults | given, _Parameters, rope_type="type")
+    a = parse_args(defaults | given, _Parameters, type="rope_type")
     frequencies = a.rope_theta ** (-np.arange(0, dim, 2) / dim)
     if a.rope_type == "default":
         return Rope(Rotation(tuple(frequencies.tolist()), interleaved=False), context)

@@ -106,7 +106,7 @@ def read_family(name: ModelName) -> Family:
     """Like `read_config`. Tensors have the forms that their headers give, if any are at hand."""
     config, name = read_config(name), os.fspath(name)
     if root := checkpoint_root(name):
-        return load_family(config, lambda: shards.dtypes(root))
+        return load_family(config, lambda: shards.ShardDtypes(root))
     found = None if Path(name).is_file() else recalled(name)
     return load_family(config, lambda: found.newest.dtypes if found and found.stores else {})
 
@@ -170,8 +170,8 @@ def explain_missing(root: Path | None, found: StoreSet, layout: Layout, missing:
             "--drive that holds it"
         )
     return (
-        f"config.json calls for {span.tensors[0].name}, which no file in {root} holds: use the "
-        "config that came with these weights, or download the model again"
+        f"config.json calls for {span.tensors[0].name}, which no file in {root} holds: either "
+        "the config is another model's, or the weights were saved in a form that is not supported"
     )
 
 
@@ -220,7 +220,9 @@ def _check_drives(drives: Sequence[Drive]) -> None:
 def _open(name: str, root: Path, drives: Sequence[Drive], found: StoreSet) -> Model:
     folder = _require_meta(root)
     config = read_json_object(folder / "config.json")
-    family = load_family(config, lambda: shards.dtypes(root, *(drive.path for drive in drives)))
+    family = load_family(
+        config, lambda: shards.ShardDtypes(root, *(drive.path for drive in drives))
+    )
     return Model(name, folder, config, family, *_place(name, root, family.layout, drives, found))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from deltafin_pipe.readers.formats.headers import Header, read_header
@@ -123,7 +123,23 @@ def missing_file(folder: Path, span: Range) -> str | None:
     return absent[0] if absent else None
 
 
-def dtypes(*folders: Path) -> dict[str, str]:
-    """Of each tensor in the folders' shards."""
-    headers = (read_header(path) for f in dict.fromkeys(folders) for path in shard_files(f))
-    return {name: entry.dtype for header in headers for name, entry in header.tensors.items()}
+class ShardDtypes(Mapping[str, str]):
+    """The dtype of each tensor in the folders' shards. A lookup reads headers until it succeeds."""
+
+    def __init__(self, *folders: Path) -> None:
+        self._unread = (path for folder in dict.fromkeys(folders) for path in shard_files(folder))
+        self._known: dict[str, str] = {}
+
+    def _read_until(self, name: str | None) -> dict[str, str]:
+        while name not in self._known and (path := next(self._unread, None)):
+            self._known |= {key: entry.dtype for key, entry in read_header(path).tensors.items()}
+        return self._known
+
+    def __getitem__(self, name: str) -> str:
+        return self._read_until(name)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read_until(None))
+
+    def __len__(self) -> int:
+        return len(self._read_until(None))

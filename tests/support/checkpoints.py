@@ -371,10 +371,14 @@ class _Weights:
 
 
 def convert_with_mlx_lm(source, folder, bits=None, group=64):
+    """With 16 `bits`, it decodes whatever was quantised."""
     from mlx_lm import utils
 
     model, config = utils.load_model(source)
-    if bits:
+    if bits == 16:
+        model = utils.dequantize_model(model)
+        del config["quantization"], config["quantization_config"]
+    elif bits:
         with contextlib.redirect_stdout(io.StringIO()):
             model, config = utils.quantize_model(model, config, group, bits)
     utils.save_model(folder, model)

@@ -5,19 +5,25 @@ import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.base import Expert
+from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
 from deltafin_pipe.compute.backends.native import NativeBackend
-from deltafin_pipe.compute.kernels.matrix import EncodedMatrix, describe
 from deltafin_pipe.compute.layers.base import Pass, Segment
 from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.readers.tensors import decode
-from support.backend_checks import make_ring
-from support.checkpoints import make_published
+from support.backend_checks import Rig, make_ring
+from support.checkpoints import FAMILIES, make_published
 
 
 @pytest.fixture(scope="session")
-def published(tmp_path_factory):
-    """Gives the folder of a name in `PUBLISHED`, which tests must not change."""
-    return functools.cache(lambda name: make_published(tmp_path_factory.mktemp("model"), name))
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a name in `FAMILIES` or `PUBLISHED`, which tests must not change."""
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("model")
+        return FAMILIES[name](folder) if name in FAMILIES else make_published(folder, name)
+
+    return make
 
 
 @pytest.fixture(scope="session")
@@ -26,45 +32,49 @@ def in_process():
 
 
 class InProcess:
-    """Runs a model's passes on the native backend, as their trunk and experts too.
+    """Runs a model's passes, and stands in for their trunk and experts.
 
     With no other process it is quick, and a test can plant faults in its `ops`.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, backend="native", dtype="float32"):
         model = open_model(folder)
         self._family, self._placement = model.family, model.placement
         self._layout = layout = model.family.layout
-        self._ring = make_ring(1, layout.slot_bytes)
-        self.ops = NativeBackend(self._ring, 1)
+        ring = make_ring(2, max(layout.slot_bytes, 2**19))
+        self.ops = NativeBackend(ring, 1) if backend == "native" else MlxBackend(ring, dtype)
+        self._rig, self.matrix = Rig(self.ops, ring), functools.cache(self._gather)
         vectors = {
             name: decode(weight.form.encoding, 1, self._placement.planes(weight)).ravel()
             for name, weight in layout.trunk.items()
             if weight.role == "vector"
         }
-        self.vector = self._family.prepare(vectors).__getitem__
+        self._vectors = self._family.prepare(vectors)
 
-    def logits(self, ids, pass_rows=None):
-        """Of every position, from passes of so many rows."""
-        family, state, outputs, step = self._family, State(), [], pass_rows or len(ids)
-        for start in range(0, len(ids), step):
-            own = np.array(ids[start : start + step], np.intp)
+    def logits(self, ids, pass_rows=None, prompt=0):
+        """Of every position: one pass for the first `prompt` ids, then passes of so many rows."""
+        family, state, outputs = self._family, State(), []
+        edges = range(prompt, len(ids), pass_rows or len(ids))
+        for own in filter(len, np.split(np.array(ids, np.intp), edges)):
             p = Pass(self.ops, self, self, [Segment(state, slice(0, len(own)))])
             hidden = family.embed(p, own)
             for index in range(family.layers):
                 hidden = family.layer(p, index, hidden)
             state.end_pass(len(own))
-            outputs.append(family.head(p, hidden))
+            outputs.append(self._rig.host(family.head(p, hidden)))
         return np.concatenate(outputs)
 
-    def matrix(self, name):
+    def _gather(self, name):
         weight = self._layout.trunk[name]
-        planes = tuple(self._placement.planes(weight))
-        return EncodedMatrix(weight.form, describe(weight.form), planes)
+        tiles = self._rig.tiles(weight.form, self._placement.planes(weight))
+        return self.ops.gather(weight.form, tiles)
+
+    def vector(self, name):
+        return self.ops.vector(self._vectors[name])
 
     def linear(self, x, name, precise=False):
         matrices = [self.matrix(weight.name) for weight in self._layout.products[name]]
-        return np.concatenate([self.ops.linear(x, matrix) for matrix in matrices], 1)
+        return self.ops.concat([self.ops.linear(x, matrix, precise) for matrix in matrices], 1)
 
     def fused(self, step, *args):
         return step(self, *args)
@@ -74,18 +84,23 @@ class InProcess:
 
     def route(self, layer, x):
         matrix, bias = self._family.gate(layer)
-        chosen, weights = self._family.select(self.linear(x, matrix), bias and self.vector(bias))
+        logits = self._rig.host(self.linear(x, matrix, precise=True))
+        chosen, weights = self._family.select(logits, bias and self._vectors[bias])
         first = self._layout.first_expert(layer)
-        waves = ([self._read(first + e, np.flatnonzero(chosen == e))] for e in np.unique(chosen))
+
+        def land(slot, expert):
+            return self._read(slot, first + expert, np.flatnonzero(chosen == expert))
+
+        waves = self._rig.waves(np.unique(chosen).tolist(), 2, land)
         return lambda inputs: self.ops.mixture(inputs, weights, self._family.expert_form, waves)
 
-    def _read(self, slab, picks):
+    def _read(self, slot, slab, picks):
         windows, planes = self._layout.windows(slab), self._layout.experts.planes
         for index, start, stop, offset in windows:
             data = self._placement.read(index, start, stop)
-            self._ring.slot(0)[offset : offset + len(data)] = data
+            self._rig.ring.slot(slot)[offset : offset + len(data)] = data
         offsets = [
             tuple(windows[run].slot_offset + offset for run, offset in planes[role])
             for role in ("gate", "up", "down")
         ]
-        return Expert(slab, 0, *offsets, picks)
+        return Expert(slab, slot, *offsets, picks)

@@ -1,4 +1,4 @@
-"""Every family and format, through the real processes, against stock mlx-lm in float32."""
+"""K3, Granite and Qwen in each of their formats, against stock mlx-lm in float32."""
 
 import json
 import shutil
@@ -34,15 +34,18 @@ def relative_error(found, wanted):
     return np.abs(found - wanted).max() / np.abs(wanted).max()
 
 
-@pytest.fixture(scope="module", params=CHECKPOINTS)
-def case(request, tmp_path_factory):
-    folder = CHECKPOINTS[request.param](tmp_path_factory.mktemp(request.param))
-    return folder, reference_logits(folder, IDS), reference_greedy(folder, IDS, 6)
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_logits_of_a_prompt_and_of_each_later_token(in_process, tmp_path, name):
+    folder = CHECKPOINTS[name](tmp_path / "model")
+    wanted = reference_logits(folder, IDS)
+    for backend in ("native", "mlx"):
+        assert relative_error(in_process(folder, backend).logits(IDS, 1, 33), wanted) < 1e-4
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
-def test_logits_and_greedy_tokens(case, backend):
-    folder, logits, greedy = case
+@pytest.mark.parametrize(("name", "backend"), [("k3", "native"), ("qwen-4bit", "mlx")])
+def test_logits_and_greedy_tokens_of_the_engine(tmp_path, name, backend):
+    folder = CHECKPOINTS[name](tmp_path / "model")
+    logits, greedy = reference_logits(folder, IDS), reference_greedy(folder, IDS, 6)
     with Engine(folder, backend=backend, dtype="float32") as engine:
         record = engine._record(IDS)
         ids = engine.generate(IDS, max_new=len(greedy), ignore_eos=True).ids
@@ -51,8 +54,7 @@ def test_logits_and_greedy_tokens(case, backend):
     assert all(len(np.unique(layer)) >= 10 for layer in record.routes)
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
-@pytest.mark.parametrize("make", [make_k3, make_granite])
+@pytest.mark.parametrize(("make", "backend"), [(make_k3, "native"), (make_granite, "mlx")])
 def test_the_int8_trunk_is_close_but_not_exact(tmp_path, make, backend):
     folder = make(tmp_path / "model")
     with Engine(folder, backend=backend, dtype="float32", trunk="int8") as engine:

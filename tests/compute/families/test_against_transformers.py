@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe import Engine
-from support.checkpoints import LONG_PROMPT, PUBLISHED, make_granite
+from support.checkpoints import LONG_PROMPT, PUBLISHED
 from support.oracle import load_transformers, transformers_logits
 
 RECORDED = dict(np.load(Path(__file__).with_name("transformers.npz")))
@@ -22,18 +22,25 @@ def error(name, logits):
 
 @pytest.mark.parametrize("backend", ["native", "mlx"])
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_logits_of_a_prompt_and_its_greedy_tokens(published, name, backend):
+def test_logits_of_a_prompt_and_of_each_later_token(checkpoint, in_process, name, backend):
+    model = in_process(checkpoint(name), backend)
+    assert error(name, model.logits(RECORDED[f"{name}.ids"], 1, len(LONG_PROMPT))) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_same_through_the_engine(checkpoint, name, backend):
     ids = RECORDED[f"{name}.ids"]
-    with Engine(published(name), backend=backend, dtype="float32") as engine:
+    with Engine(checkpoint(name), backend=backend, dtype="float32") as engine:
         logits = engine._record(LONG_PROMPT, max_new=len(ids) - len(LONG_PROMPT) + 1).logits
     assert error(name, logits) < 1e-3
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_rows_bits_do_not_depend_on_its_pass(published, in_process, name):
-    model, ids = in_process(published(name)), RECORDED[f"{name}.ids"]
+def test_a_rows_bits_do_not_depend_on_its_pass(checkpoint, in_process, name):
+    model, ids = in_process(checkpoint(name)), RECORDED[f"{name}.ids"]
     whole = model.logits(ids)
-    assert error(name, whole) < 1e-3
     for rows in (1, 7):
         np.testing.assert_array_equal(model.logits(ids, rows), whole)
 
@@ -64,8 +71,8 @@ def test_a_rows_bits_do_not_depend_on_its_pass(published, in_process, name):
         ("qwen-fp8-yarn", "rope_scaling.attention_factor", 1),
     ],
 )
-def test_a_wrong_setting_shows(published, in_process, tmp_path, name, key, value):
-    folder = shutil.copytree(published(name), tmp_path / "model")
+def test_a_wrong_setting_shows(checkpoint, in_process, tmp_path, name, key, value):
+    folder = shutil.copytree(checkpoint(name), tmp_path / "model")
     config = part = copy.deepcopy(PUBLISHED[name])
     *parents, last = key.split(".")
     for parent in parents:
@@ -94,8 +101,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("name", "operation", "fault"), FAULTS.values(), ids=FAULTS)
-def test_a_wrong_operation_shows(published, in_process, name, operation, fault):
-    model = in_process(published(name))
+def test_a_wrong_operation_shows(checkpoint, in_process, name, operation, fault):
+    model = in_process(checkpoint(name))
     sound = getattr(model.ops, operation)
     setattr(model.ops, operation, lambda *args: fault(sound, *args))
     assert error(name, model.logits(RECORDED[f"{name}.ids"])) > 1e-2
@@ -104,11 +111,10 @@ def test_a_wrong_operation_shows(published, in_process, name, operation, fault):
 @pytest.mark.slow
 @pytest.mark.parametrize("original_names", [True, False])
 @pytest.mark.parametrize("name", [*PUBLISHED, "granite"])
-def test_what_transformers_saves_in_bfloat16(published, in_process, tmp_path, name, original_names):
+def test_what_transformers_saves(checkpoint, in_process, tmp_path, name, original_names):
     torch = pytest.importorskip("torch")
-    source = make_granite(tmp_path / "granite") if name == "granite" else published(name)
     folder = tmp_path / "saved"
-    model = load_transformers(source).to(torch.bfloat16)
+    model = load_transformers(checkpoint(name)).to(torch.bfloat16)
     model.save_pretrained(folder, save_original_format=original_names)
     wanted = transformers_logits(load_transformers(folder), LONG_PROMPT)
     np.testing.assert_allclose(in_process(folder).logits(LONG_PROMPT), wanted, atol=1e-3)

@@ -9,6 +9,7 @@ import pytest
 from deltafin_pipe import ModelError
 from deltafin_pipe.checkpoint.model import open_model, read_family
 from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.readers.formats import shards
 from support.checkpoints import (
     LONG_PROMPT,
     PUBLISHED,
@@ -23,6 +24,7 @@ from support.oracle import reference_logits
 # mlx-lm needs these keys. For gpt-oss it ignores the limit and `truncate`, and needs whole groups.
 _PLAIN_GPT_OSS = {"swiglu_limit": 7.0, "rope_scaling": None, "hidden_size": 128}
 _FOR_MLX_LM = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+_OWN_INDEXERS = {"indexer_types": None, "attention_bias": False}
 SOURCES = {
     "k3": make_k3,
     "granite": lambda folder: make_granite(folder, intermediate_size=64),
@@ -31,6 +33,9 @@ SOURCES = {
         folder, PUBLISHED["deepseek-v3"] | _FOR_MLX_LM | {"model_type": "kimi_k2"}
     ),
     "deepseek-v32": lambda folder: make_published(folder, PUBLISHED["deepseek-v32"] | _FOR_MLX_LM),
+    "glm-5": lambda folder: make_published(
+        folder, PUBLISHED["glm-5"] | _FOR_MLX_LM | _OWN_INDEXERS
+    ),
     "gpt-oss": lambda folder: make_published(folder, PUBLISHED["gpt-oss"] | _PLAIN_GPT_OSS),
 }
 
@@ -40,13 +45,16 @@ SOURCES = {
     [
         ("k3", None),
         ("k3", 8),
+        ("k3", 16),
         ("granite", None),
         ("granite", 4),
         ("deepseek-v3", None),
         ("kimi-k2", 4),
         ("deepseek-v32", 8),
+        ("glm-5", 4),
         ("gpt-oss", None),
         ("gpt-oss", 8),
+        ("gpt-oss", 16),
     ],
 )
 def test_what_mlx_lm_saves(tmp_path, in_process, name, bits):
@@ -72,11 +80,34 @@ def test_the_spellings_of_transformers_5(tmp_path, in_process):
     np.testing.assert_array_equal(in_process(folder).logits(LONG_PROMPT), wanted)
 
 
-def test_headers_overrule_the_config(published, tmp_path):
-    folder = shutil.copytree(published("deepseek-v3-plain"), tmp_path / "model")
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+def test_other_names_for_the_number_of_experts(key):
+    config = dict(PUBLISHED["deepseek-v32"])
+    config[key] = config.pop("n_routed_experts")
+    assert load_family(config).layout.experts.per_layer == 12
+
+
+def test_a_whole_checkpoint_with_unknown_names_is_not_called_damaged(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("gpt-oss"), tmp_path / "model")
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b"self_attn.sinks", b"self_attn.drain"))
+    with pytest.raises(ModelError, match=r"sinks.*form that is not supported") as caught:
+        open_model(folder)
+    assert "download" not in str(caught.value)
+
+
+def test_the_published_k3_is_recognised_from_its_first_shards(checkpoint, monkeypatch):
+    read, read_header = [], shards.read_header
+    monkeypatch.setattr(shards, "read_header", lambda path: read.append(path) or read_header(path))
+    read_family(checkpoint("k3"))
+    assert read == shards.shard_files(checkpoint("k3"))[:2]
+
+
+def test_headers_overrule_the_config(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("deepseek-v3-plain"), tmp_path / "model")
     stale = {key: PUBLISHED["deepseek-v3"][key] for key in ["quantization_config"]}
     change_config(folder, stale | {"torch_dtype": "float32"})
-    wanted = open_model(published("deepseek-v3-plain")).family
+    wanted = open_model(checkpoint("deepseek-v3-plain")).family
     for family in (open_model(folder).family, read_family(folder)):
         assert (family.layout.trunk, family.expert_form) == (
             wanted.layout.trunk,
