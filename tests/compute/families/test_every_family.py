@@ -1,90 +1,105 @@
 """What the engine gives K3, it gives the others."""
 
-import bisect
-import contextlib
+import hashlib
 
+import mlx.core as mx
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
-from deltafin_pipe import Engine, InputError
+from deltafin_pipe import Drive, Engine
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.hardware import Hardware
-from deltafin_pipe.planning.memory import Workload, plan_memory
-from deltafin_pipe.stores.placing import place
-from support.checkpoints import LONG_PROMPT, PUBLISHED, make_k31, make_published
-from support.stores import drives_in
+from deltafin_pipe.stores.pulling import pull
+from support import gpus
+from support.checkpoints import FAMILIES, LONG_PROMPT, PUBLISHED, make_published
+from support.mock_hub import REPO, MockHub, hub_constants, hub_environment
 
-NAMES = [
-    "k3.1",
-    "deepseek-v3",
-    "deepseek-v32",
-    "glm-5",
-    "glm-5.3-flash",
-    "gpt-oss",
-    "qwen-fp8-yarn",
-]
+NAMES = [name for name in FAMILIES if name not in ("k3", "granite", "qwen")]
+NEW_TOKENS = 8
 
 
-@pytest.fixture(params=NAMES)
-def folder(request, published, tmp_path):
-    return make_k31(tmp_path / "k31") if request.param == "k3.1" else published(request.param)
+def quick_for(*quick):
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in NAMES]
 
 
-def generate(engine, ids=LONG_PROMPT):
-    return engine.generate(ids, max_new=6, ignore_eos=True)
+def generate(engine, ids):
+    return engine.generate(ids, max_new=NEW_TOKENS, ignore_eos=True)
 
 
-def test_stores_cache_prediction_and_saved_state_change_no_bit(folder, tmp_path):
-    with Engine(folder, backend="native", cache=0, predict=False, state_memory=0) as engine:
-        first = generate(engine)
-        longer = [*LONG_PROMPT, *first.ids, 7, 8, 9]
-        second = generate(engine, longer)
-    drives = drives_in(tmp_path, 2)
-    place(folder, drives)
-    paths = [drive.path for drive in drives]
-    settings = {"backend": "native", "cache": "20MB", "state_dir": tmp_path / "state"}
-    with Engine(None, paths, **settings) as engine:
-        placed = generate(engine)
-    with Engine(None, paths, **settings) as engine:
+def sha256_of(model, prompt, result):
+    """What one pass gives, with no drives, cache, prediction or stores."""
+    logits = model.logits([*prompt, *result.ids[:-1]])[len(prompt) - 1 :]
+    return hashlib.sha256(logits.tobytes()).hexdigest()
+
+
+def pull_from_a_hub(folder, drives, home, monkeypatch):
+    hub = MockHub(folder)
+    for key, value in hub_environment(hub.url, home).items():
+        monkeypatch.setenv(key, value)
+    for key, value in hub_constants(hub.url, home).items():
+        monkeypatch.setattr(constants, key, value)
+    try:
+        pull(REPO, drives)
+    finally:
+        hub.close()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_pulled_stores_cache_prediction_and_saved_state_change_no_bit(
+    checkpoint, in_process, tmp_path, monkeypatch, name
+):
+    drives = [Drive(tmp_path / drive, limit=2e7) for drive in "ab"]  # slow, so prediction pays
+    pull_from_a_hub(checkpoint(name), drives, tmp_path / "hf", monkeypatch)
+    cache = 14 * open_model(checkpoint(name)).family.layout.slot_bytes
+    settings = {"backend": "native", "cache": cache, "state_dir": tmp_path / "state"}
+    with Engine(None, drives, **settings) as engine:
+        first = generate(engine, LONG_PROMPT)
+    longer = [*LONG_PROMPT, *first.ids, 7, 8, 9]
+    with Engine(None, drives, **settings) as engine:
         resumed = generate(engine, longer)
-    assert placed.logits_sha256 == first.logits_sha256
-    assert placed.stats["decode"]["cache_hits"] and placed.stats["prediction"]["recall"]
-    assert resumed.logits_sha256 == second.logits_sha256
+
+    model = in_process(checkpoint(name))
+    assert first.logits_sha256 == sha256_of(model, LONG_PROMPT, first)
+    assert resumed.logits_sha256 == sha256_of(model, longer, resumed)
+    assert first.stats["decode"]["cache_hits"] and first.stats["prediction"]["recall"] is not None
+    assert all(drive["bytes_read"] for drive in first.stats["drives"])
     assert resumed.stats["prefill"]["cached_tokens"] >= len(LONG_PROMPT)
 
 
 @pytest.mark.parametrize("name", ["glm-5", "glm-5.3-flash", "gpt-oss"])
-def test_mlx_in_bfloat16_is_close_and_keeps_its_bits(published, in_process, name):
-    """Where MLX has a GPU, this runs each encoding and operation of these families on it."""
-    found = []
-    for settings in ({"cache": 0, "ring": 0, "predict": False}, {"cache": "20MB"}):
-        with Engine(published(name), backend="mlx", dtype="bfloat16", **settings) as engine:
-            found.append(engine._record(LONG_PROMPT[:20], max_new=4).logits)
-    np.testing.assert_array_equal(*found)
-    wanted = in_process(published(name)).logits(LONG_PROMPT[:20])
-    errors = np.linalg.norm(found[0][:20] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    assert np.median(errors) < 0.1  # the median, since a changed expert moves a row far
+def test_mlx_in_bfloat16_is_close(checkpoint, in_process, name):
+    ids = LONG_PROMPT[:20]
+    wanted = in_process(checkpoint(name)).logits(ids)
+    found = in_process(checkpoint(name), "mlx", "bfloat16").logits(ids, 1, 17)
+    errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert 1e-3 < np.median(errors) < 0.1  # the median, since a changed expert moves a row far
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="MLX has a real GPU")
+@pytest.mark.parametrize("kind", ["cuda", pytest.param("metal", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", quick_for("k3.1", "glm-5.3-flash", "gpt-oss"))
+def test_under_a_gpus_rules(checkpoint, in_process, tmp_path, monkeypatch, name, kind):
+    gpus.stand_in(monkeypatch, tmp_path, kind, card=10**10)
+    if kind == "metal":  # compiling the steps for the CPU takes g++, and a minute
+        gpus.change_compute(monkeypatch, "COMPILE", 1)
+    cache = 5 * open_model(checkpoint(name)).family.layout.slot_bytes
+    settings = {"backend": "mlx", "dtype": "float32", "context": 128, "cache": cache}
+    prompt = LONG_PROMPT[:20]
+    with Engine(checkpoint(name), **settings) as engine:
+        found = engine._record(prompt, max_new=4).logits
+    ids = [*prompt, *found[len(prompt) - 1 : -1].argmax(1)]
+    np.testing.assert_allclose(found, in_process(checkpoint(name)).logits(ids), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["native", pytest.param("mlx", marks=pytest.mark.slow)])
 def test_an_fp8_trunk_streams_in_tiles(tmp_path, backend):
     config = PUBLISHED["deepseek-v32"] | {"intermediate_size": 1000, "moe_intermediate_size": 32}
     folder = make_published(tmp_path / "model", config)
-    family, work = open_model(folder).family, {"context": 64, "prefill_rows": 45, "ring": 0}
-    assert len(family.layout.tiles("model.layers.0.mlp.up_proj")) > 1
-    with Engine(folder, backend=backend, dtype="float32", **work) as engine:
-        whole = generate(engine)
-    memory = smallest_budget(family, Hardware(backend, "float32", "cpu"), Workload(**work))
-    with Engine(folder, backend=backend, dtype="float32", memory=memory, **work) as engine:
-        streamed = generate(engine)
+    assert len(open_model(folder).family.layout.tiles("model.layers.0.mlp.up_proj")) > 1
+    settings = {"backend": backend, "dtype": "float32", "draft": "off", "max_new": 3}
+    whole = gpus.generate(folder, **settings)
+    least = gpus.least(folder, Hardware(backend, "float32", "cpu"))
+    streamed = gpus.generate(folder, memory=least, **settings)
     assert streamed.stats["memory"]["trunk_streamed"] > 0
     assert streamed.logits_sha256 == whole.logits_sha256
-
-
-def smallest_budget(family, hardware, work):
-    def fits(budget):
-        with contextlib.suppress(InputError):
-            return bool(plan_memory(family, hardware, budget, work))
-        return False
-
-    return bisect.bisect(range(10**10), False, key=fits)

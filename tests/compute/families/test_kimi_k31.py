@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from deltafin_pipe import Engine
+from deltafin_pipe.tools.synth.presets import k3_config
 from support.checkpoints import LONG_PROMPT, make_k31
 
 
@@ -23,6 +25,14 @@ def test_tokens_and_log_probabilities(shared, tmp_path, backend):
     np.testing.assert_allclose(result.logprobs, expected["logprobs"], rtol=0, atol=1e-3)
 
 
+def test_the_backends_agree(checkpoint, in_process):
+    native, mlx = (
+        in_process(checkpoint("k3.1"), backend).logits(LONG_PROMPT, 1, 40)
+        for backend in ("native", "mlx")
+    )
+    np.testing.assert_allclose(mlx, native, rtol=0, atol=1e-3)
+
+
 def test_it_is_k3_until_a_row_has_a_choice(tmp_path, in_process):
     folder = make_k31(tmp_path / "k31")
     sparse = in_process(folder).logits(LONG_PROMPT)
@@ -34,10 +44,19 @@ def test_it_is_k3_until_a_row_has_a_choice(tmp_path, in_process):
     assert np.abs(sparse - dense)[top_k:].max(1).min() > 0
 
 
-def test_attention_reads_no_more_positions_than_were_chosen(tmp_path, in_process):
-    folder, lengths = make_k31(tmp_path / "k31"), []
-    model, config = in_process(folder), json.loads((folder / "config.json").read_text())
-    attention = model.ops.attention
-    model.ops.attention = lambda q, k, *rest: lengths.append(len(k)) or attention(q, k, *rest)
-    model.logits(LONG_PROMPT * 3, pass_rows=50)
-    assert max(lengths) == config["text_config"]["dsa_config"]["index_topk"]
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+def test_attention_reads_only_the_chosen_positions(checkpoint, in_process, monkeypatch, backend):
+    model, lengths = in_process(checkpoint("k3.1"), backend), []
+    owner, name, axis = {
+        "native": (model.ops, "attention", 0),
+        "mlx": (mx.fast, "scaled_dot_product_attention", 2),
+    }[backend]
+    attention = getattr(owner, name)
+
+    def counted(q, k, *args, **options):
+        lengths.append(k.shape[axis])
+        return attention(q, k, *args, **options)
+
+    monkeypatch.setattr(owner, name, counted)
+    model.logits(LONG_PROMPT + LONG_PROMPT[:22], pass_rows=1, prompt=64)
+    assert max(lengths) == k3_config("small", True)["text_config"]["dsa_config"]["index_topk"]
