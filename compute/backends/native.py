@@ -17,6 +17,7 @@ from deltafin_pipe.compute.backends.base import (
 )
 from deltafin_pipe.compute.backends.native_composed import ComposedOps
 from deltafin_pipe.compute.kernels.matrix import (
+    Description,
     EncodedMatrix,
     LandedTile,
     copy_tiles,
@@ -28,6 +29,7 @@ from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.readers.tensors import Encoding, Floats, Form, to_floats
 
 _SWIGLU, _SITU, _CLAMPED, _SIGMOID = range(4)  # the kinds of `Activation` in kernels.h
+_ExpertDescription = tuple[Description, Description, Description, tuple[int, float, float, float]]
 
 
 def _describe_activation(activation: Activation) -> tuple[int, float, float, float]:
@@ -37,9 +39,13 @@ def _describe_activation(activation: Activation) -> tuple[int, float, float, flo
 
 
 @functools.cache
-def _runs_in_one_kernel(form: ExpertForm) -> bool:
+def _describe_experts(form: ExpertForm) -> _ExpertDescription | None:
+    """None for those that the one kernel cannot run."""
     encodings = form.gate.encoding, form.up.encoding, form.down.encoding
-    return not form.interleaved and not any(e.bias or e.kind == "transposed" for e in encodings)
+    if form.interleaved or any(e.bias or e.kind == "transposed" for e in encodings):
+        return None
+    activation = _describe_activation(form.activation)
+    return describe(form.gate), describe(form.up), describe(form.down), activation
 
 
 def _dense(x: Floats) -> Floats:
@@ -63,7 +69,7 @@ class NativeBackend(ComposedOps):
     def __init__(self, ring: Ring, threads: int, isa: str | None = None) -> None:
         self.device = kernels.choose_isa(isa)
         self._kernels = kernels.start(threads, self.device)
-        self._ring = ring
+        self._slot = functools.cache(ring.slot)
 
     # Moving data
 
@@ -97,7 +103,7 @@ class NativeBackend(ComposedOps):
 
     def _landed(self, waves: Iterable[Sequence[Tile]]) -> Iterator[list[LandedTile]]:
         for wave in waves:
-            yield [(self._ring.slot(t.slot), t.offsets, t.first_row, t.rows) for t in wave]
+            yield [(self._slot(t.slot), t.offsets, t.first_row, t.rows) for t in wave]
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> EncodedMatrix:
         return copy_tiles(form, self._landed(waves))
@@ -141,10 +147,14 @@ class NativeBackend(ComposedOps):
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
         x, out = _dense(x), _empty(len(x), top_k, form.down.rows)
-        run = self._experts_together if _runs_in_one_kernel(form) else self._experts_one_by_one
+        description, slot = _describe_experts(form), self._slot
         claimed: list[Ids] = []
         for wave in waves:
-            run(x, form, wave, out)
+            if description:
+                experts = [(slot(e.slot), e.gate, e.up, e.down, e.picks) for e in wave]
+                self._kernels.experts(x, top_k, *description, experts, out)
+            else:
+                self._experts_one_by_one(x, form, wave, out)
             claimed += [e.picks for e in wave]
         if sum(map(len, claimed)) < len(x) * top_k:
             unclaimed = np.ones(len(x) * top_k, bool)
@@ -152,17 +162,6 @@ class NativeBackend(ComposedOps):
                 unclaimed[picks] = False
             out[unclaimed.reshape(-1, top_k)] = 0
         return out
-
-    def _experts_together(
-        self, x: Floats, form: ExpertForm, wave: Sequence[Expert], out: Floats
-    ) -> None:
-        slot, activation = self._ring.slot, _describe_activation(form.activation)
-        gate, up, down = describe(form.gate), describe(form.up), describe(form.down)
-        experts = [
-            (slot(e.slot), e.gate, e.up, e.down, np.ascontiguousarray(e.picks, np.intp))
-            for e in wave
-        ]
-        self._kernels.experts(x, out.shape[1], gate, up, down, activation, experts, out)
 
     def _experts_one_by_one(
         self, x: Floats, form: ExpertForm, wave: Sequence[Expert], out: Floats
@@ -181,7 +180,7 @@ class NativeBackend(ComposedOps):
     def _linear_in_slot(self, x: Floats, form: Form, slot: int, offsets: Sequence[int]) -> Floats:
         """The product with a matrix that may be transposed, plus its bias if it has one."""
         places = zip(form.plane_bytes, offsets, strict=True)
-        planes = [np.frombuffer(self._ring.slot(slot), np.uint8, *place) for place in places]
+        planes = [np.frombuffer(self._slot(slot), np.uint8, *place) for place in places]
         encoding, bias = form.encoding, None
         if encoding.bias:
             encoding, bias = encoding._replace(bias=""), to_floats(planes.pop(), encoding.bias)
