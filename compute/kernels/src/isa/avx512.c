@@ -6,7 +6,7 @@
 #define TARGET __attribute__((target("avx512f,avx512vl,avx512bw,avx2,fma,f16c")))
 #define LANES 16
 #define TILE 6
-#define PANEL_ROWS 48
+#define PANEL_ROWS 64
 #define SPAN 1024
 #include "vector.h"
 
@@ -24,13 +24,10 @@ INLINE vs widen_bytes(const uint8_t *p) { return (vs)_mm512_cvtepu8_epi16(load25
 INLINE vu repeat16(const uint8_t *p) { return (vu)_mm512_broadcast_i32x4(load128(p)); }
 INLINE vf load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load256(p)); }
 
-/* Half vectors save an extraction, and cost no more where 512 bits take two cycles. */
 INLINE void load_fp8(const uint8_t *p, vf out[2]) {
-    typedef uint16_t Words __attribute__((vector_size(32)));
-    UNROLL for (int i = 0; i < 2; i++) {
-        Words codes = (Words)_mm256_cvtepi8_epi16(load128(p + LANES * i));
-        out[i] = _mm512_cvtph_ps((__m256i)FP8_TO_F16(codes));
-    }
+    vus codes = (vus)_mm512_cvtepi8_epi16(load256(p)), halves = FP8_TO_F16(codes);
+    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    out[1] = _mm512_cvtph_ps((__m256i)_mm512_extractf64x4_pd((__m512d)halves, 1));
 }
 
 INLINE f4 fold(vf x) {

@@ -25,11 +25,24 @@
 #define FUNCTION static __attribute__((noinline)) TARGET
 #if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
-#define SHUFFLE4(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define UNROLL _Pragma("GCC unroll 32")
-#define SHUFFLE4(a, b, ...) __builtin_shuffle(a, b, (i4){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
 #endif
+
+/* The same shuffle in every group of four lanes. Indices 0 to 3 are a's, and 4 to 7 are b's. */
+#define LANE(first, i) (first + i % 4 + i / 4 * LANES)
+#define GROUP(first, i, j, k, l) LANE(first, i), LANE(first, j), LANE(first, k), LANE(first, l)
+#if LANES == 4
+#define GROUPS(...) GROUP(0, __VA_ARGS__)
+#elif LANES == 8
+#define GROUPS(...) GROUP(0, __VA_ARGS__), GROUP(4, __VA_ARGS__)
+#else
+#define GROUPS(...)                                                                                \
+    GROUP(0, __VA_ARGS__), GROUP(4, __VA_ARGS__), GROUP(8, __VA_ARGS__), GROUP(12, __VA_ARGS__)
+#endif
+#define SHUFFLE4(a, b, ...) SHUFFLE(a, b, GROUPS(__VA_ARGS__))
 
 /* Weights are decoded a block of columns at a time. */
 #define BLOCK 32
@@ -41,7 +54,6 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vus __attribute__((vector_size(4 * LANES)));
 typedef float f4 __attribute__((vector_size(16)));
-typedef int32_t i4 __attribute__((vector_size(16)));
 typedef float vf_unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef float f4_unaligned __attribute__((vector_size(16), aligned(1), may_alias));
 

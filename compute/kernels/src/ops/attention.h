@@ -26,10 +26,8 @@ INLINE void softmax_step(float *scores, size_t first, size_t end, float *best, f
     for (size_t s = 0; s < least(first, KEYS); s++) scores[s] = -INFINITY;
     for (size_t s = end; s < KEYS; s++) scores[s] = -INFINITY;
     vf highest = splat(*best), added = splat(0);
-    for (size_t s = 0; s < KEYS; s += LANES)
-        highest = choose(load(scores + s) > highest, load(scores + s), highest);
-    float top = *best;
-    UNROLL for (int lane = 0; lane < LANES; lane++) top = highest[lane] > top ? highest[lane] : top;
+    for (size_t s = 0; s < KEYS; s += LANES) highest = larger(load(scores + s), highest);
+    float top = largest(highest);
     if (top > *best) {
         vf shrink = exponential(splat(*best - top));
         FOR_VECTORS(i, left, width) store_part(sums + i, left, load_part(sums + i, left) * shrink);

@@ -155,24 +155,28 @@ INLINE void prefetch(uintptr_t address, size_t bytes) {
 }
 
 INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t index, size_t first,
-                          size_t blocks, float *room, float *out) {
+                          size_t blocks, float *room, float *out, size_t spread) {
     const Form form = *shared; /* a copy that the stores cannot alias */
     Row row = open_row(kind, &form, planes, index, first, blocks, room);
     uintptr_t ahead = (uintptr_t)row.codes + ROWS_AHEAD * form.row_bytes[0];
     size_t end = first + blocks, whole = least(end, form.cols / BLOCK);
     vf w[BLOCK_VECTORS];
-    for (size_t block = first; block < whole; block++, out += BLOCK) {
+    for (size_t block = first; block < whole; block++, out += BLOCK * spread) {
         prefetch(ahead + block * block_bytes(kind), block_bytes(kind));
         decode_block(kind, &form, &row, block, w);
-        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES, w[i]);
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) store(out + i * LANES * spread, w[i]);
     }
-    if (may_end_inside_block(kind) && whole < end)
-        decode_last_block(shared, row.codes, row.scales, out);
+    if (may_end_inside_block(kind) && whole < end) {
+        float last[BLOCK];
+        decode_last_block(shared, row.codes, row.scales, last);
+        for (int i = 0; i < BLOCK; i += LANES) store(out + i * spread, load(last + i));
+    }
 }
 
+/* Some blocks of a row. Its vectors are written `spread` vectors apart. */
 FUNCTION void decode_row(const Form *form, Planes planes, size_t index, size_t first, size_t blocks,
-                         float *room, float *out) {
-    FOR_KIND(form->kind, decode_row_as(KIND, form, planes, index, first, blocks, room, out))
+                         float *room, float *out, size_t spread) {
+    FOR_KIND(form->kind, decode_row_as(KIND, form, planes, index, first, blocks, room, out, spread))
 }
 
 INLINE void restore_order_as(Kind kind, float *w, size_t blocks) {
@@ -191,7 +195,7 @@ FUNCTION void decode_in_order(const Form *form, Planes planes, size_t index, siz
         prefetch((uintptr_t)row + first * item + ROWS_AHEAD * form->row_bytes[0], size * item);
         widen_row(form->kind, row + first * item, size, out);
     } else {
-        decode_row(form, planes, index, first / BLOCK, ceil_div(size, BLOCK), room, out);
+        decode_row(form, planes, index, first / BLOCK, ceil_div(size, BLOCK), room, out, 1);
         FOR_KIND(form->kind, restore_order_as(KIND, out, ceil_div(size, BLOCK)))
     }
 }

@@ -3,10 +3,19 @@
 
 /* Each of the four is added up in the same order. */
 INLINE f4 sum4(vf a, vf b, vf c, vf d) {
-    f4 p = fold(a), q = fold(b), r = fold(c), s = fold(d);
-    f4 pq = SHUFFLE4(p, q, 0, 4, 1, 5) + SHUFFLE4(p, q, 2, 6, 3, 7);
-    f4 rs = SHUFFLE4(r, s, 0, 4, 1, 5) + SHUFFLE4(r, s, 2, 6, 3, 7);
-    return SHUFFLE4(pq, rs, 0, 1, 4, 5) + SHUFFLE4(pq, rs, 2, 3, 6, 7);
+    vf ab = SHUFFLE4(a, b, 0, 4, 1, 5) + SHUFFLE4(a, b, 2, 6, 3, 7);
+    vf cd = SHUFFLE4(c, d, 0, 4, 1, 5) + SHUFFLE4(c, d, 2, 6, 3, 7);
+    return fold(SHUFFLE4(ab, cd, 0, 1, 4, 5) + SHUFFLE4(ab, cd, 2, 3, 6, 7));
+}
+
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
+
+INLINE float largest(vf x) {
+    x = larger(x, SHUFFLE4(x, x, 2, 3, 0, 1));
+    x = larger(x, SHUFFLE4(x, x, 1, 0, 3, 2));
+    float top = x[0];
+    UNROLL for (int lane = 4; lane < LANES; lane += 4) top = x[lane] > top ? x[lane] : top;
+    return top;
 }
 
 INLINE float sum(vf x) {

@@ -13,13 +13,12 @@
 
 #define STREAM_TOKENS 4
 #define STREAM_ROWS 4
-#define STREAM_AHEAD 1536 /* bytes, shared between the runs that are read side by side */
+#define STREAM_AHEAD 4096 /* bytes, shared between the runs that are read side by side */
 #define STREAM_ITEM_BYTES (256 * 1024)
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
-#define PANEL_STRIDE (SPAN + 16)
 
-_Static_assert(PANEL_ROWS * (PANEL_STRIDE + MAX_TOKENS) + SCALE_FLOATS <= SCRATCH_FLOATS, "panel");
+_Static_assert(PANEL_ROWS * (SPAN + MAX_TOKENS) + SCALE_FLOATS <= SCRATCH_FLOATS, "panel");
 _Static_assert(STREAM_ROWS * SCALE_FLOATS <= SCRATCH_FLOATS, "stream");
 
 typedef struct {
@@ -142,30 +141,47 @@ INLINE Prefetcher prefetcher(Item item, size_t block) {
     return (Prefetcher){at, at + size, item.end - item.first, stride, size};
 }
 
+/* In a panel, each four rows take turns vector by vector, so that a product reads it straight
+ * through. The CPU prefetches one run far better than four. */
+INLINE void decode_panel(Item item, size_t block, size_t blocks, float *room, float *panel) {
+    const Product *p = item.product;
+    for (size_t r = 0; r < round_up(item.end - item.first, 4); r++)
+        decode_row(p->form, p->planes, least(item.first + r, item.end - 1), block, blocks, room,
+                   panel + r / 4 * 4 * blocks * BLOCK + r % 4 * LANES, 4);
+}
+
+INLINE void multiply_panel(int n, const float *x, size_t x_stride, const float *panel, size_t rows,
+                           size_t cols, float *sums, Prefetcher *next) {
+    for (size_t r = 0; r < rows; r += 4, panel += 4 * cols) {
+        const float *w[4] = {panel, panel + LANES, panel + 2 * LANES, panel + 3 * LANES};
+        dots_tile(n, x, x_stride, w, 4, cols, sums + r, PANEL_ROWS, next);
+    }
+}
+
 /* `following` is the item that this thread will probably take next. */
 FUNCTION void panel(Item item, Item following, float *scratch) {
     const Product *p = item.product;
     const Form *form = p->form;
-    float *totals = scratch + PANEL_ROWS * PANEL_STRIDE, *room = totals + PANEL_ROWS * MAX_TOKENS;
+    float *totals = scratch + PANEL_ROWS * SPAN, *room = totals + PANEL_ROWS * MAX_TOKENS;
     size_t blocks = ceil_div(form->cols, BLOCK), step = span_blocks(form);
-    size_t x_stride = arranged_stride(form);
+    size_t x_stride = arranged_stride(form), rows = item.end - item.first;
     for (size_t block = 0; block < blocks; block += step) {
         size_t count = least(step, blocks - block);
         bool last = block + step >= blocks;
-        Rows w = {scratch, count * BLOCK + 16, item.end - item.first};
-        for (size_t r = 0; r < w.count; r++)
-            decode_row(form, p->planes, item.first + r, block, count, room, scratch + r * w.stride);
+        decode_panel(item, block, count, room, scratch);
         Prefetcher next = last ? prefetcher(following, 0) : prefetcher(item, block + step);
         for (size_t t = 0, tiles = ceil_div(p->tokens, TILE), n; tiles; t += n, tiles--) {
             const float *x = p->x + t * x_stride + block * BLOCK;
             float *sums = totals + t * PANEL_ROWS;
             n = ceil_div(p->tokens - t, tiles);
             if (!block) memset(sums, 0, n * PANEL_ROWS * sizeof(float));
-            FOR_COUNT(n, dots_tiles(N, x, x_stride, w, count * BLOCK, sums, PANEL_ROWS, &next))
-            /* Written a tile at a time, so that the cache misses overlap the next tile's work. */
+            /* A store that missed the cache would hold up all those after it. */
+            for (size_t i = 0; last && i < n; i++)
+                prefetch((uintptr_t)(out_row(p, t + i) + item.first), rows * sizeof(float) + 63);
+            FOR_COUNT(n, multiply_panel(N, x, x_stride, scratch, rows, count * BLOCK, sums, &next))
             for (size_t i = 0; last && i < n; i++, sums += PANEL_ROWS) {
                 float *out = out_row(p, t + i) + item.first;
-                FOR_VECTORS(r, left, w.count) store_part(out + r, left, load(sums + r));
+                FOR_VECTORS(r, left, rows) store_part(out + r, left, load(sums + r));
             }
         }
     }

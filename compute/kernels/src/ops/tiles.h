@@ -33,16 +33,17 @@ INLINE void prefetch_line(Prefetcher *f) {
     }
 }
 
-/* out[t, r] += x[t] · w[r] for n rows of x and four of w, over whole vectors. */
-INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const w[4], size_t size,
-                      float *out, size_t out_stride, Prefetcher *next) {
+/* out[t, r] += x[t] · w[r] for n rows of x and four of w, over whole vectors. The vectors of a
+ * row of w are `spread` vectors apart. */
+INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const w[4], int spread,
+                      size_t size, float *out, size_t out_stride, Prefetcher *next) {
     vf total[TILE][4], xs[TILE];
     UNROLL for (int i = 0; i < n * 4; i++) total[i / 4][i % 4] = splat(0);
     for (size_t i = 0; i < size; i += LANES) {
         if (next) prefetch_line(next);
         UNROLL for (int t = 0; t < n; t++) xs[t] = load(x + t * x_stride + i);
         UNROLL for (int r = 0; r < 4; r++) {
-            vf weights = load(w[r] + i);
+            vf weights = load(w[r] + i * spread);
             UNROLL for (int t = 0; t < n; t++) total[t][r] = madd(weights, xs[t], total[t][r]);
         }
     }
@@ -52,12 +53,12 @@ INLINE void dots_tile(int n, const float *x, size_t x_stride, const float *const
 }
 
 INLINE void dots_tiles(int n, const float *x, size_t x_stride, Rows w, size_t size, float *out,
-                       size_t out_stride, Prefetcher *next) {
+                       size_t out_stride) {
     for (size_t first = 0; first < w.count; first += 4) {
         const float *rows[4];
         UNROLL for (int r = 0; r < 4; r++)
             rows[r] = w.at + least(first + r, w.count - 1) * w.stride;
-        dots_tile(n, x, x_stride, rows, size, out + first, out_stride, next);
+        dots_tile(n, x, x_stride, rows, 1, size, out + first, out_stride, NULL);
     }
 }
 
@@ -67,7 +68,7 @@ FUNCTION void add_dots(Rows x, Rows w, size_t size, float *out, size_t out_strid
     for (size_t t = 0; t < x.count; t += TILE) {
         const float *tile = x.at + t * x.stride;
         FOR_COUNT(least(TILE, x.count - t),
-                  dots_tiles(N, tile, x.stride, w, whole, out + t * out_stride, out_stride, NULL))
+                  dots_tiles(N, tile, x.stride, w, whole, out + t * out_stride, out_stride))
     }
     for (size_t i = whole; i < size; i++)
         for (size_t t = 0; t < x.count; t++)
