@@ -1,9 +1,9 @@
 """Choosing a token from float32 logits, on the host, so that a seed means one thing everywhere."""
 
-import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -47,7 +47,7 @@ class Sampling:
     def __post_init__(self) -> None:
         is_count = isinstance(self.top_k, int) and 0 <= self.top_k < 2**64
         rules = (
-            ("temperature", _within(self.temperature, 0, math.inf), "0 or more"),
+            ("temperature", _within(self.temperature, 0, sys.float_info.max), "0 or more"),
             ("top_p", _within(self.top_p, 0, 1), "from 0 to 1"),
             ("top_k", is_count, "a count, or 0 for all"),
             ("min_p", _within(self.min_p, 0, 1), "from 0 to 1"),
@@ -67,11 +67,15 @@ class Sampling:
                 )
         own_copy = {int(token): float(bias) for token, bias in self.logit_bias.items()}
         object.__setattr__(self, "logit_bias", own_copy)
+        for name in (f.name for f in fields(self) if f.type is float):  # NumPy refuses some numbers
+            object.__setattr__(self, name, float(getattr(self, name)))
 
 
 def _within(value: Any, least: float, most: float) -> bool:
-    is_number = isinstance(value, Real)
-    return bool(is_number and least <= value <= most and value < math.inf)
+    try:
+        return isinstance(value, Real) and least <= float(value) <= most
+    except OverflowError:
+        return False
 
 
 class LogitProcessor(Protocol):
@@ -125,7 +129,7 @@ class _Penalties:
 def penalties(settings: Sampling) -> list[float]:
     """The three penalties, or an empty list if they change nothing."""
     values = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
-    return [] if values == [1, 0, 0] else list(map(float, values))
+    return [] if values == [1, 0, 0] else values
 
 
 class Sampler:

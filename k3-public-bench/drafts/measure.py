@@ -9,6 +9,7 @@ nothing that was learnt from one prompt helps the next.
 
 import json
 import statistics
+import subprocess
 import tomllib
 from itertools import cycle
 from pathlib import Path
@@ -61,10 +62,13 @@ def main() -> None:
 @click.option("--most", type=click.IntRange(1), help="Stop after this many runs.")
 def run(most: int | None) -> None:
     prompts, done = PROMPTS["copy"] | PROMPTS["open"], read_log()
+    commit = subprocess.check_output(
+        ["git", "describe", "--always", "--dirty"], cwd=HERE, text=True
+    )
     orders = cycle([("auto", "off"), ("off", "auto")])
     runs = [(name, draft) for name in prompts for draft in next(orders)]
     for name, draft in [run for run in runs if run not in done][:most]:
-        measured = answer(prompts[name], draft)
+        measured = {"commit": commit.strip(), **answer(prompts[name], draft)}
         with LOG.open("a") as log:
             print(json.dumps({"prompt": name, "draft": draft, **measured}), file=log)
         click.echo(f"{name}, --draft {draft}: {measured['tok_s']:.2f} tok/s")

@@ -153,6 +153,8 @@ class Engine:
 
     def decode(self, ids: Sequence[int], *, controls: bool = True) -> str:
         """The text of those ids, with the spellings of control tokens or without them."""
+        if isinstance(ids, str | bytes | bytearray):  # they could pass for ids
+            raise InputError("ids is text: give token ids, as `encode` returns them")
         checked = self._checked_ids(ids, "ids must be a list of whole numbers")
         return self._codec.decode(checked, controls)
 

@@ -1,3 +1,4 @@
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ LOGITS = np.log(CHANCES).astype(np.float32) + 7
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
         ({"temperature": 0.5}, CHANCES**2),
+        ({"temperature": Fraction(1, 2), "presence_penalty": Fraction(1)}, CHANCES**2),
         ({"top_k": 2}, [0, 0.5, 0, 0.3]),
         ({"top_k": 99}, CHANCES),
         ({"top_p": 0.85}, [0, 0.5, 0.15, 0.3]),
@@ -44,6 +46,8 @@ def test_log_probabilities():
     [
         {"temperature": -1},
         {"temperature": float("nan")},
+        {"temperature": float("inf")},
+        {"temperature": 10**400},
         {"top_p": 2},
         {"top_k": -1},
         {"top_p": "high"},

@@ -87,7 +87,7 @@ def test_decode_and_control_tokens(engine):
     assert len(with_control) < len(plain)
     assert engine.decode(plain) == engine.decode(with_control) == text
     assert engine.decode(with_control, controls=False) == "a ü "
-    for bad in ([10**6], "text", [1.5]):
+    for bad in ([10**6], "text", b"text", [1.5]):
         with pytest.raises(InputError, match=r"ids|vocabulary"):
             engine.decode(bad)
 

@@ -1,22 +1,13 @@
 """Drafts change how many passes an answer takes, and nothing else."""
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, Sampling
 from deltafin_pipe.compute.messages import KeepAt, Script, Submit
-from support.checkpoints import (
-    LONG_PROMPT,
-    PUBLISHED,
-    make_granite,
-    make_k3,
-    make_k31,
-    make_published,
-    make_qwen,
-)
+from support.checkpoints import FAMILIES, LONG_PROMPT
 from support.cli import run_json
 from support.ranks import ENGINE, on_loopback
 from support.scripted import make_scripted
@@ -26,13 +17,6 @@ BLOCK = 5
 PENALIZED = Sampling(temperature=1, seed=4, frequency_penalty=1, repetition_penalty=1.3)
 LINE = "one two; three four! "
 RECITED = f"{LINE}five {LINE}six"
-FAMILIES = {
-    "k3": make_k3,
-    "k3.1": make_k31,
-    "granite": make_granite,
-    "qwen": make_qwen,
-    **{name: partial(make_published, config=name) for name in PUBLISHED},
-}
 
 
 def scripted(engine, blocks, max_new, sampling=PENALIZED, prompt=PROMPT, **more):
