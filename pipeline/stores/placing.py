@@ -74,7 +74,7 @@ def place(
 
     `sources` are more folders to read from. With `remember` off, runs will need the drives named.
     """
-    name = None if name is None else os.fspath(name)
+    name, options = None if name is None else os.fspath(name), options or Options()
     named = [drive.path for drive in (*drives, *add)]
     check_targets(named)
     for path in sources:
@@ -82,14 +82,14 @@ def place(
             raise InputError(f"{path} is not a folder: check that it is mounted")
     found = find_stores(name, [*named, *retire, *sources])
     targets = choose_targets(found, drives, add, retire)
-    with preparing(found, targets, retire, dry_run):
+    with preparing(found, targets, retire, options, dry_run):
         found = find_stores(name, [*named, *retire, *sources])  # as they are under the lock
         origin = origin_among(found, targets, partial(resolve_origin, name, sources))
         origin.found.require_downloaded()
         for path in retire:
             if found.on(path) and not origin.found.on(path):
                 raise OtherModelError(f"drive {path} holds another model: omit --retire")
-        move = Move(origin, make_plan(origin, targets, options or Options(), retire), remember)
+        move = Move(origin, make_plan(origin, targets, options, retire), remember)
         if not dry_run:
             move.begin()
             with stage("Placing") as report:
@@ -180,11 +180,17 @@ def choose_targets(
 
 @contextmanager
 def preparing(
-    found: StoreSet, targets: Sequence[Drive], retire: Sequence[Path], dry_run: bool
+    found: StoreSet,
+    targets: Sequence[Drive],
+    retire: Sequence[Path],
+    options: Options,
+    dry_run: bool,
 ) -> Iterator[None]:
     """Warn of unsuitable volumes, and keep other commands off the drives.
 
     Stores that are `found` on other drives may be read, so they must not be moved or removed.
+    A rank does not lock them: they may be those of another rank on this machine, which is placing
+    its own share now. What it cannot read there, it reads from the source.
     """
     for drive in targets:
         if problem := volume_problem(drive.path):
@@ -195,7 +201,8 @@ def preparing(
             folder.mkdir(parents=True, exist_ok=True)
     retiring = [] if dry_run else list(map(store_folder, retire))
     changed = [*folders, *retiring]
-    read = [s.folder for s in found.stores if not any(same_path(s.drive, f) for f in changed)]
+    others = found.stores if options.experts is None else ()
+    read = [s.folder for s in others if not any(same_path(s.drive, f) for f in changed)]
     with locks.changing(changed), locks.keeping(read), staying_awake():
         try:
             yield
@@ -340,7 +347,7 @@ class Move:
             return
         paths, before = [member.path for member in members], known.recall(self._origin.name)
         known.remember(known.Known(self._origin.name, self._origin.model, paths))
-        if before:
+        if before and self._plan.experts is None:  # ranks on one machine share the record
             _warn_of_unused(before, [*paths, *retire])
 
 

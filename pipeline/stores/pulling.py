@@ -66,11 +66,11 @@ def pull(
             f"{repo} is not a Hugging Face id such as {hub.DEMO_MODEL}: for a folder, use "
             "`deltafin-pipe place`"
         )
-    named = [drive.path for drive in drives]
+    named, options = [drive.path for drive in drives], options or Options()
     check_targets(named)
     found = find_stores(repo, named)
     targets = choose_targets(found, drives, (), ())
-    with preparing(found, targets, (), dry_run):
+    with preparing(found, targets, (), options, dry_run):
         found = find_stores(repo, named)  # as they are under the lock
         if revision is None and found.stores and found.is_named(repo):
             revision = found.newest.identity.revision
@@ -83,7 +83,7 @@ def pull(
                 return origin
 
             origin = origin_among(found, targets, resolve)
-            move = Move(origin, make_plan(origin, targets, options or Options()), remember)
+            move = Move(origin, make_plan(origin, targets, options), remember)
             if dry_run:
                 return move.outcome
             layers = layers_by_shard(origin, repository)

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 _SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 _MAIN_THREAD_S = 5  # for a kernel or a collective to return
+_REPEAT_S = 0.1
 _CLEAN_UP_S = 30
 
 _clean_up: Callable[[], None] | None = None
@@ -56,6 +57,9 @@ def _exit_with_parent() -> NoReturn:
     while os.read(0, 1):
         pass
     if _clean_up and (main_thread := threading.main_thread().ident):
-        signal.pthread_kill(main_thread, signal.SIGHUP)
-        time.sleep(_MAIN_THREAD_S)
+        # Python overlooks a signal that comes just as a wait begins, so one is not enough.
+        for _ in range(round(_MAIN_THREAD_S / _REPEAT_S)):
+            if not _exiting.locked():
+                signal.pthread_kill(main_thread, signal.SIGHUP)
+            time.sleep(_REPEAT_S)
     exit_now()

@@ -90,9 +90,10 @@ def test_it_is_made_once_and_experts_stay_where_they_are(tmp_path, make, monkeyp
         assert model.placement.extents(index) == exact.placement.extents(index)
 
 
-def test_a_quantised_checkpoint_is_left_alone(tmp_path):
+def test_a_quantised_checkpoint_is_left_alone(tmp_path, capfd):
     model = open_model(make_qwen(tmp_path / "qwen", bits=4))
     assert with_int8_trunk(model) is model
+    assert "--trunk int8 changes nothing" in capfd.readouterr().err
     assert not (model.folder / "trunk-int8").exists()
 
 

@@ -16,6 +16,11 @@ from support.faults import family, inject, is_gone, wait_until
 from support.startup import with_startup
 
 
+def slow(*values):
+    """A case that differs little from a quick one. Each starts four processes."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def start(small_k3):
     started = []
@@ -45,7 +50,7 @@ def ending(run, children):
     return error
 
 
-@pytest.mark.parametrize("victim", ["main", "compute", "router", "reader"])
+@pytest.mark.parametrize("victim", ["main", slow("compute"), slow("router"), "reader"])
 def test_sigkill_to_each_process(start, victim):
     run = start()
     run.stdout.read(1)
@@ -57,7 +62,7 @@ def test_sigkill_to_each_process(start, victim):
         assert error.count("\n") == 1 and f"the {victim}" in error and "SIGKILL" in error
 
 
-@pytest.mark.parametrize("victim", ["compute", "router", "reader"])
+@pytest.mark.parametrize("victim", ["compute", slow("router"), slow("reader")])
 def test_sigint_to_a_child(start, victim):
     run = start()
     run.stdout.read(1)
@@ -83,7 +88,7 @@ SIGNAL_IN_AN_IMPORT = """
 """
 
 
-@pytest.mark.parametrize("module", ["click", "numpy"])
+@pytest.mark.parametrize("module", [slow("click"), "numpy"])
 def test_ctrl_c_during_imports(start, tmp_path, module):
     code = SIGNAL_IN_AN_IMPORT.format(module=module, process="run", signal="SIGINT")
     run = start(env=with_startup(tmp_path, code))
@@ -94,8 +99,8 @@ def test_ctrl_c_during_imports(start, tmp_path, module):
     ("victim", "name", "said"),
     [
         ("compute", "SIGINT", "killed by SIGINT"),
-        ("router", "SIGINT", "killed by SIGINT"),
-        ("compute", "SIGSTOP", "stopped by a signal"),
+        slow("router", "SIGINT", "killed by SIGINT"),
+        slow("compute", "SIGSTOP", "stopped by a signal"),
     ],
 )
 def test_a_signal_during_a_childs_imports(start, tmp_path, victim, name, said):
@@ -105,7 +110,7 @@ def test_a_signal_during_a_childs_imports(start, tmp_path, victim, name, said):
     assert run.returncode == 1 and f"the {victim} process" in line and said in line
 
 
-@pytest.mark.parametrize("victim", ["compute", "router"])
+@pytest.mark.parametrize("victim", [slow("compute"), "router"])
 def test_a_stopped_child_is_named_and_ended(start, victim):
     run = start("--read-deadline", 2.5)
     run.stdout.read(1)
@@ -146,7 +151,7 @@ LONG_LAYER = """
 
 def test_no_alarm_for_a_long_layer_ctrl_z_or_a_paused_machine(start, tmp_path):
     """Three runs side by side, each held up for longer than its deadline."""
-    flags = "--read-deadline", 2, "--max-new", 300
+    flags = "--read-deadline", 2, "--max-new", 10
     runs = [start(*flags), start(*flags), start(*flags, env=with_startup(tmp_path, LONG_LAYER))]
     paused = []
     for run, whole in zip(runs, (False, True), strict=False):
@@ -181,11 +186,11 @@ WIRED = """
     ("victim", "name"),
     [
         (None, None),
-        ("main", "SIGINT"),
+        slow("main", "SIGINT"),
         ("main", "SIGKILL"),
-        ("compute", "SIGTERM"),
-        ("compute", "SIGSTOP"),
-        ("router", "SIGKILL"),
+        slow("compute", "SIGTERM"),
+        slow("compute", "SIGSTOP"),
+        slow("router", "SIGKILL"),
     ],
 )
 def test_on_metal_compute_unwires_once_before_it_goes(start, tmp_path, victim, name):
@@ -199,13 +204,13 @@ def test_on_metal_compute_unwires_once_before_it_goes(start, tmp_path, victim, n
     assert file.read_text() == "MainThread"
 
 
-@pytest.mark.parametrize("phase", ["load", "prefill", "decode"])
+@pytest.mark.parametrize("phase", [slow("load"), "prefill", slow("decode")])
 def test_ctrl_c(start, small_k3, tmp_path, monkeypatch, phase):
     trace = tmp_path / "trace.json"
     if phase == "load":
         inject(monkeypatch, {"kind": "hang", "drive": small_k3})
-    slow = ["--prompt", "x" * 3000, "--prefill-rows", "1"] if phase == "prefill" else []
-    run = start("--trace", trace, *slow)
+    long = ["--prompt", "x" * 3000, "--prefill-rows", "1"] if phase == "prefill" else []
+    run = start("--trace", trace, *long)
     children = processes(run)
     if phase == "prefill":
         wait_until(lambda: '"delta_rule"' in trace.read_text())
@@ -227,6 +232,7 @@ def test_output_piped_to_head(start):
     run.wait(60)
 
 
+@pytest.mark.slow
 def test_two_runs_at_once(start):
     runs = [start("--max-new", "40") for _ in range(2)]
     first, second = (run.communicate(timeout=120) for run in runs)

@@ -26,3 +26,31 @@ def test_a_failed_child_stays_until_its_channel_closes_and_no_longer(tmp_path, e
         assert child.wait(60) and child.process.returncode == 0
     finally:
         child.stop()
+
+
+MISSING_A_SIGNAL = """
+import signal, threading, time
+from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.exiting import before_exit
+
+def serve(parent):
+    before_exit(lambda: parent.send(threading.current_thread().name))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    parent.send("started")
+    signal.sigwait([signal.SIGHUP])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    time.sleep(600)
+
+child_main(serve)
+"""
+
+
+def test_the_main_thread_cleans_up_even_if_it_misses_a_signal(tmp_path):
+    (tmp_path / "missing.py").write_text(MISSING_A_SIGNAL)
+    child = Child("missing", "missing", environment={"PYTHONPATH": str(tmp_path)})
+    try:
+        assert child.channel.receive() == "started"
+        child.process.stdin.close()
+        assert child.channel.receive() == "MainThread"
+    finally:
+        child.stop()

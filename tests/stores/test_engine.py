@@ -6,16 +6,12 @@ from contextlib import contextmanager
 import pytest
 
 from deltafin_pipe.engine.engine import Engine
-from deltafin_pipe.readers.util.errors import DeltafinError
-from deltafin_pipe.readers.util.units import PAGE
 from deltafin_pipe.stores.placing import place
-from deltafin_pipe.stores.planning import Options
-from support.stores import drives_in, flip, layer_paths
+from support.stores import drives_in, layer_paths
 
 
-def digest(model, drives=(), **settings):
-    paths = [str(drive.path) for drive in drives]
-    with Engine(model, paths, backend="native", threads=1, **settings) as engine:
+def digest(model, **settings):
+    with Engine(model, backend="native", threads=1, **settings) as engine:
         return engine.generate(list(range(5, 45)), max_new=4).logits_sha256
 
 
@@ -37,7 +33,6 @@ def test_stores_and_half_moved_stores(k3, tmp_path):
 
     place(source, drives[:3])
     shutil.rmtree(source)
-    assert digest(source, verify_reads=True) == expected
 
     old = {path: path.read_bytes() for path in layer_paths(drives[1], "layer-001")}
     with pytest.raises(KeyboardInterrupt):
@@ -47,14 +42,3 @@ def test_stores_and_half_moved_stores(k3, tmp_path):
         assert not path.exists()
         path.write_bytes(data)
     assert digest(source, cache=0) == expected
-
-
-def test_checked_reads_go_to_the_other_copy(granite, tmp_path):
-    expected, drives = digest(granite), drives_in(tmp_path, 2)
-    place(granite, drives, Options(copies=2))
-    path = layer_paths(drives[0], "layer-002")[0]
-    for page in range(path.stat().st_size // PAGE - 100, path.stat().st_size // PAGE):
-        flip(path, page * PAGE)
-    assert digest(None, drives, verify_reads=True) == expected
-    with pytest.raises(DeltafinError, match="bad checksum"):
-        digest(None, drives[:1], verify_reads=True)

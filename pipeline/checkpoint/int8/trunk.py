@@ -39,6 +39,7 @@ def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> 
     layout = int8_layout(model.family.layout)
     parts = _parts(model.placement, layout)
     if not parts:
+        log.warning(f"--trunk int8 changes nothing, as {model.name} has no matrix that it converts")
         return model
     folders = _folders(model)
     private = folders[-1]

@@ -78,6 +78,7 @@ def test_a_sound_backend_passes_and_only_its_layer_time_is_kept(tmp_path, privat
             "delta_rule",
             "real(self, *a[:-1], None) if a[0].shape[0] == 1 else right",
             id="decode forgets its state",
+            marks=slow,
         ),
         pytest.param(
             "mlx",
@@ -114,7 +115,8 @@ def test_a_fault_in_packing_is_named(tmp_path):
     assert checks["exactness"]["detail"] == "the logits change with a packed trunk"
 
 
-@pytest.mark.parametrize("faulty", [pytest.param(False, marks=slow), True])
+@slow
+@pytest.mark.parametrize("faulty", [False, True])
 def test_a_gpus_layer_is_compared_with_native_too(tmp_path, monkeypatch, faulty):
     env = planted(tmp_path, "mlx", "gated_norm", "right * 1.02" if faulty else "right")
     monkeypatch.setenv("PYTHONPATH", env["PYTHONPATH"])
