@@ -41,7 +41,12 @@ def save(hardware: Hardware, packed: bool, measured: LayerTime) -> None:
 
 
 def _path(hardware: Hardware, packed: bool) -> Path:
+    return file_for(hardware, "-packed" if packed else "")
+
+
+def file_for(hardware: Hardware, suffix: str) -> Path:
+    """Where a measurement of that hardware on this machine is kept."""
     # Machines may share a home folder. A Mac's host name changes with its network, so is left out.
     machine = f"{platform.machine()} {'' if platform.system() == 'Darwin' else platform.node()}"
-    name = f"{hardware.backend}-{hardware.device}-{hardware.dtype}{'-packed' if packed else ''}"
+    name = f"{hardware.backend}-{hardware.device}-{hardware.dtype}{suffix}"
     return home() / "layer-time" / xxh3_64_hexdigest(machine.encode()) / f"{name}.json"

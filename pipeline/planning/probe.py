@@ -2,7 +2,7 @@
 
 import os
 import select
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.readers.ipc.channel import Channel
@@ -23,12 +23,18 @@ class Probed(NamedTuple):
 
 def probe(backend: str, dtype: str, details: bool = False) -> Probed:
     """What a run would choose, and with `details`, what its GPU is and can do."""
-    child = Child("backend", __name__)
+    found: Probed = ask_child(__name__, (backend, dtype, details))
+    return found
+
+
+def ask_child(module: str, question: object) -> Any:
+    """The one answer of a child that runs `module`."""
+    child = Child("backend", module)
     try:
-        child.channel.send((backend, dtype, details))
+        child.channel.send(question)
         if not select.select([child.channel], [], [], _DEADLINE_S)[0]:
             raise EngineError(f"the backend did not start in {_DEADLINE_S} s: check the GPU")
-        answer: Probed | Failed = child.channel.receive()
+        answer = child.channel.receive()
     except EOFError:
         raise EngineError(f"{child.obituary()}: reinstall deltafin-pipe and MLX") from None
     finally:

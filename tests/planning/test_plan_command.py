@@ -31,7 +31,7 @@ def test_a_config_and_drives_that_do_not_exist_are_enough(config):
 
 def test_json_has_a_budget_beyond_this_machine_and_a_cluster(config):
     more = ["--machines", 2, "--sequences", 8, "--link-latency", 1, "--tflops", 10]
-    found = run_json("plan", config.parent, "--memory", "700GB", *DRIVES, *more)
+    found = run_json("plan", config.parent, "--device=cpu", "--memory", "700GB", *DRIVES, *more)
     assert 699e9 < sum(found["memory"]["parts"].values()) <= found["memory"]["budget"] == 700e9
     step = found["decode"]["step"]
     assert step["link_s"] > 92 * 2e-3
@@ -70,9 +70,18 @@ def test_compute_is_counted_and_a_preset_sets_the_whole_machine(config):
     assert slower["decode"]["tok_s"] < named["decode"]["tok_s"]
 
 
+def test_this_machine_is_measured_and_an_old_measurement_is_not_used(private_home):
+    hardware = Hardware("native", "float32", "cpu")
+    first = own_compute(hardware)
+    assert 1e8 < first.bandwidth < 1e13 and 1e8 < first.flops < 1e14
+    assert own_compute(hardware) == first
+    (kept,) = private_home.rglob("*.json")
+    os.utime(kept, (0, 0))
+    assert own_compute(hardware).bandwidth != first.bandwidth
+
+
 def test_this_machine_computes_as_doctor_measured():
     hardware = Hardware("native", "float32", "cpu")
-    assert "until `doctor`" in own_compute(hardware).source
     layer_time.save(hardware, False, layer_time.LayerTime(0.05, 1.0, 128, 30e9, 2e11))
     compute = own_compute(hardware)
     assert compute.flops == 2e11
@@ -90,13 +99,28 @@ def test_the_bottleneck_and_the_best_change_follow_the_machine(config):
     assert verdict(*DRIVES, "--ram", "96GiB")[1] == "twice the memory"
 
 
+def test_a_lossless_option_is_among_the_changes(config):
+    found = run_json("plan", config, "--machine=m5-max", *DRIVES, "--pack=off")
+    (packing,) = (change for change in found["changes"] if change["change"] == "`--pack auto`")
+    packed = run_json("plan", config, "--machine=m5-max", *DRIVES)
+    assert packing["tok_s"] == packed["decode"]["tok_s"]
+
+
+def test_a_drive_with_too_little_room_is_named(config, tmp_path):
+    config.write_text(json.dumps(k3_config(num_experts=60_000, num_hidden_layers=8)))
+    done = run_cli("plan", config, "--machine=server", "--drive", f"{tmp_path},limit=7GB/s")
+    assert "TB, and only" in done.stdout
+
+
 def test_lists_are_swept_and_each_row_is_that_plan(config):
     options = ["--machine=m5-max", *DRIVES, "--ram", "2GiB,128GiB", "--drive-count", "1,3"]
     small, _, one, three = run_json("plan", config, *options)["sweep"]
     assert "needs at least" in small["error"]
     assert [drive["rate"] for drive in three["drives"]] == [13.6e9, 7.1e9, 7.1e9]
     assert one["decode"] == run_json("plan", config, *MAC, *DRIVES[:2])["decode"]
-    rows = [line for line in run_cli("plan", config, *options).stdout.splitlines() if "GiB" in line]
+    text = run_cli("plan", config, *options).stdout
+    assert "needs at least" in text
+    rows = [line for line in text.splitlines() if line.startswith("|") and "GiB" in line]
     assert ["does not fit" in row for row in rows] == [True, True, False, False]
     assert f"| {three['decode']['tok_s']:.2f} " in rows[-1]
 

@@ -6,10 +6,10 @@ from typing import Any
 from deltafin_pipe.checkpoint.model import read_config
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.tools.bench import tables
-from deltafin_pipe.tools.bench.arms import Arm
+from deltafin_pipe.tools.bench.arms import Arm, run_job
 from deltafin_pipe.tools.bench.charts import Chart
 from deltafin_pipe.tools.bench.log import Log
-from deltafin_pipe.tools.bench.results import spread_of
+from deltafin_pipe.tools.bench.results import Spread, spread_of
 from suite.config import Table
 from suite.parts import Experiment, Logged, Section, Target
 from suite.rig import HERE, READERS, Rig
@@ -24,25 +24,39 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
     prompt = random.Random(0).choices(vocabulary, k=settings["tokens"])
     asked: dict[str, Any] = {"prompt": prompt, "new": 1, "model": str(folder), "profile": True}
     options = {"memory": settings["memory"]}
-    streamed = rig.ours(**asked, drives=[f"{folder},limit={settings['limit']}"], options=options)
     alone = rig.ours(**asked, options=options | {"cache": 0, "ring": settings["floor_ring"]})
+    instant = {"PYTHONPATH": str(HERE / "instant_drive")}
+    trial = run_job(alone, instant)
+    balanced = trial["prefill_useful_rate"]
+    log.write("balance", rate=balanced)
+    streamed = rig.ours(**asked, drives=[f"{folder},limit={balanced:.0f}B/s"], options=options)
     arms = [
         rig.readers(streamed),
-        Arm(FREE_READS, alone, environment={"PYTHONPATH": str(HERE / "instant_drive")}),
+        Arm(FREE_READS, alone, environment=instant),
         Arm(STREAMED, streamed, READERS, FREE_READS),
     ]
     rig.run(arms, settings, log)
+
+
+def _about_balance(limit: float, reads: Spread | None, compute: Spread | None) -> str:
+    said = (
+        f"The drive is a disk limited to {tables.size(limit)}/s, at which a trial's reads take as "
+        "long as its compute. That is the hardest case, since any failure to overlap shows in full."
+    )
+    if reads and compute and not 0.85 < (ratio := reads.median / compute.median) < 1 / 0.85:
+        said += f" **The floors were not balanced:** that of reads was {ratio:.2f} times the other."
+    return said
 
 
 def report(logged: Logged) -> list[Section]:
     results, settings = logged
     arm, models = results[STREAMED], settings["models"]
     widths = "K3's true widths" if models["k3_preset"] == "k3" else "**reduced widths**"
+    floors = [spread_of(floor.values()) for floor in results.floors(arm, "prefill")]
     paragraphs = [
         f"{models['k3_layers']} layers at {widths}, with {models['k3_experts']} experts a layer "
-        f"and a budget of {settings['memory']}. The prompt is {settings['tokens']} random ids. The "
-        f"drive is a disk limited to {settings['limit']}, which makes the two floors about equal: "
-        "the hardest case, since any failure to overlap then shows in full.",
+        f"and a budget of {settings['memory']}. The prompt is {settings['tokens']} random ids. "
+        + _about_balance(results.of_type("balance")[0]["rate"], *floors),
         "Every expert is a link to one file, and is read and computed as if it were its own. That "
         "allows a compute floor for a model that does not fit in memory: in the runs of *compute "
         "alone*, a read into a slot that already holds that file is skipped. They do the same "
@@ -56,7 +70,6 @@ def report(logged: Logged) -> list[Section]:
         ]
     found = results.over_floor(arm, "prefill")
     target = Target("K3's widths: first token over the larger floor", found, 1.15, at_most=True)
-    floors = [spread_of(floor.values()) for floor in results.floors(arm, "prefill")]
     labels = ["first token", "read floor", "compute floor"]
     chart = Chart("Seconds", labels, {"": [arm.spread("ttft_s"), *floors]})
     return [Section("PREFILL", "K3's widths, beside the floors", paragraphs, [target], chart)]

@@ -8,6 +8,7 @@ from deltafin_pipe.planning.projection import routing
 from deltafin_pipe.planning.projection.cost import Cost
 from deltafin_pipe.planning.projection.drives import room_needed
 from deltafin_pipe.planning.projection.outlook import Outlook, bottleneck, spent
+from deltafin_pipe.readers.util.durable import free_bytes
 from deltafin_pipe.readers.util.units import format_rate
 
 Facts = dict[str, Any]
@@ -17,6 +18,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
     setup, target, result, changes = found
     layout, memory, compute = family.layout, result.memory, target.compute
     rooms = room_needed(layout, target.rates, target.machines)
+    empty = setup.drives.balance is None  # of this model
     return {
         "projected": True,
         "family": family.name,
@@ -33,6 +35,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
                 "rate": rate,
                 "source": source,
                 "room": room,
+                "free": free_bytes(drive.path) if empty and drive.path.is_dir() else None,
             }
             for (drive, rate, source), room in zip(setup.drives.speeds, rooms, strict=True)
         ],
@@ -97,7 +100,7 @@ def _assumptions(found: Outlook, trunk: str) -> list[str]:
     if hardware.device == "cuda":
         said.append(f"Copies from host memory to the GPU run at {format_rate(compute.copy_rate)}.")
     if hardware.device == "cpu" and hardware.backend == "mlx":
-        said.append("MLX's CPU kernels are far slower than a preset's: use --backend native.")
+        said.append("MLX's CPU kernels are far slower than the native ones: use --backend native.")
     if target.machines > 1:
         said += [
             "Like machines own equal shares of the experts; a layer waits for the busiest.",

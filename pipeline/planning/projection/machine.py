@@ -1,10 +1,12 @@
 """The machine to plan for: this one as it is, or one that the user describes."""
 
+from math import inf
+
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.planning import layer_time, limits
 from deltafin_pipe.planning.memory import default_budget, usable_memory
 from deltafin_pipe.planning.probe import probe
-from deltafin_pipe.planning.projection import presets
+from deltafin_pipe.planning.product_rates import product_rates
 from deltafin_pipe.planning.projection.presets import PRESETS, USUAL, Compute
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.units import format_size
@@ -69,15 +71,18 @@ def preset_compute(name: str) -> Compute:
 
 
 def own_compute(hardware: Hardware) -> Compute:
-    """This machine's, by the layer that `doctor` timed. Until then, that of a usual machine."""
-    if hardware.device == "cpu":
-        cores = limits.usable_cores()
-        usual = presets.cpu(cores)._replace(source=f"a usual CPU of {cores} cores")
-    else:
-        usual = preset_compute(USUAL[hardware.device])
+    """This machine's, by the layer that `doctor` timed, or else by timing some products."""
+    usual = PRESETS[USUAL[hardware.device]].compute
     plain, packed = (layer_time.load(hardware, packed) for packed in (False, True))
     if plain is None:
-        return usual._replace(source=f"{usual.source}, until `doctor` has measured this machine")
+        rates = product_rates(hardware)
+        # A card's tensor cores are many times faster than the rest of a prefill.
+        most_flops = PRESETS["h200"].compute.flops if hardware.device == "cuda" else inf
+        return usual._replace(
+            bandwidth=rates.bandwidth,
+            flops=min(rates.flops, most_flops),
+            source="this machine, measured briefly (`doctor` times a whole layer)",
+        )
     # The layer's time includes the host's, which does not shrink with a smaller model's weights.
     host_s = min(usual.layer_s, plain.decode_s / 2)
     return usual._replace(

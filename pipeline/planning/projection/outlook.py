@@ -63,14 +63,21 @@ def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
     target = setup.target()
     result, changes = project(family, target, **work), []
     if result.tok_s and result.ttft_s:
-        for name, changed in _changes(setup, target):
+        tried = [(name, changed, work) for name, changed in _changes(setup, target)]
+        tried += [(f"`--pack {p}`", target, {**work, "pack": p}) for p in _other_packing(work)]
+        for name, changed, options in tried:
             with suppress(InputError):
-                other = project(family, changed, **work)
+                other = project(family, changed, **options)
                 tok_s, ttft_s = other.tok_s or 0, other.ttft_s or 0
                 if tok_s > _WORTHWHILE * result.tok_s or ttft_s * _WORTHWHILE < result.ttft_s:
                     changes.append(Change(name, tok_s, ttft_s))
     changes.sort(key=lambda change: -change.tok_s)
     return Outlook(setup, target, result, changes)
+
+
+def _other_packing(work: Mapping[str, Any]) -> list[str]:
+    """Packing frees memory for the cache, and on a GPU it costs time, so either way may gain."""
+    return ["off", "on"] if work["pack"] == "auto" else ["auto"]
 
 
 def _changes(setup: Setup, target: Target) -> Iterator[tuple[str, Target]]:

@@ -42,7 +42,7 @@ def _card(free_gb: int, rated_gb_s: int, tflops: float, copy_rate: float) -> Pre
     return Preset("cuda", 128 * _GIB, free_gb * 10**9, compute)
 
 
-def cpu(cores: int, bandwidth: float = 60e9) -> Compute:
+def _cpu(cores: int, bandwidth: float = 60e9) -> Compute:
     """A core draws 15 GB/s until the memory's own `bandwidth` is reached."""
     return Compute(min(cores * 15e9, bandwidth), cores * 100e9, 3e-4, 1e-4, packed_gain=1.15)
 
@@ -61,8 +61,8 @@ PRESETS = {
     "rtx-pro-6000": _card(100, 1792, 60, _PCIE_5),
     "h100": _card(83, 3350, 80, _PCIE_5),
     "h200": _card(148, 4800, 80, _PCIE_5),
-    "desktop": Preset("cpu", 128 * _GIB, None, cpu(12)),
-    "server": Preset("cpu", 768 * _GIB, None, cpu(64, 400e9)),
+    "desktop": Preset("cpu", 128 * _GIB, None, _cpu(12)),
+    "server": Preset("cpu", 768 * _GIB, None, _cpu(64, 400e9)),
 }
 
 USUAL = {"metal": "m5-max", "cuda": "rtx-5090", "cpu": "desktop"}

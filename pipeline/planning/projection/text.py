@@ -16,6 +16,7 @@ _PARTS = {
     "cache": "Expert cache",
 }
 _PROJECTED = "Projected, not measured"
+_NO_DRIVES = "For speeds, name the drives, like --drive ssd1,limit=7GB/s"
 
 
 def report(found: Facts) -> str:
@@ -72,6 +73,8 @@ def _drives(found: Facts) -> list[str]:
     lines = [f"Drives: {format_rate(sum(drive['rate'] for drive in found['drives']))} together"]
     for drive in found["drives"]:
         note = f"{drive['path']}: a stripe of this speed needs {format_size(drive['room'])}"
+        if drive["free"] is not None and drive["free"] < drive["room"]:
+            note += f", and only {format_size(drive['free'])} is free"
         lines.append(_row(drive["source"].capitalize(), format_rate(drive["rate"]), note))
     if (balance := Balance(**found["placement"] or {})).poor:
         lines.append(
@@ -99,15 +102,14 @@ def _speeds(found: Facts) -> list[str]:
         ),
     ]
     if not found["drives"]:
-        return [*lines, "  For speeds, name the drives, like --drive ssd1,limit=7GB/s"]
+        return [*lines, f"  {_NO_DRIVES}"]
     each = f"{decode['tok_s'] / count:.2f} for each of {count} sequences; " if count > 1 else ""
     return [
         *lines,
         _row("Decode", f"{decode['tok_s']:.2f} tok/s", each + _busy(step)),
         _row("First token", _seconds(prefill["ttft_s"]), _busy(prefill)),
         _row("Loading", _seconds(found["load_s"]), "once, before that"),
-        f"  The bottleneck is the {step['bottleneck']} in decode, and the "
-        f"{prefill['bottleneck']} in prefill.",
+        f"  Bottleneck: {step['bottleneck']} in decode, {prefill['bottleneck']} in prefill.",
     ]
 
 
@@ -135,15 +137,20 @@ def sweep(points: Sequence[Facts]) -> str:
     plans = [point for point in points if "error" not in point]
     titles = {"ram": "RAM", "memory": "Budget", "gpu_memory": "GPU memory", "drives": "Drives"}
     header = [titles[name] for name in points[0]["swept"]]
-    header += ["Trunk read", "Cache hits", "Decode, tok/s", "First token", "Most room on a drive"]
-    header += ["Bottleneck", "Gains most"]
+    header += ["Trunk read", "Cache hits"]
+    if with_drives := bool(plans[0]["drives"]):
+        header += ["Decode, tok/s", "First token", "Most room on a drive"]
+        header += ["Bottleneck", "Gains most"]
     rows = []
     for point in points:
         row = [_swept(name, value) for name, value in point["swept"].items()]
         row += ["does not fit"] if "error" in point else _sweep_cells(point)
         rows.append(row + ["-"] * (len(header) - len(row)))
-    sections = [_title(plans[0]), _PROJECTED, table(header, rows), "\n".join(_assumptions(plans))]
-    return "\n\n".join(sections)
+    refusals = [point["error"] for point in points if "error" in point]
+    notes = [f"Does not fit: {refusals[-1]}."] if refusals else []
+    notes += [] if with_drives else [_NO_DRIVES]
+    sections = [_title(plans[0]), _PROJECTED, table(header, rows), *notes]
+    return "\n\n".join([*sections, "\n".join(_assumptions(plans))])
 
 
 def _swept(name: str, value: int) -> str:

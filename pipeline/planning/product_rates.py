@@ -1,0 +1,95 @@
+"""How fast the backend multiplies on this machine: `plan`'s own measurement, of about a second."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Tile
+from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning import layer_time, limits
+from deltafin_pipe.planning.probe import ask_child
+from deltafin_pipe.readers.ipc.channel import Channel
+from deltafin_pipe.readers.ipc.child import child_main
+from deltafin_pipe.readers.ipc.ring import Ring, create_ring
+from deltafin_pipe.readers.tensors import Encoding, Form, from_floats
+from deltafin_pipe.readers.util.durable import write_atomically
+
+_TILE = Form(256, 7168, Encoding("float", "BF16"))  # as wide as K3's trunk
+_POOL_BYTES = 512 << 20  # of weights: more than a processor's caches hold
+_SAMPLE_S, _SAMPLES = 0.03, 5
+_KEPT_S = 600  # no longer, in case other programs were slowing the machine
+
+
+class ProductRates(msgspec.Struct, frozen=True):
+    bandwidth: Annotated[float, msgspec.Meta(gt=0)]  # bytes of weights a second, for one row
+    flops: Annotated[float, msgspec.Meta(gt=0)]  # for many rows
+
+
+def product_rates(hardware: Hardware) -> ProductRates:
+    """They are kept for a while, so that successive plans differ only by their options."""
+    cores = limits.usable_cores()
+    file = layer_time.file_for(hardware, f"-products-{cores}")
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        if 0 <= time.time() - file.stat().st_mtime < _KEPT_S:
+            return msgspec.json.decode(file.read_bytes(), type=ProductRates)
+    pool_bytes = min(_POOL_BYTES, limits.available_memory() // 4)
+    measured = ProductRates(*ask_child(__name__, (hardware, cores, pool_bytes)))
+    with suppress(OSError):  # a home folder that cannot be written must not stop a plan
+        write_atomically(file, msgspec.json.encode(measured), shared=True)
+    return measured
+
+
+def _measure(hardware: Hardware, threads: int, pool_bytes: int) -> tuple[float, float]:
+    from deltafin_pipe.compute.backends.choose import make_backend
+
+    tiles, many_rows = (2, 64) if hardware.device == "cpu" else (48, 512)
+    form, random = _TILE._replace(rows=tiles * _TILE.rows), np.random.default_rng(0)
+    spec = create_ring(1, _TILE.nbytes)
+    ring = Ring(spec)
+    os.close(spec.fd)
+    values = random.standard_normal(_TILE.rows * _TILE.cols, np.float32)
+    ring.slot(0)[: _TILE.nbytes] = from_floats(values, "BF16").tobytes()
+    backend = make_backend(hardware, ring, threads)
+    wave = [Tile(0, (0,), n * _TILE.rows, _TILE.rows) for n in range(tiles)]
+    pool = cycle([backend.gather(form, [wave]) for _ in range(-(-pool_bytes // form.nbytes))])
+
+    def seconds_each(rows: int) -> float:
+        x = backend.activations(random.standard_normal((rows, form.cols), np.float32))
+
+        def multiply(count: int) -> None:
+            backend.to_host(*(backend.linear(x, w)[:1, :1] for w in islice(pool, count)))
+
+        return _least_seconds_each(multiply)
+
+    one, many = seconds_each(1), seconds_each(many_rows)
+    backend.close()
+    return form.nbytes / one, 2 * many_rows * form.rows * form.cols / many
+
+
+def _least_seconds_each(repeat: Callable[[int], None]) -> float:
+    """The best of a few samples, since other programs can only slow one down."""
+    count = 1
+    samples: list[float] = []
+    while len(samples) < _SAMPLES:
+        began = time.perf_counter()
+        repeat(count)
+        seconds = time.perf_counter() - began
+        if seconds < _SAMPLE_S:
+            count *= 2
+        else:
+            samples.append(seconds / count)
+    return min(samples)
+
+
+def _serve(parent: Channel) -> None:
+    parent.send(_measure(*parent.receive()))
+
+
+if __name__ == "__main__":
+    child_main(_serve)
