@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.checkpoint.model import read_config
+from deltafin_pipe.checkpoint.model import read_family
 from deltafin_pipe.cli.options import (
     RATE,
     SIZE,
@@ -21,7 +21,6 @@ from deltafin_pipe.cli.options import (
     log_options,
     pack_option,
 )
-from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.planning.projection import Link, machine, text
 from deltafin_pipe.planning.projection.drives import Drives, find_drives
@@ -130,7 +129,7 @@ def command(
 
     Lists of memory sizes or drive counts give a table, with a row for each combination.
     """
-    family = load_family(read_config(model))
+    family = read_family(model)
     setup = _machine(preset, device, backend, dtype, find_drives(model, drives))
     given = {
         "bandwidth": memory_bandwidth,

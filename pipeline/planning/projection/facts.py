@@ -23,7 +23,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
         "projected": True,
         "family": family.name,
         "trunk": work["trunk"],
-        "weight_bytes": layout.trunk_bytes + layout.expert_slabs * layout.expert_bytes,
+        "weight_bytes": family.published_bytes,
         **target.hardware._asdict(),
         "machines": target.machines,
         "compute": {
