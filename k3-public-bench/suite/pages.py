@@ -119,4 +119,4 @@ def _source(entry: _Entry, with_machine: bool) -> str:
         said.append("**This experiment did not finish.**")
     if compared := len(checks) - checks.count("reference"):
         said.append(f"Logits matched the reference run's in {checks.count('same')} of {compared}.")
-    return " ".join(said)
+    return " ".join([*said, *conditions.steal(entry.results)])

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import psutil
 
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, PeerJob
@@ -65,7 +66,7 @@ def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None 
             report(done, len(turns), arm.name)
         if arm.before:
             arm.before()
-        began = time.monotonic()
+        began, stolen_s = time.monotonic(), _stolen_seconds()
         try:
             figures = run_job(arm.job, arm.environment)
         except EngineError as error:
@@ -74,7 +75,13 @@ def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None 
             continue
         logits = _check(arm.job, figures, references) if isinstance(arm.job, EngineJob) else None
         wall_s = time.monotonic() - began
-        log.write("run", arm=arm.name, round=number, wall_s=wall_s, logits=logits, **figures)
+        figures |= {"wall_s": wall_s, "stolen": (_stolen_seconds() - stolen_s) / wall_s}
+        log.write("run", arm=arm.name, round=number, logits=logits, **figures)
+
+
+def _stolen_seconds() -> float:
+    """For how long a virtual machine's average core has been kept waiting by its host."""
+    return getattr(psutil.cpu_times(), "steal", 0.0) / (psutil.cpu_count() or 1)
 
 
 def _cleared(job: Job) -> list[str]:

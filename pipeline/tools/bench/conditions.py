@@ -1,10 +1,13 @@
 """The conditions in a log: the machine, the drives, the weights and the peers' kernels."""
 
 import re
+from statistics import median
 
 from deltafin_pipe.readers.util.units import format_rate, format_size
 from deltafin_pipe.tools.bench.log import Record
 from deltafin_pipe.tools.bench.results import Results
+
+_NOTABLE_STEAL = 0.05
 
 
 def machine(results: Results) -> str:
@@ -42,6 +45,17 @@ def basis(results: Results) -> list[str]:
     said += ["rate-limited drives" for drive in used if drive["limit"]]
     said += ["buffered reads" for drive in used if drive["direct_io"] is False]
     return list(dict.fromkeys(said))
+
+
+def steal(results: Results) -> list[str]:
+    """A warning, if the machine is virtual and its host was busy."""
+    shares = [run.get("stolen", 0) for run in results.of_type("run")]
+    if max(shares, default=0) < _NOTABLE_STEAL:
+        return []
+    return [
+        f"The virtual machine's host took {median(shares):.0%} of the cores' time in the median "
+        f"run, and up to {max(shares):.0%}."
+    ]
 
 
 def peer_kernels(results: Results) -> list[str]:

@@ -79,6 +79,7 @@ def _notes(results: Results) -> Iterator[str]:
     if 0 < max((len(arm.runs) for arm in results), default=0) < FEWEST_PAIRS:
         yield f"A ratio needs {FEWEST_PAIRS} rounds, so none is given."
     yield from conditions.peer_kernels(results)
+    yield from conditions.steal(results)
 
 
 def _show(results: Results) -> _Shown:
