@@ -1,16 +1,19 @@
 """`deltafin-pipe chat`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from deltafin_pipe.cli.conversation import Message, load_conversation
-from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling
+from deltafin_pipe.cli.conversation import load_conversation, with_system
+from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling_flags
 from deltafin_pipe.cli.options import engine_options, sampling_options, state_options
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.talk import Talk, piped_lines, typed_lines
+from deltafin_pipe.cli.talk_settings import THINKING_LEVELS, TalkSettings
+from deltafin_pipe.engine.engine import core_of
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import home
 from deltafin_pipe.readers.util.logs import log
@@ -20,7 +23,7 @@ from deltafin_pipe.readers.util.logs import log
 @click.option("--system", help="A system message. It replaces that of a saved conversation.")
 @click.option(
     "--thinking",
-    type=click.Choice(["off", "low", "high", "max"]),
+    type=click.Choice(THINKING_LEVELS),
     help="How hard a reasoning model thinks.  [default: max]",
 )
 @click.option(
@@ -49,9 +52,11 @@ def command(
     """Talk with a model. From a pipe, each line is a message.
 
     MODEL is a folder or a Hugging Face id. Without it, a small demonstration model is downloaded.
+    On a terminal, --sampling is model unless you say otherwise.
     """
-    sampling, chat = take_sampling(options), chat_options(thinking)
+    flags, chat = take_sampling_flags(options), chat_options(thinking)
     interactive, last = sys.stdin.isatty(), home() / "chat" / "last.json"
+    flags = replace(flags, preset=flags.preset or ("model" if interactive else "greedy"))
     if resume and (conversation or no_history):
         raise click.UsageError("--resume cannot go with --conversation or --no-history")
     if resume and not last.exists():
@@ -62,7 +67,7 @@ def command(
     messages = load_conversation(file) if file and file.exists() else []
     saved = list(messages) if file else None
     if system is not None:
-        messages = [Message("system", system), *(m for m in messages if m.role != "system")]
+        messages = with_system(messages, system)
     history = _history_file(last.parent) if interactive and not no_history else None
     default_file = last if history else None
 
@@ -76,11 +81,9 @@ def command(
             file=file or default_file,
             saved=saved,
             default_file=default_file,
-            chat=chat,
-            sampling=sampling,
+            settings=TalkSettings(chat, flags, core_of(engine).codec.recommended_sampling, stats),
             max_new=max_new,
             can_resume=options["state_dir"] is not None,
-            stats=stats,
             interactive=interactive,
         )
         talk.run(typed_lines(history) if interactive else piped_lines())

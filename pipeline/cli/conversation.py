@@ -28,6 +28,12 @@ class _File(_Header):
     messages: list[Message]
 
 
+def with_system(messages: list[Message], text: str | None) -> list[Message]:
+    """The conversation with this system message alone, or with none."""
+    system = [] if text is None else [Message("system", text)]
+    return [*system, *(message for message in messages if message.role != "system")]
+
+
 def load_conversation(path: Path) -> list[Message]:
     text = read_text(path)
     try:

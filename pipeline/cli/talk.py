@@ -6,28 +6,39 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
-from deltafin_pipe.cli.conversation import Message, load_conversation, save_conversation
+from deltafin_pipe.cli.conversation import (
+    Message,
+    load_conversation,
+    save_conversation,
+    with_system,
+)
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
-from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.cli.talk_settings import TalkSettings
 from deltafin_pipe.engine.engine import Engine
 from deltafin_pipe.engine.generation import Generation, Result
 from deltafin_pipe.readers.util.errors import InputError, ModelError
 from deltafin_pipe.readers.util.home import user_path
 from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.textfiles import decode_text
-from deltafin_pipe.text import ChatOptions
 
 _HELP = """\
-/save FILE  save the conversation there, now and after every turn
-/load FILE  go on with a saved conversation
-/undo       take back the last question and its answer
-/clear      start a new conversation
-/exit       leave; so does Ctrl-D
+/retry           answer the last question again
+/undo            take back the last question and its answer
+/clear           start a new conversation
+/save FILE       save the conversation there, now and after every turn
+/load FILE       go on with a saved conversation
+/system TEXT     change the system message; `/system off` removes it
+/thinking LEVEL  off, low, medium, high or max
+/sampling ...    greedy, model, or settings such as temperature=0.7 top_p=0.9
+/stats           show the last answer's statistics; `/stats on` shows them after each
+/exit            leave; so does Ctrl-D
+Alone, /system, /thinking and /sampling show what is set.
 Ctrl-C stops an answer. Alt-Enter starts a new line. Begin with // to send a slash."""
 
 
@@ -66,12 +77,11 @@ class Talk:
     file: Path | None  # is written after every change
     saved: list[Message] | None  # what that file should hold; None if it may be replaced
     default_file: Path | None
-    chat: ChatOptions
-    sampling: Sampling
+    settings: TalkSettings
     max_new: int | None
     can_resume: bool
-    stats: bool
     interactive: bool
+    last_stats: dict[str, Any] | None = None
 
     def run(self, lines: Iterator[str]) -> None:
         if self.interactive:
@@ -110,10 +120,7 @@ class Talk:
                 self.saved = list(self.messages)
                 self._take_up()
             case ["/undo"]:
-                asked = [n for n, message in enumerate(self.messages) if message.role == "user"]
-                if not asked:
-                    raise InputError("there is nothing to take back: ask something first")
-                del self.messages[asked[-1] :]
+                del self.messages[self._last_question("take back") :]
                 self._save()
                 _note("Took back the last question.")
             case ["/clear"]:
@@ -121,10 +128,54 @@ class Talk:
                 self.file = self.default_file  # a named file keeps the conversation that it has
                 self.saved = None
                 _note("This is a new conversation.")
+            case ["/retry"]:
+                self._retry()
+            case ["/system"]:
+                system = [m.content for m in self.messages if m.role == "system"]
+                _note("\n".join(system) or "There is no system message.")
+            case ["/system", text]:
+                messages = with_system(self.messages, None if text == "off" else text)
+                self._encode([*messages, Message("user", "?")])
+                self.messages = messages
+                self._save()
+                _note(f"{'Removed' if text == 'off' else 'Changed'} the system message.")
+            case ["/thinking", *level]:
+                if level:
+                    self.settings.set_thinking(level[0], lambda chat: self.engine.encode("?", chat))
+                _note(self.settings.describe_thinking())
+            case ["/sampling", *changes]:
+                self.settings.set_sampling("".join(changes))
+                _note(self.settings.describe_sampling())
+            case ["/stats"]:
+                if self.last_stats is None:
+                    raise InputError("there are no statistics yet: ask something first")
+                click.echo(describe_stats(self.last_stats), err=True)
+            case ["/stats", "on" | "off" as state]:
+                self.settings.stats = state == "on"
+                _note(f"Statistics are {state}.")
             case ["/save" | "/load" as name]:
                 raise InputError(f"{name} needs a file: write {name} FILE")
             case _:
                 raise InputError(f"{line.split()[0]} is not a command in that form: see /help")
+
+    def _last_question(self, purpose: str) -> int:
+        asked = [n for n, message in enumerate(self.messages) if message.role == "user"]
+        if not asked:
+            raise InputError(f"there is nothing to {purpose}: ask something first")
+        return asked[-1]
+
+    def _retry(self) -> None:
+        """The old answer stays until the new one has said something."""
+        asked = self.messages[: self._last_question("answer again") + 1]
+        result = self._generate(self._encode(asked), resume=False)
+        if _is_empty(result):
+            _note("Stopped before the answer; the old one stays.")
+            return
+        self.messages = [*asked, Message("assistant", result.text, result.reasoning)]
+        self._save()
+        self._explain(result)
+        if self.settings.is_repeatable:
+            _note("With this sampling, a retry gives the same answer: see /sampling.")
 
     def _take_up(self) -> None:
         """Show where a saved conversation stands, and answer its last question if that is open."""
@@ -144,7 +195,7 @@ class Talk:
         self._answer(ids, resume=False)
 
     def _encode(self, messages: list[Message]) -> list[int]:
-        ids = self.engine.encode(msgspec.to_builtins(messages), self.chat)
+        ids = self.engine.encode(msgspec.to_builtins(messages), self.settings.chat)
         if (context := self.engine.context) and len(ids) >= context:
             raise InputError(f"with this question the conversation has {len(ids):,} {self._full()}")
         return ids
@@ -155,13 +206,13 @@ class Talk:
             "and start again with a larger --context"
         )
 
-    def _answer(self, ids: list[int], resume: bool) -> None:
-        with Screen(show_text=True, live=self.stats) as screen:
+    def _generate(self, ids: list[int], resume: bool) -> Result:
+        with Screen(show_text=True, live=self.settings.stats) as screen:
             generation = self.engine.stream(
                 ids,
                 max_new=self.max_new or self.engine.context or 1,
-                sampling=self.sampling,
-                chat=self.chat,
+                sampling=self.settings.sampling,
+                chat=self.settings.chat,
                 progress=screen.prefilled,
                 resume=resume,
                 _live=screen.live,
@@ -169,7 +220,12 @@ class Talk:
             with generation, self._stoppable(generation):
                 screen.follow(generation)
         result = generation.result()
-        if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
+        self.last_stats = result.stats
+        return result
+
+    def _answer(self, ids: list[int], resume: bool) -> None:
+        result = self._generate(ids, resume)
+        if _is_empty(result):
             self.messages.pop()
         else:
             self.messages.append(Message("assistant", result.text, result.reasoning))
@@ -185,7 +241,7 @@ class Talk:
             _note(f"The answer was cut off. The conversation has {tokens:,} {self._full()}.")
         elif result.finish_reason == "length":
             _note(f"The answer was cut off at --max-new {self.max_new}.")
-        if self.stats:
+        if self.settings.stats:
             click.echo(describe_stats(result.stats), err=True)
         if self.interactive:
             click.echo(err=True)
@@ -224,6 +280,11 @@ class Talk:
             if not self.interactive:
                 raise
             log.warning(f"{error} with /save")
+
+
+def _is_empty(result: Result) -> bool:
+    """It was stopped before it said anything."""
+    return result.finish_reason == "cancelled" and not (result.text or result.reasoning)
 
 
 def _note(text: str) -> None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from deltafin_pipe import Engine
+from deltafin_pipe import ChatOptions, Engine, Sampling
 from deltafin_pipe.cli.conversation import Message, load_conversation
 from deltafin_pipe.readers.util.errors import InputError
 from support.checkpoints import make_granite, make_k3
@@ -185,3 +185,39 @@ def test_what_another_chat_saved_meanwhile_is_not_overwritten(granite, tmp_path)
         chat.enter(f"/save {tmp_path / 'ours.json'}")
         assert chat.leave() == 0
     assert (file.read_text(), said(tmp_path / "ours.json")) == (VERSION_1, ["world"])
+
+
+def test_settings_change_between_turns_and_retry_replaces_the_answer(k3, tmp_path):
+    file = tmp_path / "talk.json"
+    lines = ["/sampling", "Hello", "/system Be brief", "/thinking off", "/thinking", "/system"]
+    lines += ["/sampling model top-k=50 seed=3", "/retry", "/stats"]
+    done = run_cli(
+        "chat", k3, *FAST, "--max-new", 6, "--conversation", file, input="\n".join(lines)
+    )
+    assert done.returncode == 0, done.stderr
+    system, question, answer = json.loads(file.read_text())["messages"]
+    assert system == {"role": "system", "content": "Be brief"}
+    sampling = Sampling(temperature=1.0, top_p=0.95, top_k=50, seed=3)
+    with Engine(k3, backend="native") as engine:
+        chat = ChatOptions(thinking=False)
+        expected = engine.generate([system, question], max_new=6, sampling=sampling, chat=chat)
+    assert answer == {"role": "assistant", "content": expected.text}
+    assert "Sampling is greedy." in done.stderr and done.stderr.count("Thinking is off.") == 2
+    assert done.stderr.count("tokens reused") == 1 and "the same answer" in done.stderr
+
+
+def test_on_a_terminal_sampling_is_the_models_and_a_bad_change_changes_nothing(k3):
+    with terminal(k3, "--no-history") as chat:
+        for line, complaint in [
+            ("/sampling temperature=0.5 top_p=7", "from 0 to 1"),
+            ("/sampling top_k=0.5", "whole number"),
+            ("/sampling hot", "not a sampling setting"),
+            ("/thinking hard", "not a thinking level"),
+            ("/retry", "nothing to answer again"),
+            ("/stats", "no statistics yet"),
+        ]:
+            chat.enter(line)
+            chat.expect(complaint)
+        chat.enter("/sampling")
+        chat.expect("Sampling is temperature=1.0 top_p=0.95.")
+        assert chat.leave() == 0

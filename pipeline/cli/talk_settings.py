@@ -1,0 +1,76 @@
+"""The settings that `chat` can change between turns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from deltafin_pipe.cli.opening import chat_options
+from deltafin_pipe.compute.sampling import Sampling
+from deltafin_pipe.engine.settings import SamplingFlags
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.text import ChatOptions
+
+THINKING_LEVELS = ("off", "low", "medium", "high", "max")
+_SAMPLING_NAMES = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
+
+
+@dataclass
+class TalkSettings:
+    """A change that is refused leaves everything as it was."""
+
+    chat: ChatOptions
+    flags: SamplingFlags
+    recommended: Mapping[str, Any]  # The model's advice on sampling.
+    stats: bool
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.flags.resolve(self.recommended)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.sampling.temperature == 0 or self.sampling.seed is not None
+
+    def set_thinking(self, level: str, check: Callable[[ChatOptions], object]) -> None:
+        """`check` raises if the model cannot think in that way."""
+        if level not in THINKING_LEVELS:
+            raise InputError(f"{level} is not a thinking level: use {', '.join(THINKING_LEVELS)}")
+        check(chat := chat_options(level))
+        self.chat = chat
+
+    def set_sampling(self, changes: str) -> None:
+        """A preset starts afresh, and each NAME=VALUE changes one setting."""
+        preset, given = self.flags.preset, dict(self.flags.given)
+        for change in changes.split():
+            name, _, value = change.partition("=")
+            name = name.replace("-", "_")
+            if change in ("greedy", "model"):
+                preset, given = change, {}
+            elif name not in _SAMPLING_NAMES:
+                raise InputError(
+                    f"{change} is not a sampling setting: use greedy, model, or NAME=VALUE with "
+                    f"{', '.join(_SAMPLING_NAMES)}"
+                )
+            else:
+                given[name] = _number(name, value)
+        self.flags = SamplingFlags(preset, given)
+
+    def describe_thinking(self) -> str:
+        return f"Thinking is {self.chat.thinking_effort if self.chat.thinking else 'off'}."
+
+    def describe_sampling(self) -> str:
+        sampling, usual = self.sampling, Sampling()
+        changed = [
+            name for name in _SAMPLING_NAMES if getattr(sampling, name) != getattr(usual, name)
+        ]
+        words = ["greedy"] * (sampling.temperature == 0)
+        words += [f"{name}={getattr(sampling, name)}" for name in changed]
+        return f"Sampling is {' '.join(words)}."
+
+
+def _number(name: str, text: str) -> float:
+    is_whole = name in ("top_k", "seed")
+    try:
+        return int(text) if is_whole else float(text)
+    except ValueError:
+        raise InputError(f"{name} needs a {'whole ' * is_whole}number: write {name}=1") from None
