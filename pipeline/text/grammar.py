@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,12 @@ from deltafin_pipe.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 250_000
 _MAX_GRAMMAR_BYTES = 4_000_000  # Each argument that refers to a definition has its own copy of all.
+
+# llguidance stalls on a keyword with more entries than this, or gives up during the reply.
+_WIDE = ("properties", "required", "prefixItems", "anyOf", "oneOf", "allOf")
+_MAX_ENTRIES = dict.fromkeys(_WIDE, 400) | {"patternProperties": 20, "pattern": 2_000}
+# It follows references by recursion. Some 4,000 levels overflow its stack, and end the process.
+_MAX_LEVELS = 1_500
 
 TEXT = "TEXT"  # Any text, without control tokens.
 TAG_TEXT = r'[^<>"\s]([^<>"\n]*[^<>"\s])?'  # What may stand as an argument's name in a tag.
@@ -81,6 +87,7 @@ class Lark:
         return f"{lexeme} {self.markup(marker[len(lead) :])}"
 
     def json(self, schema: Schema) -> str:
+        _check_shape(schema)
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}")
 
     def json_arguments(self, tool: Tool) -> str:
@@ -171,6 +178,26 @@ def check_size(schemas: object, field: str) -> None:
 
 def json_size(value: object) -> int:
     return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
+
+
+def _check_shape(schema: Schema) -> None:
+    """Raises Unenforceable for a schema that is small enough, but too wide or too deep."""
+    targets, deepest = set(), 0
+    waiting: list[tuple[object, int]] = [(schema, 1)]
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, list | tuple):
+            waiting += [(item, depth + 1) for item in value]
+        elif isinstance(value, Mapping):
+            waiting += [(item, depth + 1) for item in value.values()]
+            for keyword, most in _MAX_ENTRIES.items():
+                if isinstance(entries := value.get(keyword), Sized) and len(entries) > most:
+                    raise Unenforceable(f"the length of {keyword!r} is more than {most:,}")
+            if isinstance(target := value.get("$ref"), str):
+                targets.add(target)
+                deepest = max(deepest, depth)
+    if len(targets) * deepest > _MAX_LEVELS:
+        raise Unenforceable(f"its references could nest more than {_MAX_LEVELS:,} levels deep")
 
 
 def _standalone(part: Any, root: Schema) -> Schema:

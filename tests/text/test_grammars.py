@@ -192,6 +192,11 @@ def doubling(levels):
     return {"type": "object", "properties": {"a": refer[0]}, "$defs": defs | {str(levels): union}}
 
 
+def chain(length):
+    defs = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return holding({"$ref": "#/$defs/0"}) | {"$defs": defs | {str(length): {}}}
+
+
 def holding(schema):
     return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
 
@@ -206,6 +211,9 @@ def holding(schema):
         (holding({"enum": [f"{n:099}" for n in range(3000)]}), "at most 250,000"),
         (holding({"not": {}}) | {"x-guidance": {"lenient": True}}, "not"),
         ({"type": "object", "properties": 5}, "cannot be enforced"),
+        (holding({"properties": {f"p{n}": {} for n in range(401)}}), "more than 400"),
+        (holding({"patternProperties": {f"^{n}$": {} for n in range(1000)}}), "more than 20"),
+        (chain(6000), "levels deep"),
         (doubling(40), "cannot be enforced"),
     ],
 )
