@@ -151,3 +151,42 @@ def test_importing_loads_no_tokenizer_library():
     heavy = {"jinja2", "mlx", "tiktoken", "tokenizers", "transformers"}
     code = f"import sys, deltafin_pipe.text; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        (K3, {}, {"temperature": 1.0, "top_p": 0.95}),
+        ({}, {}, {}),
+        ({}, {"do_sample": True, "top_k": 20}, {"temperature": 1.0, "top_k": 20}),
+        ({}, {"temperature": 0.6, "top_p": 7, "top_k": None}, {"temperature": 0.6}),
+        (
+            {},
+            {"do_sample": False, "top_p": 0.5, "repetition_penalty": 2},
+            {"repetition_penalty": 2},
+        ),
+    ],
+)
+def test_recommended_sampling(tmp_path, config, generation, expected):
+    (write_k3_tokenizer if config else write_template_tokenizer)(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert load_codec(tmp_path, config).recommended_sampling == expected
+
+
+def test_k31_has_k3s_format(tmp_path, codecs):
+    write_k3_tokenizer(tmp_path)
+    ids = load_codec(tmp_path, {"model_type": "kimi_k31"}).encode_chat(HELLO, ChatOptions())
+    assert ids == codecs["k3"].encode_chat(HELLO, ChatOptions())
+
+
+def test_a_tokenizers_first_token_is_added_once(tmp_path):
+    from tokenizers import Tokenizer, processors
+
+    write_template_tokenizer(tmp_path, "qwen")
+    tokenizer, first = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), "<|im_start|>"
+    start = control_id("qwen", first)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A", None, [(first, start)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    encode = load_codec(tmp_path, {}).encode
+    assert encode("1") == encode(f"{first}1", controls=True) == [start, ord("1")]
+    assert encode("1", add_special=False) == [ord("1")]

@@ -210,14 +210,17 @@ def test_every_call_and_result_of_the_history_is_kept(codecs, style):
     calls = [call("f", {"a": "¤1"}, "x"), call("g", '{"a": "¤2"}', "y")]
     results = [{"role": "tool", "tool_call_id": n, "content": f"¤{n}"} for n in "xy"]
     turn = {"role": "assistant", "content": "¤0", "reasoning": "Hmm", "tool_calls": calls}
-    text = rendered(codecs[style], [*HELLO, turn, *results], tools=[tool("f"), tool("listed")])
+    text = rendered(
+        codecs[style], [*HELLO, turn, *results[::-1]], tools=[tool("f"), tool("listed")]
+    )
     assert sorted(re.findall(r"¤(\w)", text)) == list("012xy") and "listed" in text
+    assert text.index("¤x") < text.index("¤y")
 
 
 def test_k2_gets_call_ids_in_its_own_form(codecs):
     text = rendered(codecs["k2"], CONVERSATIONS["calls"])
     assert re.findall(r"(of )?functions.weather:(\d)", text) == [
-        *(("", "0"), ("", "1"), ("of ", "1"), ("of ", "0"))
+        *(("", "0"), ("", "1"), ("of ", "0"), ("of ", "1"))
     ]
 
 
@@ -234,7 +237,7 @@ def test_harmony_pairs_each_call_with_its_result(codecs):
         ("k3", "minimal", "effort=low"),
         ("k3", "medium", "effort=high"),
         ("k3", "xhigh", "effort=max"),
-        ("glm", "low", "Effort: low"),
+        ("glm", "low", "Effort: high"),
         ("harmony", "medium", "Reasoning: medium"),
         ("harmony", "max", "Reasoning: high"),
     ],

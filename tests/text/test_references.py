@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from deltafin_pipe.text import ChatOptions, load_codec
-from support.conversations import CONVERSATIONS, WEATHER
+from support.conversations import CONVERSATIONS, WEATHER, call
 from support.vocabularies import write_template_tokenizer
 
 
@@ -59,6 +59,11 @@ def test_granite_prompts_and_text(shared, granite_folder):
         assert "".join(delta.text for delta in deltas) == case["text"]
 
 
+def in_order(messages):
+    """We put results in the order of their calls, and transformers does not."""
+    return sorted(messages, key=lambda message: message.get("tool_call_id", ""))
+
+
 def compare_with_transformers(folder, names):
     from transformers import AutoTokenizer
 
@@ -71,7 +76,7 @@ def compare_with_transformers(folder, names):
         ]:
             options = ChatOptions(tools=tools, thinking=thinking, add_generation_prompt=prompt)
             expected = reference.apply_chat_template(
-                CONVERSATIONS[name],
+                in_order(CONVERSATIONS[name]),
                 tools=tools,
                 enable_thinking=thinking,
                 add_generation_prompt=prompt,
@@ -88,3 +93,31 @@ def test_granite_chats_match_transformers(granite_folder):
 def test_small_templates_match_transformers(tmp_path, style, extra):
     write_template_tokenizer(tmp_path, style)
     compare_with_transformers(tmp_path, ["greeting", "history", "result", *extra])
+
+
+def test_templates_that_transformers_extends_jinja_for(tmp_path):
+    write_template_tokenizer(tmp_path, "qwen")
+    turns = """{% for m in messages %}{% if loop.index > 3 %}{% break %}{% endif %}
+        {%- generation %}{% set x = 1 %}{{ m | tojson(indent=1, sort_keys=true) }}
+        {% endgeneration -%} {{ x }}{{ eos_token }}{% endfor %}"""
+    (tmp_path / "chat_template.jinja").write_text(turns)
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}" + turns)
+    compare_with_transformers(tmp_path, ["history"])
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("tools", [None, [WEATHER]])
+def test_deepseek_v32_matches_mlx_lm(codecs, thinking, tools):
+    reference = pytest.importorskip("mlx_lm.chat_templates.deepseek_v32")
+    calls = [call("weather", '{"city": "Oslo", "days": [1]}'), call("now", "{}", "b")]
+    messages = [
+        *CONVERSATIONS["history"],
+        {"role": "assistant", "content": "So", "reasoning_content": "Hm", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": n, "content": n} for n in "ab"),
+    ]
+    for end in (2, 4, 7):
+        ids = codecs["v32"].encode_chat(messages[:end], ChatOptions(thinking=thinking, tools=tools))
+        assert codecs["v32"].decode(ids) == reference.apply_chat_template(
+            messages[:end], add_generation_prompt=True, enable_thinking=thinking, tools=tools
+        )

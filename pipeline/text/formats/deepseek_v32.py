@@ -9,7 +9,7 @@ from deltafin_pipe.text.formats.base import ModelText
 from deltafin_pipe.text.formats.template import Turn
 from deltafin_pipe.text.formats.think import END_THINK, THINK, ThinkFormat, repeated
 from deltafin_pipe.text.grammar import ArgumentTags, Lark, literal
-from deltafin_pipe.text.messages import Message, PastCall, Tools, compact_json, results_in_order
+from deltafin_pipe.text.messages import PastCall, Tools, compact_json
 from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.parsing.json_calls import read_named_call
 from deltafin_pipe.text.parsing.parser import MarkupParser
@@ -76,9 +76,6 @@ class DeepSeekV32Format(ThinkFormat):
         return _DSML in model.vocabulary.controls and (
             not model.template or _DSML in model.template
         )
-
-    def _turns(self, messages: Sequence[Message], options: ChatOptions) -> list[Turn]:
-        return super()._turns(results_in_order(messages), options)
 
     def _past_call(self, call: PastCall) -> dict[str, object]:
         if call.arguments is None:

@@ -18,13 +18,17 @@ _CLOSERS = (_END_CALL, _CALL)
 
 class GlmFormat(ThinkFormat):
     endings = ("<|user|>", "<|observation|>")
-    efforts = ("low", "high", "max")
     openers = (_CALL,)
     wrappers = (_END_CALL,)
 
     @classmethod
     def matches(cls, model: ModelText) -> bool:
         return _KEY in model.tool_template
+
+    @property
+    def _efforts(self) -> Sequence[str]:
+        """GLM-5.2 has no "low", and would take it for "max"."""
+        return ("low", "high", "max") if self._mentions("low") else ("high", "max")
 
     def preamble_length(self, prompt_ids: Sequence[int]) -> int:
         user = self._vocabulary.controls.get("<|user|>")

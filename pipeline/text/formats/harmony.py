@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from deltafin_pipe.text.formats.base import Constraint, ModelText
 from deltafin_pipe.text.formats.template import TemplateFormat, Turn
 from deltafin_pipe.text.grammar import TEXT, Lark, literal
-from deltafin_pipe.text.messages import Message, Tools, results_in_order
+from deltafin_pipe.text.messages import Tools
 from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.parsing.json_calls import read_named_call
 from deltafin_pipe.text.parsing.parser import MarkupParser
@@ -33,14 +33,11 @@ _HEADER_WORDS = re.compile(
 
 class HarmonyFormat(TemplateFormat):
     endings = ("<|return|>", "<|call|>")
-    efforts = ("low", "medium", "high")
+    _efforts = ("low", "medium", "high")
 
     @classmethod
     def matches(cls, model: ModelText) -> bool:
         return {_START, _CHANNEL, _MESSAGE, _END} <= model.vocabulary.controls.keys()
-
-    def _turns(self, messages: Sequence[Message], options: ChatOptions) -> list[Turn]:
-        return super()._turns(results_in_order(messages), options)
 
     def _render(self, turns: list[Turn], tools: Tools | None, options: ChatOptions) -> str:
         if tools:  # The template cannot do without a description.

@@ -9,12 +9,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text.formats.base import ChatFormat
 from deltafin_pipe.text.formats.jinja import render
-from deltafin_pipe.text.messages import Message, PastCall, Tools, compact_json
+from deltafin_pipe.text.messages import Message, PastCall, Tools, compact_json, results_in_order
 from deltafin_pipe.text.options import ChatOptions, answer_schema, nearest_effort, tool_choice
 from deltafin_pipe.text.vocabulary import Vocabulary
 
@@ -45,8 +45,6 @@ class _Mask:
 
 
 class TemplateFormat(ChatFormat):
-    efforts: ClassVar[tuple[str, ...]] = ()  # The values of the template's `reasoning_effort`.
-
     def encode(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
         self._check_request(messages, options)
         mask, last = _Mask(self._vocabulary), messages[-1]
@@ -69,6 +67,9 @@ class TemplateFormat(ChatFormat):
         model = self._model
         if not model.template:
             raise InputError(f"{model.folder} has no chat template: give a raw prompt instead")
+        for turn in turns:
+            if "reasoning_content" in turn:  # Transformers gives templates both names.
+                turn["thinking"] = turn["reasoning_content"]
         variables = {
             **model.named_tokens,
             "messages": turns,
@@ -82,9 +83,14 @@ class TemplateFormat(ChatFormat):
     def _thinking_variables(self, options: ChatOptions) -> dict[str, Any]:
         variables: dict[str, Any] = {"enable_thinking": options.thinking}
         effort = options.thinking_effort if options.thinking else "minimal"
-        if self.efforts and effort is not None:
-            variables["reasoning_effort"] = nearest_effort(effort, self.efforts)
+        if self._efforts and effort is not None:
+            variables["reasoning_effort"] = nearest_effort(effort, self._efforts)
         return variables
+
+    @property
+    def _efforts(self) -> Sequence[str]:
+        """The values of the template's `reasoning_effort`."""
+        return ()
 
     @property
     def _takes_tools(self) -> bool:
@@ -110,7 +116,7 @@ class TemplateFormat(ChatFormat):
 
     def _turns(self, messages: Sequence[Message], options: ChatOptions) -> list[Turn]:
         turns: list[Turn] = []
-        for turn in map(self._turn, messages):
+        for turn in map(self._turn, results_in_order(messages)):
             if turn["role"] != "system" or not turns or self._keeps_system_in_place:
                 turns.append(turn)
             elif turns[-1]["role"] == "system":
