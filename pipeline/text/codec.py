@@ -103,6 +103,7 @@ class Codec:
             return ReplyStream(vocabulary, ReplyParser(), vocabulary.hidden, self.stop_ids, stop)
         check_options(chat)
         parser, one_call = self._chat.parser(prompt_ids, chat), not chat.parallel_tool_calls
+        parser.calls.are_forbidden = tool_choice(chat).mode == "none"
         return ReplyStream(
             vocabulary, parser, vocabulary.control_ids, self.stop_ids, stop, one_call
         )

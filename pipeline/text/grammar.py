@@ -25,6 +25,7 @@ TAG_TEXT = r'[^<>"\s]([^<>"\n]*[^<>"\s])?'  # What may stand as an argument's na
 
 # One spelling of white space: a model cannot loop on it, and more of the tokens are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WRAPPER_KEYS = ("schema", "json_schema", "function", "parameters", "input_schema")
 _FLAT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
@@ -165,6 +166,11 @@ def checked_grammar(vocabulary: Vocabulary, write: Callable[[Lark], str], field:
 def schema_grammar(vocabulary: Vocabulary, schema: Schema, field: str) -> str:
     check_json(schema, field)
     check_size(schema, field)
+    # Unknown keywords constrain nothing, so a schema in a wrapper would silently allow any JSON.
+    if not schema.keys() & {"properties", "items", "$ref", "anyOf", "oneOf", "allOf"}:
+        for key in _WRAPPER_KEYS:
+            if isinstance(schema.get(key), Mapping):
+                raise InputError(f"{field} wraps its schema in {key!r}: give the schema itself")
     return checked_grammar(vocabulary, lambda lark: lark.json(schema), field)
 
 

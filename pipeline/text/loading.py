@@ -33,9 +33,11 @@ class TokenizerFile:
     def load(self) -> Vocabulary:
         if not self.path.exists():
             return NoVocabulary(self.path)
-        if self.path.suffix == ".json":
-            return JsonVocabulary(self.path)
         settings = _read_if_present(self.path.with_name("tokenizer_config.json"))
+        if self.path.suffix == ".json":
+            adds_first = settings.get("add_bos_token") is True  # As DeepSeek's does.
+            first = _named_tokens(settings).get("bos_token") if adds_first else None
+            return JsonVocabulary(self.path, first)
         return TiktokenVocabulary(self.path, settings)
 
 

@@ -116,7 +116,8 @@ def _message(item: object, field: str) -> Message:
         calls=tuple(_call(call, f"{field}.tool_calls[{n}]") for n, call in enumerate(calls)),
         call_id=_first_text(message, field, "tool_call_id", "id") if is_result else "",
         tools=message.get("tools") or (),
-        partial=bool(message.get("partial")),
+        partial=bool(message.get("partial"))
+        or (role == "assistant" and message.get("prefix") is True),
     )
 
 

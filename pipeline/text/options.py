@@ -23,6 +23,7 @@ class ChatOptions:
     """What shapes a chat prompt besides its messages. Tools and formats are as in OpenAI's API.
 
     thinking_effort         from "minimal" to "max"; the model gets the nearest level that it has
+    preserve_thinking       whether earlier turns keep their thinking, if the template has a choice
     tool_choice             "auto", "none", "required", a function, or `allowed_tools`
     response_format         `json_object` and `json_schema` are enforced, after any thinking
     continue_final_message  go on with the last message, an assistant's, instead of answering it
@@ -30,6 +31,7 @@ class ChatOptions:
 
     thinking: bool = True
     thinking_effort: str | None = "max"
+    preserve_thinking: bool | None = None
     tools: Tools | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
@@ -61,6 +63,8 @@ def answer_schema(options: ChatOptions) -> Mapping[str, Any] | None:
     wanted = checked_object(options.response_format, "response_format")
     if wanted.get("type") not in ("text", "json_object", "json_schema"):
         raise InputError("response_format.type must be 'text', 'json_object' or 'json_schema'")
+    if wanted.get("schema") is not None:
+        raise InputError("response_format.schema is misplaced: put it in json_schema.schema")
     if wanted["type"] != "json_schema":
         return {"type": "object"} if wanted["type"] == "json_object" else None
     field = "response_format.json_schema"
@@ -100,6 +104,8 @@ def check_options(options: ChatOptions) -> None:
     for flag in _FLAGS:
         if not isinstance(getattr(options, flag), bool):
             raise InputError(f"{flag} must be true or false")
+    if not isinstance(options.preserve_thinking, bool | None):
+        raise InputError("preserve_thinking must be true, false or null")
     if options.thinking_effort not in (None, *EFFORTS):
         raise InputError(f"thinking_effort must be one of {', '.join(EFFORTS)}")
     check_tools(options.tools, "tools")

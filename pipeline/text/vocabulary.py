@@ -91,7 +91,8 @@ def _byte_of_letter() -> dict[str, int]:
 class JsonVocabulary(Vocabulary):
     """A byte-level BPE tokenizer.json."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, first_token: str | None = None) -> None:
+        """`first_token` begins a raw prompt, unless the file has a rule of its own for that."""
         from tokenizers import Tokenizer, decoders
 
         try:
@@ -117,6 +118,7 @@ class JsonVocabulary(Vocabulary):
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self._first = [controls[first_token]] if first_token in controls else []
         self._byte_of = _byte_of_letter()
 
     def encode(self, text: str) -> list[int]:
@@ -125,9 +127,10 @@ class JsonVocabulary(Vocabulary):
     def as_prompt(self, ids: list[int]) -> list[int]:
         sample = self._tokenizer.encode("a")
         start = sample.special_tokens_mask.index(0)
-        before, after = sample.ids[:start], sample.ids[start + len(self.encode("a")) :]
+        before = sample.ids[:start] or self._first
+        after = sample.ids[start + len(self.encode("a")) :]
         # A client that applies the chat template has often put the first token there itself.
-        return [*(before if ids[:start] != before else ()), *ids, *after]
+        return [*(before if ids[: len(before)] != before else ()), *ids, *after]
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:

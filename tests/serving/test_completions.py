@@ -220,6 +220,12 @@ def test_a_limit_beyond_the_context_ends_with_the_context(server):
         (CHAT, {"logit_bias": {"5000": 100}}, "logit_bias"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_object", "schema": {}}},
+            "response_format.schema",
+        ),
+        (COMPLETIONS, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
         (CHAT, {"reasoning_effort": ["low"]}, "reasoning_effort"),

@@ -156,6 +156,7 @@ def test_the_model_is_listed_in_anthropics_form(server):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "sea"}}, "tool_choice"),
         ({"stop_sequences": ["\ud800"]}, "stop_sequences"),
+        ({"stop": ["."]}, "stop"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
         (
             {"output_config": {"format": {"type": "json_schema", "schema": {"type": "wizard"}}}},

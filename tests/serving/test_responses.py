@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-from serving.script import CITIES, PARAMETERS, PATCH, QUESTION, REPLIES
+from serving.script import CITIES, PARAMETERS, PATCH, QUESTION, REPLIES, STARTED
 
 from deltafin_pipe.serving.protocol.responses.tools import CustomInputStream, custom_input
 from support.server import RESPONSES, user
@@ -107,11 +107,20 @@ def test_an_effort_picks_a_level(reciters, effort, kind):
     assert (item.type, item.content[0].text) == (kind, "l" if effort == "low" else "off")
 
 
+def test_other_servers_fields_for_thinking_and_continuing(reciters):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert ask(reciters("k3"), "?", extra_body=off).output_text == "off"
+    begun, more = [*user("Count"), STARTED], {"continue_final_message": True}
+    assert ask(reciters("k3"), begun, extra_body=more).output_text == " 2"
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"input": None}, "input"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"max_tokens": 5}, "max_tokens"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
         ({"input": [{"type": ["a"]}]}, "input[0].type"),

@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 from deltafin_pipe import Engine
-from deltafin_pipe.checkpoint.tensorfiles import from_floats
+from deltafin_pipe.readers.tensors import from_floats
 from support.checkpoints import make_granite, make_k3, make_qwen
 from support.vocabularies import CONTROLS, control_id
 

@@ -152,6 +152,8 @@ _HARMONY = """\
 <|start|>system<|message|>Reasoning: {{ reasoning_effort }}
 {{ messages[0].content if messages[0].role == 'system' }}
 {%- for tool in tools or [] %}{{ '// ' + tool.function.description }}{{ tool | tojson }}
+{%- for p in (tool.function.parameters or {}).get('properties', {}).values() if p.enum %}
+{{- ' default: ' + p.default if p.default is defined }}{% endfor %}
 {%- endfor -%}
 <|end|>
 {%- for m in messages if m.role != 'system' %}

@@ -234,6 +234,14 @@ def test_a_schema_that_cannot_be_enforced_is_refused(codecs, schema, words):
     assert codecs["k3"].grammar([], loose) and codecs["qwen"].grammar([], loose)
 
 
+@pytest.mark.parametrize(
+    "wrapper", [{"name": "n", "schema": holding({})}, {"type": "json_schema", "json_schema": {}}]
+)
+def test_a_schema_in_a_wrapper_does_not_pass_for_one_that_allows_anything(codecs, wrapper):
+    with pytest.raises(InputError, match="give the schema itself"):
+        codecs["k3"].grammar([], None, wrapper)
+
+
 def test_formats_with_a_tag_for_each_argument_refuse_what_tags_cannot_hold(codecs):
     for schema in ({"minProperties": 1}, {"properties": {'a">': {}}}):
         chat = ChatOptions(tools=[tool("f", strict=True, **schema)])

@@ -190,3 +190,22 @@ def test_a_tokenizers_first_token_is_added_once(tmp_path):
     encode = load_codec(tmp_path, {}).encode
     assert encode("1") == encode(f"{first}1", controls=True) == [start, ord("1")]
     assert encode("1", add_special=False) == [ord("1")]
+
+
+def test_a_first_token_that_only_the_config_asks_for(tmp_path):
+    write_template_tokenizer(tmp_path, "v3")
+    first, path = "<｜begin▁of▁sentence｜>", tmp_path / "tokenizer_config.json"
+    for adds in (False, True):
+        path.write_text(json.dumps({"add_bos_token": adds, "bos_token": {"content": first}}))
+        codec = load_codec(tmp_path, {})
+        assert codec.decode(codec.encode("1")) == first * adds + "1"
+        assert codec.decode(codec.encode(f"{first}1", controls=True)) == f"{first}1"
+
+
+def test_a_template_is_told_whether_to_keep_past_thinking(tmp_path):
+    write_template_tokenizer(tmp_path, "glm")
+    (tmp_path / "chat_template.jinja").write_text("{{ preserve_thinking }}/{{ clear_thinking }}")
+    codec = load_codec(tmp_path, {})
+    for keeps, expected in ((None, "/"), (True, "True/False"), (False, "False/True")):
+        ids = codec.encode_chat(HELLO, ChatOptions(preserve_thinking=keeps))
+        assert codec.decode(ids) == expected

@@ -217,6 +217,19 @@ def test_every_call_and_result_of_the_history_is_kept(codecs, style):
     assert text.index("¤x") < text.index("¤y")
 
 
+@every_style
+def test_a_call_that_broke_off_can_be_sent_back(codecs, style):
+    turn = {"role": "assistant", "tool_calls": [call("f", '{"a": "¤')]}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Not JSON"}
+    assert "¤" in rendered(codecs[style], [*HELLO, turn, result], tools=[tool("f")])
+
+
+def test_harmony_takes_any_default_of_an_enum(codecs):
+    tools = [tool("f", {"a": {"enum": [1, 2], "default": 2}, "b": {"enum": [1], "default": None}})]
+    assert "default: 2 default: null" in rendered(codecs["harmony"], HELLO, tools=tools)
+    assert tools[0]["function"]["parameters"]["properties"]["a"]["default"] == 2
+
+
 def test_k2_gets_call_ids_in_its_own_form(codecs):
     text = rendered(codecs["k2"], CONVERSATIONS["calls"])
     assert re.findall(r"(of )?functions.weather:(\d)", text) == [
@@ -270,6 +283,7 @@ def test_a_last_message_is_continued_when_asked(codecs, style):
     text = rendered(codec, [*HELLO, begun], continue_final_message=True)
     partial = [*HELLO, begun | {"partial": True}]
     assert text.endswith("Once") and rendered(codec, partial) == text
+    assert rendered(codec, [*HELLO, begun | {"prefix": True}]) == text
     reply, _ = read_reply(codec, b"\nmore", ChatOptions(), messages=partial)
     assert (reply.text, reply.reasoning) == ("\nmore", "")
     with pytest.raises(InputError, match="response_format"):

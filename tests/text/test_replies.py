@@ -110,6 +110,16 @@ def test_without_parallel_calls_the_reply_ends_before_a_second(codecs, style):
 
 
 @every_style
+def test_a_call_in_spite_of_tool_choice_none_is_text(codecs, style):
+    chat = ChatOptions(tools=CHAT.tools, tool_choice="none")
+    codec = codecs[style]
+    stream = codec.reply(codec.encode_chat([{"role": "user", "content": "?"}], chat), chat)
+    deltas = [*map(stream.push, tokens(style, REPLIES[style])), stream.finish()]
+    assert not any(delta.tool_calls or delta.call_fragments for delta in deltas)
+    assert FIRST in "".join(delta.text for delta in deltas)
+
+
+@every_style
 def test_a_control_token_that_the_format_does_not_know_is_shown(codecs, style):
     text = REPLIES[style].replace("Sure", "Sure¤")
     ids = tokens(

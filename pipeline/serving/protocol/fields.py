@@ -1,6 +1,6 @@
-"""The fields that all the APIs share: sampling, limits and thinking."""
+"""The fields that all the APIs share: sampling and limits."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -9,7 +9,6 @@ from deltafin_pipe.serving.protocol.base import Defaults
 from deltafin_pipe.serving.protocol.bodies import convert
 from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Meta(min_length=1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=1000)]
@@ -61,6 +60,20 @@ _REPLACED = {
     ),
     **dict.fromkeys(("previous_response_id", "conversation"), "send the whole history as input"),
 }
+# Fields of the completion routes that clients also send where they do not belong. Each has the
+# values that change nothing, and what to use in its place.
+_MISPLACED: dict[str, tuple[tuple[object, ...], str]] = {
+    "n": ((1,), "send a request for each reply"),
+    "stop": ((), "use stop_sequences on /v1/messages"),
+    "logprobs": ((False,), "use top_logprobs on /v1/responses"),
+    "max_tokens": ((-1,), "use max_output_tokens"),
+    "max_completion_tokens": ((-1,), "use max_output_tokens, or max_tokens on /v1/messages"),
+    "response_format": (
+        ({"type": "text"},),
+        "use text.format, or output_config.format on /v1/messages",
+    ),
+}
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 class Body(Struct, kw_only=True):
@@ -108,38 +121,14 @@ class Body(Struct, kw_only=True):
         }
 
 
-class Thinking(Struct):
-    """Anthropic's switch. Moonshot's has the same name, with an effort in place of a budget."""
-
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
-    effort: Effort | None = None
-    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
-
-    @property
-    def switch(self) -> bool | None:
-        return None if self.type is None else self.type != "disabled"
-
-    @property
-    def budget_effort(self) -> Effort | None:
-        """Models have levels and no budgets, so a budget picks a level."""
-        if (budget := self.budget_tokens) is None:
-            return None
-        return "low" if budget < 4096 else "high" if budget < 16384 else "max"
-
-
 _B = TypeVar("_B", bound=Body)
 
 
 def read_body(values: Json, kind: type[_B]) -> _B:
     for name in (*_UNSUPPORTED, *_REPLACED):
-        if values.get(name) not in (None, "", [], {}, *_UNSUPPORTED.get(name, ())):
+        if values.get(name) not in (*_EMPTY, *_UNSUPPORTED.get(name, ())):
             raise unsupported(name, _REPLACED.get(name, "leave it out"))
+    for name, (harmless, remedy) in _MISPLACED.items():
+        if name not in kind.__struct_fields__ and values.get(name) not in (*_EMPTY, *harmless):
+            raise bad_field(name, f"is not a field of this API: {remedy}", "unsupported_parameter")
     return convert(values, kind)
-
-
-def thinking_options(defaults: Defaults, switch: bool | None, effort: Effort | None) -> Json:
-    """The arguments of `ChatOptions` for thinking. The chat format picks its nearest level."""
-    usual = "max" if switch and defaults.thinking == "off" else defaults.thinking
-    level = effort or usual
-    thinks = switch is not False and level not in ("none", "off")
-    return {"thinking": thinks, "thinking_effort": level if thinks else None}

@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text.formats.base import ModelText
 from deltafin_pipe.text.formats.template import Turn
 from deltafin_pipe.text.formats.think import END_THINK, THINK, ThinkFormat, repeated
 from deltafin_pipe.text.grammar import ArgumentTags, Lark, literal
-from deltafin_pipe.text.messages import PastCall, Tools, compact_json
+from deltafin_pipe.text.messages import Tools, compact_json
 from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.parsing.json_calls import read_named_call
 from deltafin_pipe.text.parsing.parser import MarkupParser
@@ -68,7 +67,7 @@ class DeepSeekV32Format(ThinkFormat):
     endings = (_END,)
     openers = (_CALL,)
     wrappers = (_CALLS, _END_CALLS, _END_CALL)
-    _takes_tools = _takes_calls = True
+    tags_arguments = _takes_tools = _takes_calls = True
     _keeps_system_in_place = False
 
     @classmethod
@@ -76,11 +75,6 @@ class DeepSeekV32Format(ThinkFormat):
         return _DSML in model.vocabulary.controls and (
             not model.template or _DSML in model.template
         )
-
-    def _past_call(self, call: PastCall) -> dict[str, object]:
-        if call.arguments is None:
-            raise InputError(f"the arguments of the call of {call.name} are not JSON: mend them")
-        return {"name": call.name, "arguments": call.arguments}
 
     def _render(self, turns: list[Turn], tools: Tools | None, options: ChatOptions) -> str:
         system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
@@ -161,7 +155,7 @@ def _history(turns: list[Turn], thinking: bool) -> Iterator[str]:
 
 def _past_calls(turn: Turn) -> str:
     lines = []
-    for call in turn.get("tool_calls", ()):
+    for call in (entry["function"] for entry in turn.get("tool_calls", ())):
         arguments = (
             f'{_PARAMETER} name="{key}" string="{compact_json(isinstance(value, str))}">'
             f"{value if isinstance(value, str) else compact_json(value)}{_END_PARAMETER}"

@@ -20,6 +20,7 @@ class GlmFormat(ThinkFormat):
     endings = ("<|user|>", "<|observation|>")
     openers = (_CALL,)
     wrappers = (_END_CALL,)
+    tags_arguments = True
 
     @classmethod
     def matches(cls, model: ModelText) -> bool:

@@ -10,11 +10,12 @@ downloads a vocabulary that the checkpoint does not hold.
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from deltafin_pipe.text.formats.base import Constraint, ModelText
 from deltafin_pipe.text.formats.template import TemplateFormat, Turn
 from deltafin_pipe.text.grammar import TEXT, Lark, literal
-from deltafin_pipe.text.messages import Tools
+from deltafin_pipe.text.messages import Tools, compact_json
 from deltafin_pipe.text.options import ChatOptions
 from deltafin_pipe.text.parsing.json_calls import read_named_call
 from deltafin_pipe.text.parsing.parser import MarkupParser
@@ -40,12 +41,9 @@ class HarmonyFormat(TemplateFormat):
         return {_START, _CHANNEL, _MESSAGE, _END} <= model.vocabulary.controls.keys()
 
     def _render(self, turns: list[Turn], tools: Tools | None, options: ChatOptions) -> str:
-        if tools:  # The template cannot do without a description.
-            functions = (tool["function"] for tool in tools)
-            tools = [
-                {"type": "function", "function": {**f, "description": f.get("description") or ""}}
-                for f in functions
-            ]
+        tools = tools and [
+            {"type": "function", "function": _printable(t["function"])} for t in tools
+        ]
         text = super()._render(list(_one_call_a_turn(turns)), tools, options)
         if options.add_generation_prompt and not options.thinking:
             text += _THOUGHT + _NEXT
@@ -131,6 +129,17 @@ class _Messages:
                 separator, self._has_spoken[kind] = "", True
 
         return write
+
+
+def _printable(function: dict[str, Any]) -> dict[str, Any]:
+    """The template fails without a description, and on an enum's default that is no string."""
+    parameters = function.get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = compact_json(schema["default"])  # In the mask's copy.
+    return function | {"description": function.get("description") or ""}
 
 
 def _is_header(text: str) -> bool:

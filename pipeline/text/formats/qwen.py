@@ -58,6 +58,7 @@ class QwenFormat(ThinkFormat):
 
 class QwenCoderFormat(QwenFormat):
     openers = (CALL, _FUNCTION)
+    tags_arguments = True
 
     @classmethod
     def matches(cls, model: ModelText) -> bool:

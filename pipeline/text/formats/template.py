@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text.formats.base import ChatFormat
@@ -45,6 +45,8 @@ class _Mask:
 
 
 class TemplateFormat(ChatFormat):
+    tags_arguments: ClassVar[bool] = False  # A call has a tag for each argument, instead of JSON.
+
     def encode(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
         self._check_request(messages, options)
         mask, last = _Mask(self._vocabulary), messages[-1]
@@ -78,6 +80,8 @@ class TemplateFormat(ChatFormat):
             "add_generation_prompt": options.add_generation_prompt,
             **self._thinking_variables(options),
         }
+        if (keeps := options.preserve_thinking) is not None:
+            variables |= {"preserve_thinking": keeps, "clear_thinking": not keeps}
         return render(model.tool_template if tools else model.template, model.folder, variables)
 
     def _thinking_variables(self, options: ChatOptions) -> dict[str, Any]:
@@ -144,8 +148,13 @@ class TemplateFormat(ChatFormat):
     def _past_call(self, call: PastCall) -> dict[str, Any]:
         # The model's own spelling is best, but most templates would quote a string again.
         takes_text = re.search(r"arguments(['\"]\])? is string", self._model.tool_template)
-        verbatim = call.arguments is None or (call.spelling and takes_text)
-        function = {"name": call.name, "arguments": call.spelling if verbatim else call.arguments}
+        arguments: object = call.arguments
+        if call.arguments is None and self.tags_arguments:
+            # Clients send back calls that broke off. Refusing one would end their conversation.
+            arguments = {"arguments": call.spelling}
+        elif call.arguments is None or (call.spelling and takes_text and not self.tags_arguments):
+            arguments = call.spelling
+        function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 
     @cached_property

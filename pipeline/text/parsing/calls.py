@@ -32,6 +32,7 @@ class CallWriter:
         self.tools = {tool.name: tool for tool in tools}
         self.tool: Tool | None = None  # That of the open call.
         self.broken = 0
+        self.are_forbidden = False  # Then a call that the model makes anyway is answer text.
         self._emit, self._say = emit, say
         self._index = -1
         self._written: list[str] = []
@@ -48,13 +49,13 @@ class CallWriter:
             name = name.removeprefix("functions.")
         self.tool = self.tools.get(name) or Tool(name, {})
         self._index += 1
-        self._emit(CallFragment(self._index, name, ""))
+        self._stream(name, "")
 
     def write(self, text: str) -> None:
         """More of the arguments' JSON."""
         if text:
             self._written.append(text)
-            self._emit(CallFragment(self._index, "", text))
+            self._stream("", text)
 
     def open_argument(self, key: str, is_string: bool | None = None) -> None:
         """`is_string` is what the model says of the value, in formats where it does."""
@@ -82,24 +83,35 @@ class CallWriter:
         if stray and not self._written:  # They may be its arguments, in some unknown form.
             self.abandon()
             return
+        self._stray = ""
         self.write("}" if self._written else "{}")
         self.finish()
         self._say(stray)
 
     def finish(self) -> None:
         assert self.tool is not None
-        self._emit(ToolCall(self.tool.name, "".join(self._written)))
-        self._reset()
+        if self.are_forbidden:
+            self.abandon(f"{self._as_text()}}}")
+        else:
+            self._emit(ToolCall(self.tool.name, "".join(self._written)))
+            self._reset()
 
     def abandon(self, text: str | None = None) -> None:
         """For a call that is cut off or beyond repair: it joins the answer, as `text` if given."""
-        if text is None:
-            name = compact_json(self.tool.name if self.tool else "")
-            rest = (self._value.held if self._value else "") + self._stray.strip()
-            text = f'{{"name": {name}, "arguments": {"".join(self._written)}{rest}'
+        text = self._as_text() if text is None else text
         self.broken += 1
         self._reset()
         self._say(text)
+
+    def _stream(self, name: str, arguments: str) -> None:
+        if not self.are_forbidden:
+            self._emit(CallFragment(self._index, name, arguments))
+
+    def _as_text(self) -> str:
+        """The open call so far."""
+        name = compact_json(self.tool.name if self.tool else "")
+        rest = (self._value.held if self._value else "") + self._stray.strip()
+        return f'{{"name": {name}, "arguments": {"".join(self._written)}{rest}'
 
     def _reset(self) -> None:
         self.tool, self._written, self._stray, self._value = None, [], "", None

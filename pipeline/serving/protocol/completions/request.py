@@ -1,24 +1,23 @@
 """The bodies of both completion routes. Messages and tools are checked by the chat formats."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
 from deltafin_pipe.engine.engine import Prompt
+from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.protocol.base import Defaults, Request
-from deltafin_pipe.serving.protocol.bodies import convert
 from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
 from deltafin_pipe.serving.protocol.fields import (
     Body,
-    Effort,
     StopString,
     StopStrings,
-    Thinking,
     TopLogprobs,
     read_body,
-    thinking_options,
 )
+from deltafin_pipe.serving.protocol.thinking import thinking_options
 from deltafin_pipe.text import ChatOptions
+from deltafin_pipe.text.options import answer_schema
 
 _MOST_CHOICES = 128
 _COMPLETION_TOKENS = 16  # OpenAI's default for a raw prompt, which has no natural end
@@ -58,22 +57,6 @@ class _Common(Body, kw_only=True):
         }
 
 
-class _Reasoning(Struct):
-    effort: Effort | None = None
-    enabled: bool | None = None
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None
-
-
-class _TemplateArguments(Struct):
-    thinking: bool | None = None
-    enable_thinking: bool | None = None
-    thinking_effort: Effort | None = None
-    reasoning_effort: Effort | None = None
-    # Sent by habit for other families. No chat format here reads them.
-    preserve_thinking: bool | None = None
-    clear_thinking: bool | None = None
-
-
 class _Chat(_Common, kw_only=True):
     messages: Annotated[list[Json], Meta(min_length=1)]
     tool_choice: Any = None
@@ -82,12 +65,6 @@ class _Chat(_Common, kw_only=True):
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    # Each family's clients have their own way to ask for thinking.
-    reasoning_effort: Effort | None = None
-    reasoning: _Reasoning = field(default_factory=_Reasoning)
-    thinking: Thinking = field(default_factory=Thinking)
-    enable_thinking: bool | None = None
-    chat_template_kwargs: Json = field(default_factory=dict)
 
 
 class _Text(_Common, kw_only=True):
@@ -95,15 +72,6 @@ class _Text(_Common, kw_only=True):
     logprobs: bool | TopLogprobs = False
     parse_special: bool = False
     add_special_tokens: bool = True
-
-
-class _JsonSchema(Struct):
-    schema: Json
-
-
-class _Format(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
 
 
 def read_chat(values: Json, defaults: Defaults) -> Request:
@@ -116,7 +84,7 @@ def read_chat(values: Json, defaults: Defaults) -> Request:
         **body.common(defaults, body.limit(1, None)),
         prompts=[body.messages],
         chat=ChatOptions(
-            **_thinking(body, defaults),
+            **thinking_options(values, defaults),
             tools=body.tools,
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
@@ -164,40 +132,9 @@ def _prompts(prompt: Any) -> list[Prompt]:
     return prompts
 
 
-def _schema(response_format: object) -> Json | None:
-    if not response_format:
-        return None
-    if not isinstance(response_format, dict):
-        raise bad_field("response_format", "must be an object")
-    wanted = convert(response_format, _Format, "response_format")
-    if wanted.type != "json_schema":
-        return {"type": "object"} if wanted.type == "json_object" else None
-    if wanted.json_schema is None:
-        raise bad_field("response_format.json_schema", "is missing: add it")
-    return wanted.json_schema.schema
-
-
-def _thinking(body: _Chat, defaults: Defaults) -> Json:
-    """Where a request says it in several ways, the first in each list wins."""
-    for name, value in body.chat_template_kwargs.items():
-        if value is not None and name not in _TemplateArguments.__struct_fields__:
-            raise unsupported(f"chat_template_kwargs.{name[:40]}")
-    template = convert(body.chat_template_kwargs, _TemplateArguments, "chat_template_kwargs")
-    switches = (
-        template.enable_thinking,
-        template.thinking,
-        body.thinking.switch,
-        body.enable_thinking,
-        body.reasoning.enabled,
-    )
-    efforts = (
-        body.thinking.effort,
-        template.thinking_effort,
-        template.reasoning_effort,
-        body.reasoning_effort,
-        body.reasoning.effort,
-        body.thinking.budget_effort,
-        Thinking(budget_tokens=body.reasoning.max_tokens).budget_effort,
-    )
-    switch = next((switch for switch in switches if switch is not None), None)
-    return thinking_options(defaults, switch, next(filter(None, efforts), None))
+def _schema(response_format: Any) -> Json | None:
+    try:
+        schema = answer_schema(ChatOptions(response_format=response_format or None))
+    except InputError as error:  # its message begins with the field
+        raise bad_field(*str(error).split(" ", 1)) from None
+    return None if schema is None else dict(schema)

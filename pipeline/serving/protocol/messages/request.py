@@ -13,15 +13,8 @@ from deltafin_pipe.serving.protocol.conversation import (
     schema_format,
 )
 from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
-from deltafin_pipe.serving.protocol.fields import (
-    Body,
-    Effort,
-    Name,
-    StopStrings,
-    Thinking,
-    read_body,
-    thinking_options,
-)
+from deltafin_pipe.serving.protocol.fields import Body, Name, StopStrings, read_body
+from deltafin_pipe.serving.protocol.thinking import Effort, thinking_options
 from deltafin_pipe.text import ChatOptions
 
 # Claude Code opens its system prompt with this line. It changes with every request, so no prompt
@@ -103,7 +96,6 @@ class _Body(Body, kw_only=True):
     stop_sequences: StopStrings = field(default_factory=list)
     tools: list[_Tool] = field(default_factory=list)
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
-    thinking: Thinking = field(default_factory=Thinking)
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: _Format | None = None  # the older place of `output_config.format`
 
@@ -127,7 +119,7 @@ def read_messages(values: Json, defaults: Defaults) -> Request:
         **body.shared(defaults, body.max_tokens, preset="model"),
         prompts=[chat.messages],
         chat=ChatOptions(
-            **thinking_options(defaults, body.thinking.switch, _effort(body)),
+            **thinking_options(values, defaults, _effort(body)),
             tools=chat.tools or None,
             tool_choice=_tool_choice(body.tool_choice),
             parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
@@ -141,8 +133,7 @@ def read_messages(values: Json, defaults: Defaults) -> Request:
 
 def _effort(body: _Body) -> Effort | None:
     configs = [*(message.output_config for message in reversed(body.messages)), body.output_config]
-    latest = next((config.effort for config in configs if config and config.effort), None)
-    return body.thinking.effort or latest or body.thinking.budget_effort
+    return next((config.effort for config in configs if config and config.effort), None)
 
 
 def _add_message(chat: Conversation, message: _Message, source: str) -> None:

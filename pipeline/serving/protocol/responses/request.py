@@ -8,20 +8,14 @@ from deltafin_pipe.serving.protocol.base import Defaults, Request
 from deltafin_pipe.serving.protocol.bodies import convert
 from deltafin_pipe.serving.protocol.conversation import NOT_TEXT, Conversation, schema_format
 from deltafin_pipe.serving.protocol.errors import Json, bad_field, unsupported
-from deltafin_pipe.serving.protocol.fields import (
-    Body,
-    Effort,
-    Name,
-    TopLogprobs,
-    read_body,
-    thinking_options,
-)
+from deltafin_pipe.serving.protocol.fields import Body, Name, TopLogprobs, read_body
 from deltafin_pipe.serving.protocol.responses.tools import (
     Tool,
     add_tools,
     check_distinct,
     tool_choice,
 )
+from deltafin_pipe.serving.protocol.thinking import thinking_options
 from deltafin_pipe.text import ChatOptions
 
 _ECHOED = (
@@ -73,10 +67,6 @@ class _TextSettings(Struct):
     format: _Format | None = None
 
 
-class _ReasoningSettings(Struct):
-    effort: Effort | None = None
-
-
 class _Body(Body, kw_only=True):
     input: str | Annotated[list[Json], Meta(min_length=1)]
     instructions: str | None = None
@@ -85,7 +75,7 @@ class _Body(Body, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: _TextSettings = field(default_factory=_TextSettings)
-    reasoning: _ReasoningSettings = field(default_factory=_ReasoningSettings)
+    continue_final_message: bool = False
     include: list[str] = field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     metadata: dict[str, str] = field(default_factory=dict)
@@ -113,11 +103,12 @@ def read_responses(values: Json, defaults: Defaults) -> Request:
         **body.shared(defaults, body.max_output_tokens, preset="model"),
         prompts=[chat.messages],
         chat=ChatOptions(
-            **thinking_options(defaults, None, body.reasoning.effort),
+            **thinking_options(values, defaults),
             tools=chat.tools or None,
             tool_choice=tool_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
             response_format=_response_format(body.text.format),
+            continue_final_message=body.continue_final_message,
         ),
         logprobs=body.top_logprobs if wants_logprobs else None,
         client_names=chat.client_names,
