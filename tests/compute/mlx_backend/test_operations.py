@@ -10,8 +10,8 @@ from support.backend_checks import CHECKS, ENCODINGS, Rig, make_ring
 
 ACTIVATIONS = (
     *("activations", "concat", "take", "append", "lookup", "head_linear", "experts", "combine"),
-    *("rms_norm", "glu", "sigmoid_gate", "gated_norm", "mix", "rope", "attention", "short_conv"),
-    "mix_norm",
+    *("rms_norm", "glu", "sigmoid_gate", "gated_norm", "mix", "rotate", "attention", "short_conv"),
+    *("mix_norm", "add_bias", "layer_norm", "pool_keys", "sparse_attention", "blend_streams"),
 )
 
 
