@@ -22,9 +22,10 @@ def compile_kernel(macros: Mapping[str, object]) -> bytes:
     numbers = [c_int(), c_int()]
     for number, attribute in zip(numbers, _CAPABILITY, strict=True):
         library.cuDeviceGetAttribute(byref(number), attribute, 0)
-    options = [f"-D{name}={value}" for name, value in macros.items()]
-    options += [f"--gpu-architecture=sm_{numbers[0].value}{numbers[1].value}", "--std=c++17"]
-    library.nvrtcCreateProgram(byref(program), SOURCE.encode(), b"kernels.cu", 0, None, None)
+    # Defined by -D, they would also apply to NVRTC's own header.
+    source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + SOURCE
+    options = [f"--gpu-architecture=sm_{numbers[0].value}{numbers[1].value}", "--std=c++17"]
+    library.nvrtcCreateProgram(byref(program), source.encode(), b"kernels.cu", 0, None, None)
     words = (c_char_p * len(options))(*(option.encode() for option in options))
     failed = library.nvrtcCompileProgram(program, len(options), words)
     output = "ProgramLog" if failed else "CUBIN"
