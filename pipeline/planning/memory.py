@@ -33,6 +33,8 @@ _READER = 20_000_000
 _PER_RANGE_AND_DRIVE = 1500
 _BUSY_RING = 1 << 30
 _LONG_PROMPT = 64
+# Tokens' experts. A larger cache hits so little more often that unpacking costs more than it saves.
+_CACHE_WORTH_PACKING = 2
 _PACKING_SLACK = 400  # one part in so many of the packed trunk, if the cache can spare it
 
 
@@ -167,7 +169,9 @@ def _plan_pool(
 
     wanted = owned_slabs(family, work) * slot
     wanted = wanted if work.cache is None else min(wanted, work.cache)
-    trunk = plan_trunk(matrices, hardware, spare, max(0, wanted - on_host), work.pack)
+    a_token = len(family.layout.experts.layers) * family.top_k * slot
+    worth = min(wanted, _CACHE_WORTH_PACKING * a_token)
+    trunk = plan_trunk(matrices, hardware, spare, max(0, worth - on_host), work.pack)
     spare -= trunk.nbytes
     slack = min(spare, trunk.kept_bytes // _PACKING_SLACK) if trunk.packed else 0
     cache_slots = 0 if trunk.streamed else min(spare - slack, wanted) // slot

@@ -99,6 +99,7 @@ def test_auto_packs_only_what_frees_memory_for_use(k3):
         for budget in (200 * GB, MAC_BUDGET)
     )
     assert not roomy.residency.packed and not tight.streamed
+    assert not plan_memory(k3, MAC, 200 * GB, Workload(context=600)).residency.packed
     assert 95 * GB < tight.parts["trunk"] < 110 * GB
 
 
