@@ -141,7 +141,10 @@ class Router:
                     self._scheduler.release(message.slabs)
                 case Need():
                     self._scheduler.need(message)
-                    self._flush()  # compute can start on cached and prefetched experts
+                    # The first reads leave before the predictor's thread competes with this one.
+                    if not self._starting:
+                        self._scheduler.advance(now, 1)
+                    self._flush()
                     if self._lookahead:
                         self._lookahead.on_need(message, now)
                 case Expect():
