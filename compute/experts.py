@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.compute.backends.base import Array, Backend, Expert, Ids
+from deltafin_pipe.compute.backends.base import Array, Backend, Download, Expert, Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
 from deltafin_pipe.compute.slabs import SlabClient
@@ -58,11 +58,26 @@ class StreamingExperts:
         wanted = [self._trunk.linear(x, gate.matrix, precise=True)]
         if self._mailbox:
             wanted.append(ops.take(x, sample_rows(rows)) if rows > SAMPLE_ROWS else x)
-        logits, *sample = ops.to_host(*wanted)
+        bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
+        ask = partial(self._ask, routes, decoding, layer, bias, ops.start_download(*wanted))
+        # A lazy backend launches the shared expert while the device still works towards the gate.
+        # Any other would compute it first, so the reads must be asked for now.
+        return (lambda inputs: ask()(inputs)) if ops.lazy else ask()
+
+    def _ask(
+        self,
+        routes: list[Ids],
+        decoding: Sequence[int],
+        layer: int,
+        bias: Floats | None,
+        download: Download,
+    ) -> Callable[[Array], Array]:
+        """Choose the experts and ask for them. Returns what runs them."""
+        logits, *sample = download()
         if self._mailbox:
             self._mailbox.write(layer, sample[0])
-        bias = self._trunk.host_vectors[gate.bias] if gate.bias else None
         chosen, weights = self._select(logits, bias)
+        rows = chosen.shape[0]
         routes.append(chosen)
         first = self._layout.first_expert(layer)
         picks = self._picks(chosen, first)

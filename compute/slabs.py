@@ -94,13 +94,14 @@ class SlabClient:
         while owed:
             if not landed and hurry:
                 self._give_back()
-            if not landed or hurry:
-                # With work in hand, only look: more may have come if we are behind.
-                for ready in self._router.drain() if landed else [self._wait()]:
-                    landed += ready.slabs
-                    hurry |= ready.crowded
-                if not landed:
-                    continue
+            messages = [] if landed else [self._wait()]
+            if hurry:  # we may be behind, and a longer wave costs less for each slab
+                messages += self._router.drain()
+            for ready in messages:
+                landed += ready.slabs
+                hurry |= ready.crowded
+            if not landed:
+                continue
             wave, landed = landed[:longest], landed[longest:]
             owed -= len(wave)
             yield wave

@@ -17,6 +17,7 @@ slot need not be aligned, even to their element size.
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ Array = Any
 Matrix = Any
 """A whole matrix in the backend's memory, still in its encoding. It has `.nbytes`."""
 Ids = NDArray[np.intp]
+Download = Callable[[], list[Floats]]
+"""Waits for values that are on their way to the host. One may be under way at a time."""
 FEW_ROWS = 32
 """Up to so many rows, a pass costs launches more than arithmetic, and so is compiled."""
 
@@ -119,6 +122,10 @@ class Backend(AttentionOps):
     @abstractmethod
     def to_host(self, *arrays: Array) -> list[Floats]:
         """Float32 values, in one evaluation. They may share memory with the arrays."""
+
+    def start_download(self, *arrays: Array) -> Download:
+        """`to_host` in two steps. Other work may be started between them, but not experts."""
+        return partial(self.to_host, *arrays)
 
     def start(self, *arrays: Array) -> None:
         """Begin computing these, if the backend is lazy, without waiting for them."""

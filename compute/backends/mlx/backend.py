@@ -13,6 +13,7 @@ from deltafin_pipe.compute.backends.base import (
     FEW_ROWS,
     Activation,
     Backend,
+    Download,
     Expert,
     ExpertForm,
     Ids,
@@ -80,6 +81,9 @@ class MlxBackend(MlxAttention, MlxStreams, Backend):
         return self.vector(values).astype(self._dtype)
 
     def to_host(self, *arrays: mx.array) -> list[Floats]:
+        return self.start_download(*arrays)()
+
+    def start_download(self, *arrays: mx.array) -> Download:
         self._streaming = None
         return self._handover.download(arrays)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 from numpy.typing import NDArray
 
-from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Tile
+from deltafin_pipe.compute.backends.base import Download, Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.mlx.experts import Output
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix
 from deltafin_pipe.readers.tensors import Floats, Form
@@ -25,8 +25,8 @@ class Handover(Protocol):
     def upload(self, values: NDArray[Any]) -> mx.array:
         """Of float32 or int32 values."""
 
-    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
-        """Their values, as float32. No slot is being read when it returns."""
+    def download(self, arrays: Sequence[mx.array]) -> Download:
+        """`Backend.start_download`. No slot is being read once the result has returned."""
 
     def gather(self, form: Form, waves: Iterable[Sequence[Tile]]) -> MlxMatrix: ...
 

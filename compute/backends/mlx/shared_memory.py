@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.compute.backends.base import FEW_ROWS, Expert, ExpertForm, Tile
+from deltafin_pipe.compute.backends.base import FEW_ROWS, Download, Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.mlx import experts
 from deltafin_pipe.compute.backends.mlx.experts import Output, Planes
 from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix, plane_dtypes
@@ -33,11 +33,16 @@ class CopiedSlots:
     def upload(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values)
 
-    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
+    def download(self, arrays: Sequence[mx.array]) -> Download:
         arrays = [array.astype(mx.float32) for array in arrays]
-        mx.eval(arrays, self._started)
-        self._started = []
-        return [np.array(array) for array in arrays]
+        mx.async_eval(arrays)
+
+        def finish() -> list[Floats]:
+            mx.eval(arrays, self._started)
+            self._started = []
+            return list(map(np.array, arrays))
+
+        return finish
 
     def settle(self, keep: int) -> None:
         if (count := len(self._started) - keep) > 0:

@@ -61,7 +61,7 @@ class World:
         return [values for _, values in self.frames.experts(mx.zeros((1, 8)), 1, FORM, waves())]
 
     def check(self, outputs, slabs):
-        (found,) = self.frames.download([mx.concatenate(outputs)])
+        (found,) = self.frames.download([mx.concatenate(outputs)])()
         assert found.tolist() == [[slab, 10 * slab, 100 * slab] for slab in slabs]
 
 

@@ -129,8 +129,12 @@ class HostCard:
 
     def download(self, arrays):
         arrays = [array.astype(mx.float32) for array in arrays]
-        mx.eval(*arrays)
-        return [np.array(array) for array in arrays]
+
+        def finish():
+            mx.eval(*arrays)
+            return [np.array(array) for array in arrays]
+
+        return finish
 
     def read_table(self, words, after):
         return self._table[:words]

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from deltafin_pipe.compute.backends.base import Download
 from deltafin_pipe.compute.backends.mlx.cuda import kernels
 from deltafin_pipe.compute.backends.mlx.cuda.driver import Driver
 from deltafin_pipe.readers.tensors import Floats
@@ -84,32 +85,41 @@ class Card:
         dtype = mx.float32 if values.dtype == np.float32 else mx.int32
         return mx.concatenate(parts).view(dtype).reshape(values.shape)
 
-    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
-        """Every kernel that was launched before has ended when it returns."""
+    def download(self, arrays: Sequence[mx.array]) -> Download:
+        """When the result returns, every kernel that was launched before this call has ended."""
         arrays = [a if a.dtype in kernels.TYPES else a.astype(mx.float32) for a in arrays]
-        if self._pending:
-            mx.async_eval(self._pending)
-        first, last = arrays[0], arrays[-1]
-        if len(arrays) <= 2 and first.size + last.size <= kernels.ONE_BLOCK:
-            both = self._fetch(arrays)
-            results = [both[: first.size], both[first.size :]][: len(arrays)]
-        else:
-            results = [self._fetch_in_parts(array.reshape(-1)) for array in arrays]
-        self._used, self._pending = 0, []
-        return [values.reshape(a.shape) for values, a in zip(results, arrays, strict=True)]
+        pending, used, first, last = self._pending, self._used, arrays[0], arrays[-1]
+        if pending:
+            mx.async_eval(pending)
+        small = len(arrays) <= 2 and first.size + last.size <= kernels.ONE_BLOCK
+        done = self._store(arrays) if small else None
+
+        def finish() -> list[Floats]:
+            if done is None:
+                results = [self._fetch_in_parts(array.reshape(-1)) for array in arrays]
+            else:
+                both = self._await(done, first.size + last.size * (len(arrays) - 1))
+                results = [both[: first.size], both[first.size :]]
+            if self._pending is pending and self._used == used:  # nothing was uploaded since
+                self._used, self._pending = 0, []
+            return [values.reshape(a.shape) for values, a in zip(results, arrays, strict=False)]
+
+        return finish
 
     def _fetch_in_parts(self, flat: mx.array) -> Floats:
-        starts = range(0, flat.size, _WORDS)
-        return np.concatenate([self._fetch([flat[start : start + _WORDS]]) for start in starts])
+        parts = (flat[start : start + _WORDS] for start in range(0, flat.size, _WORDS))
+        return np.concatenate([self._await(self._store([part]), part.size) for part in parts])
 
-    def _fetch(self, arrays: Sequence[mx.array]) -> Floats:
-        """Their values, end to end."""
-        count = sum(array.size for array in arrays)
-        mark = self._stores = self._stores % _MARKS + 1
-        done = kernels.store(self._result_at, arrays, mark)
+    def _store(self, arrays: Sequence[mx.array]) -> mx.array:
+        """Start writing their values, end to end, to pinned memory."""
+        self._stores = self._stores % _MARKS + 1
+        done = kernels.store(self._result_at, arrays, self._stores)
         mx.async_eval(done)
+        return done
+
+    def _await(self, done: mx.array, count: int) -> Floats:
         stored, patience = self._stored, time.monotonic() + _WATCH_S * (count <= kernels.ONE_BLOCK)
-        while stored[0] != mark:
+        while stored[0] != self._stores:
             if time.monotonic() > patience:
                 mx.eval(done)
                 break

@@ -8,8 +8,8 @@ expert is later lent without a slot.
 Two rules keep this sound. A kernel waits on the card for the copies that it reads, so the host need
 not. No copy starts before the last kernel that reads its frame has ended.
 
-For a few rows, all the MXFP4 experts that have arrived run together, in two launches of a kernel
-that is given their addresses. Otherwise each runs by stock operations.
+MXFP4 experts with few rows each run together, in two launches of a kernel that is given their
+addresses. Any other expert runs by itself, in stock operations.
 
 For one row, those kernels read the addresses from pinned memory when they run. So the graph up to
 the next gate is built first, while the drives read, and the experts are *collected* only when
@@ -26,7 +26,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from deltafin_pipe.compute.backends.base import FEW_ROWS, Expert, ExpertForm, Tile
+from deltafin_pipe.compute.backends.base import FEW_ROWS, Download, Expert, ExpertForm, Tile
 from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES, experts, fused
 from deltafin_pipe.compute.backends.mlx.cuda import kernels
 from deltafin_pipe.compute.backends.mlx.cuda.card import Card
@@ -99,11 +99,16 @@ class Frames:
     def upload(self, values: NDArray[Any]) -> mx.array:
         return self._card.upload(values)
 
-    def download(self, arrays: Sequence[mx.array]) -> list[Floats]:
+    def download(self, arrays: Sequence[mx.array]) -> Download:
         self.collect()
-        results = self._card.download(arrays)
-        self._readers, self._marks, self._table_in_use = {}, [], False
-        return results
+        download = self._card.download(arrays)
+
+        def finish() -> list[Floats]:
+            results = download()
+            self._readers, self._marks, self._table_in_use = {}, [], False
+            return results
+
+        return finish
 
     def collect(self) -> None:
         if collect := self._uncollected:
@@ -131,10 +136,14 @@ class Frames:
         self, x: mx.array, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> list[Output]:
         self.collect()
-        together = x.shape[0] <= FEW_ROWS and _can_run_together(form)
-        run = self._run_together if together else self._run_each
-        groups = self._place(form, waves, wave_by_wave=not together)
-        return [output for placed in groups for output in run(x, top_k, form, placed)]
+        x, outputs = mx.contiguous(x), []
+        most = FEW_ROWS if _can_run_together(form) else 0
+        for placed in self._place(form, waves, wave_by_wave=x.shape[0] > most):
+            if light := [pair for pair in placed if len(pair[0].picks) <= most]:
+                outputs += self._run_together(x, top_k, form, light)
+            if heavy := [pair for pair in placed if len(pair[0].picks) > most]:
+                outputs += self._run_each(x, top_k, form, heavy)
+        return outputs
 
     def one_row(
         self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
@@ -143,7 +152,7 @@ class Frames:
         if top_k > _AT_ONCE or not _can_run_together(form):
             return None
         if self._table_in_use:
-            self.download([x])
+            self.download([x])()
         result = _one_row_function(self._card.read_table, form, top_k)(x)
 
         def collect() -> None:
