@@ -1,5 +1,6 @@
 """The compute process: owns the trunk and sequence state, and runs the passes on one thread."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -36,6 +37,7 @@ def serve(main: Channel) -> None:
         lockstep, experts = join(load.share, queue)
         inbox, agree = lockstep, lockstep.agree
     runtime = _load(load, hardware, main, experts)
+    gc.freeze()  # a full collection would otherwise walk every weight's objects in mid-token
     main.send(Loaded(runtime.ops.device))
 
     def listen() -> None:

@@ -1,7 +1,7 @@
 """Recording each of a backend's operations in the trace.
 
-MLX is lazy, so there the time shows under the operations that evaluate: `to_host`, `experts` and
-`gather`.
+MLX is lazy, so there the time shows under the operations that launch kernels or wait for them:
+`start`, `start_download`, `download`, `experts` and `gather`.
 """
 
 import time
@@ -18,7 +18,7 @@ def trace_backend(ops: Backend, tracer: Tracer) -> None:
             began = time.monotonic()
             result = operation(*args, **kwargs)
             tracer.span("kernel", name, began, time.monotonic())
-            return result
+            return traced("download", result) if name == "start_download" else result
 
         return call
 

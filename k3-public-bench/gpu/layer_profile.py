@@ -4,10 +4,19 @@ import json
 import sys
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 
 LAYERS = 500
+STEPS = (
+    "Choosing the experts, and asking for them",
+    "Building the graph up to the next gate",
+    "Waiting for the last expert to land in the ring",
+    "Starting its copy, and launching the layer",
+    "Building and launching the shared expert",
+    "Waiting for the GPU to reach the gate",
+)
 
 
 def profile(path: Path) -> dict[str, float]:
@@ -16,25 +25,16 @@ def profile(path: Path) -> dict[str, float]:
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for event in (json.loads(line.rstrip(",")) for line in lines if '"dur"' in line):
         spans[event["name"]].append((event["ts"], event["ts"] + event["dur"]))
-    for times in spans.values():
-        times.sort()
-    steps: dict[str, list[float]] = defaultdict(list)
-    gates, waits = spans["to_host"], spans["wait"]
-    for began, ended in spans["mixture"][-LAYERS:]:
+    starts, gates, waits = (sorted(spans[name]) for name in ("start_download", "download", "wait"))
+    layers = []
+    for began, _ in sorted(spans["mixture"])[-LAYERS:]:
         after = bisect_left(gates, (began,))
-        own = waits[bisect_left(waits, (began,)) : bisect_left(waits, (ended,))]
-        landed = own[-1][1] if own else began
-        edges = (gates[after - 1][1], began, landed, ended, *gates[after])
-        names = (
-            "Choosing experts, asking for them, and launching the shared expert",
-            "Until the last expert has landed in the ring",
-            "Starting its copy, and launching the experts",
-            "Building the next layer's graph",
-            "Launching it, and waiting for its gate",
-        )
-        for name, start, stop in zip(names, edges, edges[1:], strict=False):
-            steps[name].append((stop - start) / 1000)
-    return {name: mean(times) for name, times in steps.items()}
+        launch = starts[bisect_left(starts, (began,))]
+        own = waits[bisect_left(waits, (launch[0],)) : bisect_left(waits, (launch[1],))]
+        landed = own[-1][1] if own else launch[0]
+        edges = (gates[after - 1][1], began, launch[0], landed, launch[1], *gates[after])
+        layers.append([(stop - start) / 1000 for start, stop in pairwise(edges)])
+    return dict(zip(STEPS, map(mean, zip(*layers, strict=True)), strict=True))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ import click
 import cores
 import numpy as np
 import psutil
+from layer_profile import profile
 
 from deltafin_pipe import DeltafinError, Drive, Engine
 from deltafin_pipe.checkpoint.int8 import trunk as int8
@@ -67,7 +68,7 @@ class Rehearsal:
     layers: int | None
     tokens: int
     requests: int
-    traces: Path | None
+    profiles: bool
 
     def drives(self, kept: int) -> list[Drive]:
         """With a reader for each core that is not `kept`."""
@@ -175,7 +176,7 @@ class Rehearsal:
     @contextmanager
     def engine(self, setup: str, **settings: Any) -> Iterator[Engine]:
         settings = {"backend": self.backend, "context": 256, "draft": "off"} | settings
-        settings["trace"] = self.traces and self.traces / f"{setup}.json"
+        settings["trace"] = self.folder / f"{setup}.json" if self.profiles else None
         drives, self.setup = self.drives(cores.FOR_ENGINE), setup
         with Engine(drives[0].path, drives, **settings) as engine:
             engine.load()
@@ -184,6 +185,8 @@ class Rehearsal:
             children = psutil.Process().children(recursive=True)
             yield engine
         psutil.wait_procs(children, 60)  # the next plan counts on the memory that they give back
+        if trace := settings["trace"]:
+            self.record("profile", setup=setup, **profile(trace))
 
     def ids(self, count: int, seed: int) -> list[int]:
         return random.Random(seed).choices(range(self.family.vocab_size - 256), k=count)
@@ -252,12 +255,13 @@ class Rehearsal:
             elif stage == "cached":
                 with self.engine(stage, cache=CACHED_PER_LAYER * place) as engine:
                     self.decode(engine, warm_up=16)
-                    if not self.traces:  # a profile is of the last layers
+                    if not self.profiles:  # a profile is of the last layers
                         self.blocks(engine)
             elif stage == "no-cache":
                 with self.engine(stage, cache=0, context=PROMPTS[0] + 16) as engine:
                     self.decode(engine)
-                    self.generate(engine, "prefill", PROMPTS[0], 1)
+                    if not self.profiles:
+                        self.generate(engine, "prefill", PROMPTS[0], 1)
             elif stage == "mac-prefill":
                 self.prefill_as_a_mac(prompts)
             elif stage == "unpacking":
@@ -336,7 +340,7 @@ def card_held_to(budget: int) -> Iterator[None]:
 )
 @click.option("--requests", type=click.IntRange(1), default=3, help="For each set-up.")
 @click.option("--layers", type=click.IntRange(2), help="Fewer than all, to try the script out.")
-@click.option("--traces", type=click.Path(exists=True, path_type=Path), help="A folder for them.")
+@click.option("--profiles", is_flag=True, help="Trace decode, which slows it, and log its steps.")
 @click.option("--seconds", default=2.0, help="For each measurement of reads alone.")
 @click.option("--read-size", default=4 << 20, help="In bytes, as for a drive.")
 @click.option("--preset", default="k3", help="A smaller one tries the script out.")

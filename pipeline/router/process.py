@@ -1,5 +1,6 @@
 """The router process: a loop that connects the scheduler to compute, readers and predictor."""
 
+import gc
 import selectors
 import sys
 import time
@@ -246,7 +247,9 @@ def serve(main: Channel) -> None:
     setup: RouterSetup = main.receive()
     files = (path for paths in setup.placement.files for path in paths)
     with suppress(SystemExit), locks.reading(files, setup.user):
-        Router(setup, main).run()
+        router = Router(setup, main)
+        gc.freeze()  # a full collection would otherwise walk the placement while reads wait
+        router.run()
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ def test_cache_sizes_and_prediction(generate, small_k3, k3_digest, slots, predic
     assert predict or result.stats["prediction"]["recall"] is None
 
 
-def test_smallest_ring_wrong_guesses_and_delays(generate, small_k3, k3_digest, monkeypatch):
-    inject(monkeypatch, {"kind": "wrong_guesses"}, {"kind": "delay", "drive": small_k3})
+def test_smallest_ring_wrong_prefetches_and_delays(generate, small_k3, k3_digest, monkeypatch):
+    inject(monkeypatch, {"kind": "wrong_prefetches"}, {"kind": "delay", "drive": small_k3})
     result = generate(small_k3, cache=0, ring=0)
     assert result.logits_sha256 == k3_digest
     assert result.stats["prediction"]["wasted_bytes"] > 0

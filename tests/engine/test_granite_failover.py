@@ -29,7 +29,7 @@ def test_any_one_drive_may_be_killed_hung_or_emptied(tmp_path, monkeypatch):
         for kind in ("die", "hang", "emptied"):
             inject(monkeypatch, {"kind": kind, "drive": victim, "when": now})
             ring = 0 if number % 2 else None
-            # A guess that meets the fault first is dropped, and does not count as moved.
+            # A prefetch that meets the fault first is dropped, and does not count as moved.
             with Engine(None, drives, cache=0, ring=ring, predict=False) as engine:
                 generation = engine.stream([1318], max_new=2)
                 pieces = iter(generation)

@@ -43,7 +43,7 @@ def test_logits_hold_across_cache_ring_and_residency(small_k3, layout):
     whole = generate(small_k3, dtype=dtype)
     trunk, smallest = whole.stats["memory"]["trunk"], least(small_k3, CPU._replace(dtype=dtype))
     cached = generate(small_k3, dtype=dtype, cache=9 * layout.slot_bytes, ring=0, predict=False)
-    some = generate(small_k3, dtype=dtype, memory=smallest + trunk // 3)
+    some = generate(small_k3, dtype=dtype, memory=smallest + trunk // 3, ring=0)
     none = generate(small_k3, dtype=dtype, memory=smallest)
     assert {result.logits_sha256 for result in (cached, some, none)} == {whole.logits_sha256}
     assert none.stats["memory"]["trunk"] < some.stats["memory"]["trunk"] < trunk

@@ -61,7 +61,7 @@ def _break_reads(fault):
         os.open = refuse_direct
 
 
-def _guess_wrongly():
+def _prefetch_wrongly():
     from deltafin_pipe.router.prefetch import PrefetchPolicy
 
     def choose(self, ranked, rows, account, first_slab, cached, read_seconds):
@@ -73,7 +73,7 @@ def _guess_wrongly():
 for _fault in FAULTS:
     if "drive" in _fault and f"reader of {_fault['drive']}" == NAME:
         _break_reads(_fault)
-    elif _fault["kind"] == "wrong_guesses" and NAME == "router":
-        _guess_wrongly()
+    elif _fault["kind"] == "wrong_prefetches" and NAME == "router":
+        _prefetch_wrongly()
     elif _fault["kind"] == "no_kernels":
         sys.modules["deltafin_pipe.compute.kernels._native"] = None
