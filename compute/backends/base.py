@@ -17,6 +17,7 @@ slot need not be aligned, even to their element size.
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ class Tile(NamedTuple):
     rows: int
 
 
-class Expert(NamedTuple):
+@dataclass(slots=True)
+class Expert:
     """One expert lying in a slot, and the work routed to it."""
 
     slab: int  # names these weights for as long as the backend lives

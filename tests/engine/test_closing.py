@@ -16,11 +16,10 @@ from support.startup import with_startup
 
 
 def test_an_engine_that_is_dropped_or_closed_leaves_nothing(small_k3):
-    before = {process.pid for process in family().values()}
     dropped = Engine(small_k3)
     dropped.load(prompt_tokens=1)  # which leaves room for a reply
     generation = dropped.stream([1], max_new=2, ignore_eos=True)
-    ours = [p for p in psutil.Process().children(recursive=True) if p.pid not in before]
+    ours = family().values()
     del dropped
     assert len(generation.result().ids) == 2
     del generation

@@ -143,7 +143,7 @@ def test_a_pause_of_all_processes_is_not_blamed_on_the_drive(wide, wide_digest):
         processes[f"reader of {wide}"].suspend()
         time.sleep(0.1)  # so that reads are outstanding
         processes["router"].suspend()
-        time.sleep(2)
+        time.sleep(1.2)  # past the deadline, but a child that is stopped for 2 s is ended
         processes["router"].resume()
         time.sleep(0.1)
         processes[f"reader of {wide}"].resume()

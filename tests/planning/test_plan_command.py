@@ -107,7 +107,7 @@ def test_a_lossless_option_is_among_the_changes(config):
 
 
 def test_a_drive_with_too_little_room_is_named(config, tmp_path):
-    config.write_text(json.dumps(k3_config(num_experts=60_000, num_hidden_layers=8)))
+    config.write_text(json.dumps(k3_config(num_experts=4096)))
     done = run_cli("plan", config, "--machine=server", "--drive", f"{tmp_path},limit=7GB/s")
     assert "TB, and only" in done.stdout
 

@@ -56,17 +56,19 @@ def spoil_embedding(model, token):
 def family(pid=None):
     """The descendants of a process by name: compute, router, reader of PATH.
 
-    Those of a command that it started, such as another test's server, are left out.
+    Those of another test, such as a shared engine's or server's, are left out.
     """
-    found, others = {}, set()
+
+    def test_of(environment):
+        return environment.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+
+    found = {}
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            words, parent = child.cmdline(), child.ppid()
+            words, ours = child.cmdline(), pid or test_of(child.environ()) == test_of(os.environ)
         except psutil.Error:
             continue
-        if parent in others or words[1:3] == ["-m", "deltafin_pipe"]:
-            others.add(child.pid)
-        elif len(words) > 4 and words[3].startswith("deltafin_pipe."):
+        if ours and len(words) > 4 and words[3].startswith("deltafin_pipe."):
             found[words[4]] = child
     return found
 

@@ -77,7 +77,11 @@ def test_random_layers(monkeypatch, seed):
     for _ in range(40):
         slabs = rng.sample(range(1, 81), rng.choice([1, 4, 2 * STAGING_FRAMES + 3]))
         unkept = [slab for slab in range(1, 81) if slab not in kept.values()]
-        landed = [Expert(s, -1, (), (), (), [0], f) for f, s in kept.items() if s in slabs]
+        landed = [
+            Expert(s, -1, (), (), (), np.zeros(1, np.intp), f)
+            for f, s in kept.items()
+            if s in slabs
+        ]
         for slab in (slab for slab in slabs if slab in unkept):
             frame = rng.randrange(KEPT) if rng.random() < 0.3 else -1
             landed.append(world.land(slab, slab, frame))
