@@ -81,7 +81,7 @@ class SlabClient:
         if not owed and not [lent for lent in here if not lent.pinned]:
             if layer is not None:
                 self.totals[f"{self.account}.cache_hits"] += len(slabs)
-            return iter([here])
+            return iter([here] if here else [])
         # The router lends pinned slots again, and says nothing of the experts on the GPU.
         on_gpu = [lent for lent in here if lent.slot < 0] if here else here
         need = Need(slabs, self.account, self._wave, layer, rows, decoding, self._finished())

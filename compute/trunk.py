@@ -40,6 +40,7 @@ class StreamingTrunk:
         self.host_vectors: dict[str, Floats] = {}
         self._table = next(w for w in self._layout.trunk.values() if w.role == "table")
         self._tied_head: Matrix | None = None
+        self._kept_buffers = 0
 
     # Loading
 
@@ -63,7 +64,6 @@ class StreamingTrunk:
         for part in kept:
             if part.weights[0].tensors == self._table.tensors:
                 self._tied_head = self._ready.get(part)
-        self.ops.keep_buffers(self._residency.buffers)
 
     def _keep(self, part: Part, slack: int) -> int:
         """Returns the slack that is left. A matrix that would overdraw it is left to stream."""
@@ -96,6 +96,10 @@ class StreamingTrunk:
         """Have the streamed matrices read ahead, in the order of their use."""
         self._slabs.begin(account)
         self._unpacked.clear()
+        # In a prefill, freed activations would fill the room that the plan gave these buffers.
+        if (buffers := self._residency.buffers * (account == "decode")) != self._kept_buffers:
+            self.ops.keep_buffers(buffers)
+            self._kept_buffers = buffers
         if self._streamed:
             # Those that the router has parked in the ring need no more reading.
             self._streamed = [

@@ -121,7 +121,8 @@ class Form(NamedTuple):
 
 
 def to_floats(data: Bytes, dtype: str) -> Floats:
-    return data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+    values: Floats = data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+    return values
 
 
 def from_floats(values: Floats, dtype: str) -> Bytes:

@@ -35,7 +35,7 @@ import numpy as np
 import psutil
 from layer_profile import profile
 
-from deltafin_pipe import DeltafinError, Drive, Engine
+from deltafin_pipe import DeltafinError, Drive, Engine, InputError
 from deltafin_pipe.checkpoint.int8 import trunk as int8
 from deltafin_pipe.checkpoint.int8.part import Part
 from deltafin_pipe.checkpoint.model import open_model
@@ -51,8 +51,8 @@ BLOCKS = (1, 2, 4, 8, 16)  # rows of a drafted block; one is plain decode
 CACHED_PER_LAYER = 48  # a size for which real K3's hit rate is known
 MAC_BUDGET = default_budget(115_400_000_000)  # of a 128 GB Mac's working set
 STAGES = (
-    *("readers", "on-card", "cached", "no-cache", "mac-prefill"),
-    *("mac-packed", "mac-plain", "mac-int8", "unpacking"),
+    *("readers", "on-card", "cached", "no-cache", "mac-packed", "mac-plain", "mac-int8"),
+    *("unpacking", "packed-prefill", "mac-prefill"),
 )
 SHORT = {"prompt": 1, "max_new": 4}  # the request whose digest is compared between set-ups
 
@@ -82,8 +82,8 @@ class Rehearsal:
         with self.log.open("a") as file:
             print(json.dumps({"kind": kind, **facts}), file=file)
         stats = facts.get("stats", {})
-        shown = {k: v for k, v in facts.items() if isinstance(v, int | float | str)}
-        keys = ("load_s", "ttft_s", "steady_tok_s", "decode", "prediction")
+        shown = {k: v for k, v in facts.items() if k not in ("ids", "stats")}
+        keys = ("load_s", "ttft_s", "steady_tok_s")
         print(kind, shown, {k: stats[k] for k in keys if k in stats}, flush=True)
 
     def describe_machine(self) -> None:
@@ -127,9 +127,11 @@ class Rehearsal:
         biases = {file: np.fromfile(file, np.float32) for file in files}
         for file, bias in biases.items():
             (bias * 1000).tofile(file)
-        yield
-        for file, bias in biases.items():
-            bias.tofile(file)
+        try:
+            yield
+        finally:
+            for file, bias in biases.items():
+                bias.tofile(file)
 
     # Reads alone
 
@@ -186,7 +188,7 @@ class Rehearsal:
             yield engine
         psutil.wait_procs(children, 60)  # the next plan counts on the memory that they give back
         if trace := settings["trace"]:
-            self.record("profile", setup=setup, **profile(trace))
+            self.record("profile", setup=setup, layers=self.family.layers, steps=profile(trace))
 
     def ids(self, count: int, seed: int) -> list[int]:
         return random.Random(seed).choices(range(self.family.vocab_size - 256), k=count)
@@ -196,7 +198,7 @@ class Rehearsal:
         for drive in result.stats["drives"]:
             drive["path"] = Path(drive["path"]).name
         facts = {"ids": result.ids, "digest": result.logits_sha256, "stats": result.stats}
-        self.record(kind, setup=self.setup, prompt=prompt, **facts)
+        self.record(kind, setup=self.setup, layers=self.family.layers, prompt=prompt, **facts)
 
     def decode(self, engine: Engine, warm_up: int = 0) -> None:
         """Each request has another prompt, so none repeats the routes of the last."""
@@ -243,35 +245,43 @@ class Rehearsal:
         self.describe_machine()
         self.synth()
         self.plain_copy()
+        for stage in stages:
+            try:
+                self.run_stage(stage, prompts)
+            except (DeltafinError, subprocess.CalledProcessError) as error:
+                self.record("failure", setup=stage, error=str(error))
+
+    def run_stage(self, stage: str, prompts: Sequence[int]) -> None:
         layout = self.family.layout
         place = len(layout.experts.layers) * layout.slot_bytes  # in each layer
-        for stage in stages:
-            if stage == "readers":
-                self.read()
-            elif stage == "on-card":
-                cache = self.family.top_k * place
-                with self.fixed_routes(), self.engine(stage, cache=cache) as engine:
-                    self.decode(engine)
-            elif stage == "cached":
-                with self.engine(stage, cache=CACHED_PER_LAYER * place) as engine:
-                    self.decode(engine, warm_up=16)
-                    if not self.profiles:  # a profile is of the last layers
-                        self.blocks(engine)
-            elif stage == "no-cache":
-                with self.engine(stage, cache=0, context=PROMPTS[0] + 16) as engine:
-                    self.decode(engine)
-                    if not self.profiles:
-                        self.generate(engine, "prefill", PROMPTS[0], 1)
-            elif stage == "mac-prefill":
-                self.prefill_as_a_mac(prompts)
-            elif stage == "unpacking":
-                script = Path(__file__).with_name("unpacking.py")
-                printed = subprocess.check_output([sys.executable, script, self.folder / "mirror0"])
-                self.record(stage, **json.loads(printed))
-            else:
-                settings = {"mac-plain": {"pack": "off"}, "mac-int8": {"trunk": "int8"}}
-                with int8_layers_linked():
-                    self.as_a_mac(stage, **settings.get(stage, {}))
+        if stage == "readers":
+            self.read()
+        elif stage == "on-card":
+            with self.fixed_routes(), self.engine(stage, cache=self.family.top_k * place) as engine:
+                self.decode(engine)
+        elif stage == "cached":
+            with self.engine(stage, cache=CACHED_PER_LAYER * place) as engine:
+                self.decode(engine, warm_up=16)
+                if not self.profiles:  # a profile is of the last layers
+                    self.blocks(engine)
+        elif stage == "no-cache":
+            with self.engine(stage, cache=0) as engine:
+                self.decode(engine)
+        elif stage == "packed-prefill":
+            for pack in ("off", "on"):
+                with self.engine(f"pack-{pack}", cache=0, pack=pack, context=1024) as engine:
+                    for request in range(self.requests):
+                        self.generate(engine, "prefill", PROMPTS[0], 1, seed=request)
+        elif stage == "mac-prefill":
+            self.prefill_as_a_mac(prompts)
+        elif stage == "unpacking":
+            script = Path(__file__).with_name("unpacking.py")
+            printed = subprocess.check_output([sys.executable, script, self.folder / "mirror0"])
+            self.record(stage, **json.loads(printed))
+        else:
+            settings = {"mac-plain": {"pack": "off"}, "mac-int8": {"trunk": "int8"}}
+            with int8_layers_linked():
+                self.as_a_mac(stage, **settings.get(stage, {}))
 
 
 def command(*words: object) -> Any:
@@ -317,8 +327,10 @@ def card_held_to(budget: int) -> Iterator[None]:
     driver, now, total, address = Driver(), ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
     driver.call("cuMemGetInfo_v2", ctypes.byref(now), ctypes.byref(total))
     context = total.value - now.value  # the engine's own will be as large as ours
-    size = ctypes.c_size_t(max(1, now.value - budget - context - total.value // 20))
-    driver.call("cuMemAlloc_v2", ctypes.byref(address), size)
+    excess = now.value - budget - context - total.value // 20
+    if excess <= 0:
+        raise InputError("this card has less memory than the Mac that it would stand in for")
+    driver.call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(excess))
     try:
         yield
     finally:

@@ -30,8 +30,8 @@ def test_three_ranks_share_by_speed_and_read_and_trace_their_own(small_k3, alone
 
 
 def test_mlx_in_bfloat16_over_several_passes(small_granite, alone):
-    flags = "--backend", "mlx", "--dtype", "bfloat16", "--prefill-rows", 8
-    expected = alone(small_granite, backend="mlx", dtype="bfloat16", prefill_rows=8)
+    flags = "--backend", "mlx", "--dtype", "bfloat16", "--prefill-rows", 2  # a rank may own no pick
+    expected = alone(small_granite, backend="mlx", dtype="bfloat16", prefill_rows=2)
     assert run(on_loopback(2), small_granite, *flags)["logits_sha256"] == expected
 
 

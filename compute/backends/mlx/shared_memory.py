@@ -23,7 +23,7 @@ class CopiedSlots:
     """For the CPU, and for a Metal that cannot read the ring in place."""
 
     wave = 4  # each is started by itself, which takes time
-    longest_wave: int | None = None
+    longest_wave: int | None = 32  # so that a prefill gives slots back as it goes
     lazy = False
 
     def __init__(self, ring: Ring) -> None:

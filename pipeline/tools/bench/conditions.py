@@ -18,7 +18,8 @@ def machine(results: Results) -> str:
 
 def drives(results: Results) -> list[str]:
     """Without `drive` lines, those of the run that had the most."""
-    used = max((stats["drives"] for stats in _stats(results)), key=len, default=[])
+    runs: list[list[Record]] = [stats["drives"] for stats in _stats(results)]
+    used = max([[], *runs], key=len)
     return list(map(_drive, results.of_type("drive") or used))
 
 

@@ -129,7 +129,7 @@ def norm(
 
 
 def can_gate(x: mx.array, matrix: mx.array) -> bool:
-    return x.shape[0] == 1 and matrix.dtype == mx.bfloat16 and x.shape[1] % 8 == 0
+    return bool(x.shape[0] == 1 and matrix.dtype == mx.bfloat16 and x.shape[1] % 8 == 0)
 
 
 def gate(x: mx.array, matrix: mx.array) -> mx.array:
