@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,8 +95,8 @@ class Lark:
         schema = dict(tool.parameters) if tool.enforced else {}
         if schema.get("type", "object") != "object":
             raise Unenforceable("its type is not object")
-        if tool.strict and not schema:
-            schema["additionalProperties"] = False
+        if tool.strict and (not schema or _lists_its_arguments(schema)):
+            schema.setdefault("additionalProperties", False)  # As in the formats with tags.
         return self.json(schema | {"type": "object"})
 
     def call_object(self, tool: Tool) -> str:
@@ -204,6 +204,17 @@ def _check_shape(schema: Schema) -> None:
                 deepest = max(deepest, depth)
     if len(targets) * deepest > _MAX_LEVELS:
         raise Unenforceable(f"its references could nest more than {_MAX_LEVELS:,} levels deep")
+
+
+def _lists_its_arguments(schema: Schema) -> bool:
+    """Whether `properties` names every argument that the schema speaks of."""
+    properties, required = schema.get("properties"), schema.get("required") or []
+    return (
+        isinstance(properties, Mapping)
+        and isinstance(required, Sequence)
+        and schema.keys() <= _FLAT_KEYWORDS
+        and all(isinstance(key, str) and key in properties for key in required)
+    )
 
 
 def _standalone(part: Any, root: Schema) -> Schema:

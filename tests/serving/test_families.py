@@ -47,12 +47,12 @@ def test_serve_thinks_and_completes_a_tool_round_trip(tmp_path, name):
         first = server.chat("Hi", max_tokens=4).choices[0].message
         if MODELS[name][2] in OPEN_THOUGHTS:
             assert first.reasoning_content and not first.content
-        asked = {"tools": [SKY], "reasoning_effort": "none"}
+        asked = {"tools": [SKY], "reasoning_effort": "none", "max_tokens": 120}
         named = {"type": "function", "function": {"name": "sky"}}
         reply = server.chat("Where?", tool_choice=named, **asked).choices[0]
         (call,) = reply.message.tool_calls
         assert (reply.finish_reason, call.function.name) == ("tool_calls", "sky")
-        assert json.loads(call.function.arguments)["city"] in ("Oslo", "Rome")
+        assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Rome"})
         result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
         wanted = {"type": "json_schema", "json_schema": {"schema": {"enum": ["coat", "hat"]}}}
         history = [*user("Where?"), reply.message, result]

@@ -248,3 +248,21 @@ def test_formats_with_a_tag_for_each_argument_refuse_what_tags_cannot_hold(codec
         assert codecs["qwen"].grammar([], chat)
         with pytest.raises(InputError, match=r"tools\[0\].function.parameters.*format"):
             codecs["glm"].grammar([], chat)
+
+
+@every_style
+def test_a_strict_tool_gets_only_the_arguments_that_it_lists(codecs, style):
+    codec, ids = codecs[style], spelled_ids(style, REPLIES[style], codecs[style].encode)
+    both = {"city": {"type": "string"}, "days": {"type": "array"}}
+    for properties in (both, {"city": both["city"]}):
+        chat = ChatOptions(tools=[tool("weather", properties, True), tool("now", strict=True)])
+        assert accepts(codec, chat, ids) == (properties is both)
+
+
+@pytest.mark.parametrize(
+    "more", [{"additionalProperties": True}, {"required": ["days"]}, {"allOf": [{}]}]
+)
+def test_a_strict_tool_may_ask_for_arguments_beyond_its_properties(codecs, more):
+    weather = tool("weather", {"city": {"type": "string"}}, True, **more)
+    chat = ChatOptions(tools=[weather, tool("now", strict=True)])
+    assert accepts(codecs["qwen"], chat, spelled_ids("qwen", REPLIES["qwen"]))
