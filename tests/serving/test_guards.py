@@ -41,9 +41,9 @@ def test_a_key_guards_all_but_health(guarded):
 
 def test_every_route_is_behind_the_same_guards(guarded):
     counts = (f"{MESSAGES}/count_tokens", f"{RESPONSES}/input_tokens")
-    body = {"messages": user("Hi"), "input": "Hi", "tokens": [], "max_tokens": 1}
-    body["max_output_tokens"] = 1
     for path in (MESSAGES, RESPONSES, *counts, "/tokenize", "/detokenize"):
+        limit = "max_output_tokens" if path.startswith(RESPONSES) else "max_tokens"
+        body = {"messages": user("Hi"), "input": "Hi", "tokens": [], limit: 1}
         for headers, padding, status in (
             ({"x-api-key": "sesame"}, "", 200),
             ({"x-api-key": "sesam"}, "", 401),

@@ -180,7 +180,7 @@ def test_tiny_k3_has_one_digest(shared):
 @pytest.mark.timeout(900)
 def test_granite_has_one_digest():
     prompt = "The cat sat on the mat, and the dog slept. " * 5 + "The cat"
-    check_one_digest(None, prompt, {"max_new": 12}, memory="5GB")
+    check_one_digest(None, prompt, {"max_new": 12}, memory="3.5GB")
 
 
 def test_ranks_try_the_drafts_of_rank_0_and_score_together(small_k3, k3, tmp_path):

@@ -145,7 +145,9 @@ def test_every_api_can_be_batched_with_schemas_and_scores(model, engine, tmp_pat
     source = write(
         tmp_path / "in",
         request("message", MESSAGES, messages=user("Hi")),
-        request("response", RESPONSES, input="Hi", max_output_tokens=4, prompt=None),
+        request(
+            "response", RESPONSES, input="Hi", max_output_tokens=4, prompt=None, max_tokens=None
+        ),
         request("score", echo=True, logprobs=0, max_tokens=0),
         request("schema", CHAT, **wants({"const": [1]})),
         request("bad schema", CHAT, **wants({"type": "wizard"})),
