@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
@@ -98,7 +99,7 @@ class Form(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(self.plane_bytes)
+        return _form_bytes(self)
 
     def first_plane_rows(self, row: int) -> list[int]:
         """The row of each plane that this row of the matrix uses."""
@@ -118,6 +119,12 @@ class Form(NamedTuple):
         if self.encoding.kind == "fp8":
             counts[1] = rounded(rows / self.encoding.group)
         return counts
+
+
+@lru_cache(maxsize=1024)
+def _form_bytes(form: Form) -> int:
+    """A model has few forms, and a plan asks for their sizes some 100,000 times."""
+    return sum(form.plane_bytes)
 
 
 def to_floats(data: Bytes, dtype: str) -> Floats:

@@ -1,14 +1,18 @@
-"""`plan` on the shapes of the real models, against the sizes of their repositories."""
+"""`plan` on the shapes of the real models, against their repositories' sizes and the docs."""
 
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from deltafin_pipe.cli import plan
 from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.planning.projection import outlook
 from deltafin_pipe.tools.synth.presets import k3_config
 
+DOCS = Path(__file__).parents[3] / "docs/models.md"
+FLAGS = "--machine m4-max --drive ssd,limit=7GB/s --ram 32GiB,64GiB,128GiB"
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 DEEPSEEK = FP8 | {
     "model_type": "deepseek_v3",
@@ -71,6 +75,12 @@ FLASH_TEXT = GLM | {
         "gate_lower_bound": -5.0,
     },
 }
+FLASH = {
+    "model_type": "glm5_next",
+    "text_config": FLASH_TEXT,
+    "quantization_config": FP8["quantization_config"]
+    | {"modules_to_not_convert": ["kv_b_proj", "wk", "wq_b"]},
+}
 GPT_OSS = {
     "model_type": "gpt_oss",
     "quantization_config": {"quant_method": "mxfp4"},
@@ -106,23 +116,50 @@ MODELS = {  # and their safetensors files' bytes
     "gpt-oss-20b": (GPT_OSS, 13_761_264_768),
     "gpt-oss-120b": (GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128}, 65_248_815_744),
     "Qwen3-235B-A22B-Instruct-2507-FP8": (QWEN, 236.4e9),
-    "GLM-5.3-Flash": ({"model_type": "glm5_next", "text_config": FLASH_TEXT}, 328_326_771_576),
+    "GLM-5.3-Flash": (FLASH, 328_326_771_576),
     "DeepSeek-V3": (DEEPSEEK, 688.6e9),
     "DeepSeek-V3.2": (DEEPSEEK | INDEXER | {"model_type": "deepseek_v32"}, 689.5e9),
     "GLM-5.3": (GLM, 755_617_140_416),
     "Kimi-K2-Instruct": (K2, 1029.2e9),
+    "Kimi-K3": (k3_config(), 1561e9),
     "Kimi-K3.1-Pro": (k3_config(indexer=True), 1561e9),
 }
 
 
-@pytest.mark.parametrize(("config", "size"), MODELS.values(), ids=MODELS)
-def test_plan_gives_the_published_size(tmp_path, config, size):
-    (path := tmp_path / "config.json").write_text(json.dumps(config))
-    flags = ["--machine", "m4-max", "--drive", "ssd,limit=7GB/s", "--json"]
-    done = CliRunner().invoke(plan.command, [str(path), *flags], catch_exceptions=False)
-    found = json.loads(done.stdout)
-    assert found["weight_bytes"] == pytest.approx(size, rel=0.01)
-    assert found["decode"]["tok_s"] > 0
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    """Each model's plan for each size of memory."""
+    path, found = tmp_path_factory.mktemp("plan") / "config.json", {}
+    arguments = [str(path), *FLAGS.split(), "--json"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(outlook, "_changes", lambda *_: ())  # advice on upgrades takes most time
+        for name, (config, _) in MODELS.items():
+            path.write_text(json.dumps(config))
+            done = CliRunner().invoke(plan.command, arguments, catch_exceptions=False)
+            found[name] = json.loads(done.stdout)["sweep"]
+    return found
+
+
+def test_plan_gives_the_published_sizes(plans):
+    found = {name: sweep[0]["weight_bytes"] for name, sweep in plans.items()}
+    assert found == pytest.approx({name: size for name, (_, size) in MODELS.items()}, rel=0.01)
+
+
+def table_row(name, sweep):
+    family = load_family(MODELS[name][0])
+    a_token = family.top_k * len(family.layout.experts.layers) * family.layout.expert_bytes
+    sizes = sweep[0]["weight_bytes"], family.layout.trunk_bytes, a_token
+    cells = [f"{size / 1e9:,.{0 if size > 2e11 else 1}f}" for size in sizes]
+    rates = [found["decode"]["tok_s"] for found in sweep]
+    cells += [f"{rate:.{2 if rate < 1 else 1}f}" for rate in rates]
+    return f"| {' | '.join([name, *cells])} |"
+
+
+def test_the_docs_table_is_what_plan_gives(plans):
+    rows, text = "\n".join(map(table_row, plans, plans.values())), DOCS.read_text()
+    assert f"deltafin-pipe plan MODEL {FLAGS}\n" in text
+    if f"--:|\n{rows}\n\n" not in text:
+        pytest.fail(f"the rows of the table in {DOCS.name} should be:\n{rows}", pytrace=False)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "gpt-oss-120b"])
