@@ -31,8 +31,8 @@ class _Quantization(msgspec.Struct):
 
 def unsupported(what: str) -> ModelError:
     return ModelError(
-        f"{what}, which is not supported: use the model's published weights, a bfloat16 copy, or "
-        "one that mlx-lm quantised to 4 or 8 bits"
+        f"{what}, which is not supported: use a bfloat16 copy, one that mlx-lm quantised to 4 or 8 "
+        "bits, or another form that docs/models.md lists"
     )
 
 

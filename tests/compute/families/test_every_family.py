@@ -95,6 +95,8 @@ def test_under_a_gpus_rules(checkpoint, in_process, tmp_path, monkeypatch, name,
 @pytest.mark.parametrize("backend", ["native", pytest.param("mlx", marks=pytest.mark.slow)])
 def test_an_fp8_trunk_streams_in_tiles(tmp_path, backend):
     config = PUBLISHED["deepseek-v32"] | {"intermediate_size": 1000, "moe_intermediate_size": 32}
+    if backend == "mlx":  # it copies out two layers' matrices, so fewer would never be streamed
+        config |= {"num_hidden_layers": 6, "first_k_dense_replace": 5}
     folder = make_published(tmp_path / "model", config)
     assert len(open_model(folder).family.layout.tiles("model.layers.0.mlp.up_proj")) > 1
     settings = {"backend": backend, "dtype": "float32", "draft": "off", "max_new": 3}

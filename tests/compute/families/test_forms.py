@@ -124,6 +124,7 @@ def test_yarn_lengthens_the_context():
     ("changes", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ({"quantization_config": {"quant_method": "fp8"}}, "FP8 with a scale for a whole tensor"),
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}},
@@ -139,6 +140,7 @@ def test_an_unsupported_form_is_named_in_one_line(changes, cause):
     with pytest.raises(ModelError, match=f"{cause}.*which is not supported") as caught:
         load_family(PUBLISHED["deepseek-v3"] | changes)
     assert len(str(caught.value)) < 250 and "download" not in str(caught.value)
+    assert "published" not in str(caught.value)  # it may be the published form that is refused
 
 
 @pytest.mark.parametrize(
