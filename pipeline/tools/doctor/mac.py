@@ -24,7 +24,8 @@ def check_aliasing(works: bool) -> Finding:
     )
 
 
-def check_wired_limit(limit: int, ram: int, model_bytes: int) -> Finding:
+def check_wired_limit(limit: int, ram: int, model_bytes: int, wired: int) -> Finding:
+    """A run's budget leaves out the `wired` bytes that macOS holds, whatever the limit is."""
     release = platform.mac_ver()[0].partition(".")[0]
     if release.isdecimal() and int(release) < _WIRED_FROM:
         detail = f"macOS {release} may page the trunk out between tokens"
@@ -34,7 +35,7 @@ def check_wired_limit(limit: int, ram: int, model_bytes: int) -> Finding:
     remedy = f"run `sudo sysctl iogpu.wired_limit_mb={sensible >> 20}`, which lasts until a restart"
     if limit > max(ram - _LEFT_TO_MACOS, ram * 7 // 8):
         return Finding("wired limit", "fail", f"{detail}, which can starve macOS", remedy)
-    if limit < min(model_bytes, sensible * 0.97):
+    if limit < min(model_bytes, (sensible - wired) * 0.97):
         return Finding("wired limit", "warn", f"{detail}, and the model could use more", remedy)
     return Finding("wired limit", "ok", detail)
 

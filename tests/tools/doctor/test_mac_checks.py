@@ -10,6 +10,7 @@ GIB = 2**30
     [
         ("26.1", 96, 1500, "warn"),
         ("26.1", 96, 3, "ok"),
+        ("26.1", 107, 1500, "ok"),  # macOS's own limit: a higher one would hardly add to the budget
         ("26.1", 112, 1500, "ok"),
         ("26.1", 127, 3, "fail"),
         ("14.6", 112, 3, "warn"),
@@ -17,7 +18,7 @@ GIB = 2**30
 )
 def test_wired_limit(monkeypatch, release, limit, model, status):
     monkeypatch.setattr("platform.mac_ver", lambda: (release, ("", "", ""), "arm64"))
-    found = check_wired_limit(limit * GIB, 128 * GIB, model * GIB)
+    found = check_wired_limit(limit * GIB, 128 * GIB, model * GIB, wired=4 * GIB)
     assert found.status == status
     if status != "ok":
         assert ("macOS 15" if release == "14.6" else "wired_limit_mb=114688") in found.remedy
