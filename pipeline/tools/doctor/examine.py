@@ -54,8 +54,8 @@ def examine(
     if probed and probed.hardware.device == "metal":
         yield mac.check_aliasing(bool(probed.aliases))
         size = sum(model.family.layout.range_sizes()) if model else 0
-        limit, memory = probed.hardware.device_bytes or 0, psutil.virtual_memory()
-        yield mac.check_wired_limit(limit, memory.total, size, getattr(memory, "wired", 0))
+        limit, host = probed.hardware.device_bytes or 0, psutil.virtual_memory()
+        yield mac.check_wired_limit(limit, host.total, size, getattr(host, "wired", 0))
     if model and platform.system() == "Darwin":
         for drive, files in zip(model.drives, model.placement.files, strict=True):
             yield mac.check_spotlight(drive.path, files)
