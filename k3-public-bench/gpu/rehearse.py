@@ -54,6 +54,11 @@ STAGES = (
     *("readers", "on-card", "cached", "no-cache", "mac-packed", "mac-plain", "mac-int8"),
     *("unpacking", "packed-prefill", "mac-prefill"),
 )
+MAC_SETTINGS = {
+    "mac-packed": {"pack": "on"},
+    "mac-plain": {"pack": "off"},
+    "mac-int8": {"trunk": "int8"},
+}
 SHORT = {"prompt": 1, "max_new": 4}  # the request whose digest is compared between set-ups
 
 
@@ -236,7 +241,7 @@ class Rehearsal:
         memory = self.host_without_cache(context=context) + cache
         with (
             card_held_to(MAC_BUDGET - cache),
-            self.engine("mac-prefill", memory=memory, context=context) as engine,
+            self.engine("mac-prefill", memory=memory, context=context, pack="on") as engine,
         ):
             for prompt in prompts:
                 self.generate(engine, "prefill", prompt, 1)
@@ -279,9 +284,8 @@ class Rehearsal:
             printed = subprocess.check_output([sys.executable, script, self.folder / "mirror0"])
             self.record(stage, **json.loads(printed))
         else:
-            settings = {"mac-plain": {"pack": "off"}, "mac-int8": {"trunk": "int8"}}
             with int8_layers_linked():
-                self.as_a_mac(stage, **settings.get(stage, {}))
+                self.as_a_mac(stage, **MAC_SETTINGS[stage])
 
 
 def command(*words: object) -> Any:

@@ -17,7 +17,7 @@ def describe_stats(stats: dict[str, Any]) -> str:
         f"time        load {stats['load_s']:.2f} s, first token {_number(stats['ttft_s'])} s, "
         f"{_number(stats['steady_tok_s'])} tok/s steady, "
         f"{_number(stats['inclusive_tok_s'])} inclusive",
-        f"prefill     {prefill['passes']} x {prefill['rows_per_pass']:,} rows, "
+        f"prefill     {prefill['passes']} x up to {prefill['rows_per_pass']:,} rows, "
         f"{prefill['cached_tokens']:,} tokens reused, "
         f"{prefill['expert_reads']:,} reads of {prefill['distinct_experts']:,} experts, "
         f"{_reads(prefill)}",

@@ -11,7 +11,7 @@ from deltafin_pipe.readers.tensors import Form
 USUAL_CONTEXT = 8192
 _USUAL_CHAT = 4096
 _AGENT_CONTEXT = 32768  # a coding agent's first request has up to 30,000 tokens
-_CACHE_GIVES = 0.29  # of its room at most, to sizes that the user left open
+_CACHE_GIVES = 0.25  # of its room at most, to sizes that the user left open
 _STATE_COPIES = 2  # of the recurrent state, for checkpoints in a prefill or for undoing drafts
 
 

@@ -32,7 +32,10 @@ def plan_trunk(
     It must be enough for `streaming_bytes` of all the parts.
     """
     plain = _fit(parts, [], hardware, room)
-    packable = [part for part in parts if can_pack(part.form)] if pack != "off" else []
+    # On a full CUDA card, MLX has failed to allocate the unpacked copies: see docs/gpu.md.
+    if pack == "off" or (pack == "auto" and hardware.device == "cuda"):
+        return plain
+    packable = [part for part in parts if can_pack(part.form)]
     always = pack == "on" or (hardware.backend == "native" and kernels.packing_is_faster())
     if not always:
         lacking = sum(part.form.nbytes for part in parts) + cache - room

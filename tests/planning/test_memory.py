@@ -111,8 +111,17 @@ def test_a_smaller_machine_streams_less_when_it_packs(k3):
     assert 0 < packed < plain - 10 * GB
 
 
+def test_a_card_is_packed_only_when_asked(k3):
+    card = Hardware("mlx", "bfloat16", "cuda", 110 * GB)
+    auto, on = (
+        plan_memory(k3, card, 60 * GB, Workload(context=600, pack=p)) for p in ("auto", "on")
+    )
+    assert auto.streamed and not auto.residency.packed
+    assert on.residency.packed and not on.streamed
+
+
 def test_a_servers_defaults_take_a_long_request_and_leave_most_of_the_cache(k3):
-    run = plan_memory(k3, MAC, MAC_BUDGET, Workload(context=600, prompt=8, drafts=True))
+    run = plan_memory(k3, MAC, MAC_BUDGET, Workload(context=600, prompt=8))
     serve = plan_memory(k3, MAC, MAC_BUDGET, replace(SERVER, sequences=32))
     assert serve.context > 30_000 and serve.sequences > 1 and serve.state_memory
     assert serve.parts["cache"] > 0.7 * run.parts["cache"]

@@ -55,7 +55,6 @@ class MlxBackend(MlxAttention, MlxStreams, Backend):
 
     def __init__(self, ring: Ring, dtype: str) -> None:
         device.configure()
-        self._usable_bytes = device.usable_bytes()
         self.dtype, self.device, self.compiles = dtype, device.kind(), device.compiles()
         self._dtype = mx.bfloat16 if dtype == "bfloat16" else mx.float32
         self._handover = handover = open_handover(ring)
@@ -120,9 +119,6 @@ class MlxBackend(MlxAttention, MlxStreams, Backend):
         return packing.pack(self.gather(form, waves), self.to_host)
 
     def unpack(self, matrix: PackedMatrix) -> MlxMatrix:
-        # A thread of MLX's frees the earlier copies. If it falls behind, they fill the memory.
-        if self._usable_bytes and mx.get_active_memory() > self._usable_bytes:
-            mx.synchronize()
         plain = matrix.unpack()
         mx.async_eval(plain.planes)
         return plain
