@@ -95,6 +95,7 @@ class Rehearsal:
         cpu = next(x for x in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in x)
         self.record(
             "machine",
+            commit=subprocess.getoutput("git rev-parse --short HEAD 2>/dev/null") or "unknown",
             gpu=nvidia_smi("name"),
             gpu_memory=nvidia_smi("memory.total"),
             driver=nvidia_smi("driver_version"),
@@ -193,7 +194,7 @@ class Rehearsal:
             yield engine
         psutil.wait_procs(children, 60)  # the next plan counts on the memory that they give back
         if trace := settings["trace"]:
-            self.record("profile", setup=setup, layers=self.family.layers, steps=profile(trace))
+            self.record("profile", setup=setup, steps=profile(trace))
 
     def ids(self, count: int, seed: int) -> list[int]:
         return random.Random(seed).choices(range(self.family.vocab_size - 256), k=count)
@@ -203,7 +204,7 @@ class Rehearsal:
         for drive in result.stats["drives"]:
             drive["path"] = Path(drive["path"]).name
         facts = {"ids": result.ids, "digest": result.logits_sha256, "stats": result.stats}
-        self.record(kind, setup=self.setup, layers=self.family.layers, prompt=prompt, **facts)
+        self.record(kind, setup=self.setup, prompt=prompt, **facts)
 
     def decode(self, engine: Engine, warm_up: int = 0) -> None:
         """Each request has another prompt, so none repeats the routes of the last."""

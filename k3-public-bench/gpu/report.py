@@ -1,20 +1,31 @@
 """Write the page of results from a log of rehearse.py.
 
 python k3-public-bench/gpu/report.py k3-public-bench/gpu/h200.jsonl > results/GPU.md
+
+A log may hold several runs. A line of the kind "note" adds its text to the section that it names.
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 from typing import Any, TextIO
 
 import click
+import numpy as np
 
 Entry = dict[str, Any]
-STORES = {
-    "linked": "Mirrors",
-    "shards": "Mirrors of the two-layer checkpoint",
-    "striped": "Its striped store, one copy",
+MAC_BANDWIDTH = 550e9  # bytes a second, which an M5 Max's kernels may reach
+SETUPS = {
+    "on-card": "Every expert on the card",
+    "cached": "48 places a layer, warm",
+    "no-cache": "No cache",
+    "mac-packed": "A Mac's budget, packed",
+    "mac-plain": "A Mac's budget, `--pack off`",
+    "mac-int8": "A Mac's budget, `--trunk int8`",
+    "mac-prefill": "A Mac's budget, packed",
+    "pack-off": "No cache, `--pack off`",
+    "pack-on": "No cache, packed",
 }
 
 
@@ -27,195 +38,221 @@ def gb(nbytes: float) -> str:
     return f"{nbytes / 1e9:,.1f}"
 
 
+def break_even(rows: int, cost: float) -> float:
+    """The chance of each drafted token being right at which a block gives `cost` tokens."""
+    chances = np.linspace(0, 1, 1001)
+    return float(np.interp(cost, sum(chances**n for n in range(rows)), chances))
+
+
 class Report:
     def __init__(self, lines: Iterable[str]) -> None:
+        """Each entry gets its "run": the machine, the model and the plain copy rate."""
         self.log: dict[str, list[Entry]] = defaultdict(list)
+        run: Entry = {}
         for entry in map(json.loads, lines):
-            self.log[entry["kind"]].append(entry)
-        if not (self.log["machine"] and self.log["copy"] and self.log["readers"]):
-            raise click.ClickException("the log has no rate to compare with: run --stage readers")
-        self.machine, self.copy = self.log["machine"][0], self.log["copy"][0]
-        self.model = next(entry for entry in self.log["synth"] if "--linked" in entry["options"])
-        self.rate = self.limit(len(self.machine["rates"]))
+            if entry["kind"] == "machine":
+                run = {"number": len(self.log["machine"]) + 1}
+            if entry["kind"] in ("machine", "synth", "copy"):
+                run |= entry
+            self.log[entry["kind"]].append(entry | {"run": run})
+        if not self.log["copy"]:
+            raise click.ClickException("the log has no measurement")
+        self.first = self.log["machine"][0]["run"]
 
-    def limit(self, drives: int) -> float:
-        return float(min(sum(self.machine["rates"][:drives]), self.copy["rate"]))
+    def notes(self, section: str) -> list[str]:
+        return [entry["text"] for entry in self.log["note"] if entry["section"] == section]
 
-    def read_limit(self, stats: Entry) -> float:
-        """In tokens a second, with no cache."""
-        return float(self.limit(len(stats["drives"])) / self.model["token_bytes"])
-
-    def floor(self, stats: Entry) -> float:
-        """Seconds to read each of a prompt's experts once."""
-        return float(stats["prefill"]["distinct_experts"] * self.model["expert_bytes"] / self.rate)
-
-    def has(self, kind: str, **facts: object) -> bool:
-        return any(facts.items() <= entry.items() for entry in self.log[kind])
-
-    def verdict(self) -> Iterator[str]:
-        rows = []
-        for e in self.log["readers"]:
-            if (e["store"], e["drives"]) == ("linked", len(self.machine["rates"])):
-                name, share = f"The readers alone, {e['experts']} at once", e["rate"] / self.rate
-                rows.append((name, "90% of the limit", f"{share:.0%}", share >= 0.9))
-        for e in (e for e in self.log["prefill"] if e["prompt"] == 512):
-            ratio = e["stats"]["ttft_s"] / self.floor(e["stats"])
-            rows.append(("A 512-token prompt", "1.2 times its floor", f"{ratio:.2f}", ratio <= 1.2))
-        for e in (e for e in self.log["decode"] if e["setup"] == "no cache"):
-            share = e["stats"]["steady_tok_s"] / self.read_limit(e["stats"])
-            rows.append(("Decode, no cache", "85% of the limit", f"{share:.0%}", share >= 0.85))
-        mirrors = {e["experts"]: e["rate"] for e in self.log["readers"] if e["store"] == "shards"}
-        for e in (e for e in self.log["readers"] if e["store"] == "striped"):
-            name, share = f"Stripes, {e['experts']} at once", e["rate"] / mirrors[e["experts"]]
-            rows.append((name, "90% of the mirrors", f"{share:.0%}", share >= 0.9))
-        yield "## Against the aims"
-        marked = ((*row[:3], "Yes" if row[3] else "**No**") for row in rows)
-        yield table(["", "Aim", "Measured", "Met"], marked)
-        present = {
-            "decode with a cache": self.has("decode", setup="cache"),
-            "decode on fewer drives": self.has("short", setup="1 drive"),
-            "a smaller card": any("card" in e["setup"] for e in self.log["short"]),
-            "a striped store": self.has("readers", store="striped"),
-        }
-        if absent := [name for name, found in present.items() if not found]:
-            yield f"Not measured: {'; '.join(absent)}."
-        yield from (entry["text"] for entry in self.log["note"])
+    def by_setup(self, kind: str) -> dict[str, list[Entry]]:
+        """Of the runs with as many layers as the first."""
+        groups = defaultdict(list)
+        for entry in self.log[kind]:
+            if entry["run"]["layers"] == self.first["layers"]:
+                groups[entry["setup"]].append(entry)
+        return groups
 
     def introduction(self, name: str) -> Iterator[str]:
-        m, model = self.machine, self.model
-        rates = ", ".join(gb(rate) for rate in m["rates"])
-        readers, size = ", ".join(map(str, m["readers"])), m["read_size"] / 2**20
+        m = self.first
+        rates, readers = ", ".join(map(gb, m["rates"])), ", ".join(map(str, m["readers"]))
         yield "# A rehearsal of K3 on a GPU"
         yield (
             "This measures the pipeline, not K3 on a Mac. **The weights are synthetic, the drives "
-            f"are rate-limited memory, and the GPU is an {m['gpu']}.** The figures to beat come "
-            "from argonautlabsai/deltafin, with the real model on an M5 Max and four SSDs."
+            f"are rate-limited memory, and the GPU is an {m['gpu']}. The routing was tuned to "
+            "statistics that others have published for the real model** "
+            "([how closely](SYNTHETIC.md#routing)). [PEERS.md](PEERS.md) has others' figures with "
+            "the real weights."
         )
         yield table(
             ["", "Set-up"],
             [
                 ("GPU", f"{m['gpu']}, {m['gpu_memory']}, driver {m['driver']}, MLX {m['mlx']}"),
                 ("Host", f"{m['cpu']}, {m['cores']} threads, {gb(m['memory'])} GB"),
-                (
-                    "Model",
-                    f"`synth --linked`: {model['layers']} layers, {model['experts']} experts in "
-                    "each but the first, the exact trunk, bfloat16 activations",
-                ),
+                ("Model", f"`synth {' '.join(m['options'])}`, with bfloat16 activations"),
                 (
                     "Drives",
                     f"Four folders in memory, limited to {rates} GB/s. They are hard links to one "
-                    f"set of {gb(model['disk_bytes'])} GB of files, and act as four full mirrors",
+                    f"set of {gb(m['disk_bytes'])} GB of files, and act as four full mirrors",
                 ),
                 (
                     "Readers",
-                    f"{readers} threads with reads of {size:g} MiB at most, on {m['file_system']}. "
-                    "A drive moves bytes without a CPU and these do not, so each has a core to "
-                    "itself. The engine has three, and the router alone has one",
+                    f"{readers} threads, on {m['file_system']}. A drive moves bytes without a CPU "
+                    "and these do not, so each has a core to itself. The engine has three",
                 ),
-                ("Method", f"One run of each, on random token ids. The log is `{name}`"),
+                ("Method", f"Random token ids, greedy, without drafts. The log is `{name}`"),
             ],
+        )
+        yield (
+            "The host's memory both stands in for the drives and serves the engine, so figures "
+            "compare only within a run. A run's *read limit* is the lower of the drives' sum and "
+            "the rate at which plain threads copy the same files."
+        )
+        runs = (entry["run"] for entry in self.log["copy"])
+        yield table(
+            ["Run", "Commit", "Layers", "Largest read, MiB", "Plain copy, GB/s"],
+            (
+                (r["number"], f"`{r['commit']}`", r["layers"], r["read_size"] >> 20, gb(r["rate"]))
+                for r in runs
+            ),
         )
         yield (
             "[`rehearse.py`](../k3-public-bench/gpu/rehearse.py) makes such a log on any NVIDIA "
             "machine, and [`report.py`](../k3-public-bench/gpu/report.py) writes this page from it."
         )
 
+    def decode(self) -> Iterator[str]:
+        yield "## Decode"
+        yield (
+            f"A token uses {gb(self.first['token_bytes'])} GB of experts. The limit is for reading "
+            "those that miss the cache. Each figure is the median of its requests."
+        )
+        rows = []
+        for setup, entries in self.by_setup("decode").items():
+            run, stats = entries[0]["run"], [entry["stats"] for entry in entries]
+            speeds, used = [s["steady_tok_s"] for s in stats], [s["decode"] for s in stats]
+            hits = median(u["cache_hits"] / u["expert_uses"] for u in used)
+            missed = (1 - hits) * run["token_bytes"]
+            card, host = ((stats[0][p] or {}).get("cache", 0) for p in ("gpu_memory", "memory"))
+            rows.append(
+                (
+                    SETUPS[setup],
+                    run["number"],
+                    f"{len(entries)} × {used[0]['passes']}",
+                    f"**{median(speeds):.2f}** ({min(speeds):.2f}–{max(speeds):.2f})",
+                    f"{median(speeds) * missed / read_limit(run):.0%}" if missed else "",
+                    f"{gb(card)} + {gb(host)}",
+                    f"{hits:.0%}",
+                    gb(median(u["bytes_read"] / u["passes"] for u in used)),
+                )
+            )
+        header = "Set-up", "Run", "Tokens", "tok/s", "Of the limit", "Cache on card + host, GB"
+        yield table((*header, "Hits", "GB read a token"), rows)
+
+    def profiles(self) -> Iterator[str]:
+        yield "## Where a layer's time goes"
+        yield (
+            "Milliseconds on the compute process's thread, from one gate's logits to the next, as "
+            "means over 500 layers. Tracing itself adds to them."
+        )
+        entries = self.log["profile"]
+        names = [f"{SETUPS[e['setup']]} (run {e['run']['number']})" for e in entries]
+        rows = [[s, *(f"{e['steps'][s]:.2f}" for e in entries)] for s in entries[0]["steps"]]
+        totals = [f"**{sum(e['steps'].values()):.2f}**" for e in entries]
+        yield table(["Step", *names], [*rows, ["In all", *totals]])
+
     def readers(self) -> Iterator[str]:
         yield "## The readers alone"
-        yield (
-            f"Through the router, with no compute and no prediction. {self.copy['threads']} plain "
-            f"threads copy the same files at {gb(self.copy['rate'])} GB/s; the limit is the lower "
-            "of that and the drives' sum. The aim is 90% of it, and for stripes 90% of the mirrors."
-        )
+        yield "Through the router, with no compute and no prediction."
         yield table(
-            ["Files", "Drives", "Experts asked at once", "GB/s", "Of the limit"],
+            ["Run", "Experts asked at once", "GB/s", "Of the limit"],
             (
-                (
-                    STORES[e["store"]],
-                    e["drives"],
-                    e["experts"],
-                    gb(e["rate"]),
-                    f"{e['rate'] / self.limit(e['drives']):.0%}",
-                )
+                (run["number"], e["experts"], gb(e["rate"]), f"{e['rate'] / read_limit(run):.0%}")
                 for e in self.log["readers"]
+                for run in [e["run"]]
             ),
+        )
+
+    def blocks(self) -> Iterator[str]:
+        yield "## Blocks of drafted tokens"
+        yield (
+            "A block checks a draft in one pass, here with 48 places a layer. It pays if each "
+            "drafted token is right at least as often as the last column says. **This claims no "
+            "gain for real K3**, on which no draft has been tried."
+        )
+        seconds = {entry["rows"]: median(entry["seconds"]) for entry in self.log["block"]}
+        rows = []
+        for count, each in seconds.items():
+            cost = each / seconds[1]
+            pays = f"{break_even(count, cost):.0%}" if count > 1 else ""
+            rows.append((count, f"{each:.2f}", f"{cost:.2f}", pays))
+        yield table(["Rows", "Seconds, median", "In plain steps", "Pays from"], rows)
+
+    def unpacking(self) -> Iterator[str]:
+        entry = self.log["unpacking"][-1]
+        yield "## Packing"
+        yield (
+            f"Unpacking the matrices that a 128 GB Mac packs keeps this GPU busy for "
+            f"{entry['seconds']:.2f} s a token (run {entry['run']['number']}), and moves at least "
+            f"{gb(entry['bytes_moved'])} GB. At a Mac's {MAC_BANDWIDTH / 1e9:.0f} GB/s, those "
+            f"bytes take {entry['bytes_moved'] / MAC_BANDWIDTH:.2f} s."
         )
 
     def prefill(self) -> Iterator[str]:
         yield "## Time to the first token"
-        yield (
-            f"With no cache. The floor is the prompt's distinct experts over {gb(self.rate)} GB/s. "
-            "The aim at 512 tokens is 1.2 times that, and the time to beat is 376 s."
-        )
+        yield "The floor is the prompt's distinct experts over the read limit."
         rows = []
-        for entry in sorted(self.log["prefill"], key=lambda entry: entry["prompt"]):
-            stats, floor = entry["stats"], self.floor(entry["stats"])
-            read, seconds = stats["prefill"], stats["ttft_s"]
-            counts = f"{entry['prompt']:,}", read["passes"], f"{read['distinct_experts']:,}"
+        for e in self.log["prefill"]:
+            run, seconds, read = e["run"], e["stats"]["ttft_s"], e["stats"]["prefill"]
+            floor = read["distinct_experts"] * run["expert_bytes"] / read_limit(run)
+            counts = f"{e['prompt']:,}", f"{read['distinct_experts']:,}"
             times = f"{floor:.1f}", f"**{seconds:.1f}**", f"{seconds / floor:.2f}"
-            rows.append((*counts, gb(read["bytes_read"]), *times, f"{read['wait_s']:.1f}"))
-        header = "Tokens", "Passes", "Distinct experts", "GB read", "Floor, s", "Time, s", "Ratio"
-        yield table((*header, "Waiting for reads, s"), rows)
-
-    def decode(self) -> Iterator[str]:
-        yield "## Decode"
-        yield (
-            f"A token uses {gb(self.model['token_bytes'])} GB of experts, so with no cache the "
-            f"read limit is {self.rate / self.model['token_bytes']:.2f} tok/s. The aim is 85% of "
-            "it, and the rate to beat is 0.92."
-        )
-        rows = []
-        for entry in self.log["decode"]:
-            stats = entry["stats"]
-            speed, used = stats["steady_tok_s"], stats["decode"]
-            card, host = ((stats[pool] or {}).get("cache", 0) for pool in ("gpu_memory", "memory"))
-            rows.append(
-                (
-                    f"{gb(card)} GB on the card, {gb(host)} on the host" if card + host else "None",
-                    f"{len(entry['ids'])} ({len(set(entry['ids']))})",
-                    f"**{speed:.2f}**",
-                    f"{speed / self.read_limit(stats):.0%}",
-                    f"{used['cache_hits'] / used['expert_uses']:.0%}",
-                    gb(used["bytes_read"] / used["passes"]),
-                    f"{stats['prediction']['recall'] or 0:.0%}",
-                    f"`{entry['digest'][:8]}`",
-                )
-            )
-        header = "Cache", "Tokens (distinct)", "tok/s", "Of the limit", "Hits", "GB read a token"
-        yield table((*header, "Recall", "Logits"), rows)
-        if not self.has("decode", setup="cache"):
-            return
-        yield (
-            "The cache starts empty, and has 48 places a layer. Random weights route differently "
-            "from K3's, on which JustVugg/colibri reports 54% hits at that size. Predictors like "
-            "ours are reported to recall 59 to 70% there."
-        )
-
-    def ladder(self) -> Iterator[str]:
-        yield "## Drives, and a smaller card"
-        yield (
-            "One short request, with no cache unless one is named. Equal digests mean the same "
-            "logits. A smaller card is the same one with the rest of its memory held."
-        )
-        rows = []
-        for entry in self.log["short"]:
-            stats = entry["stats"]
-            speed, limit = stats["steady_tok_s"], self.read_limit(stats)
-            trunk = gb((stats["gpu_memory"] or {}).get("trunk", 0)), f"{stats['load_s']:.0f}"
-            rates = f"{speed:.2f}", f"{speed / limit:.0%}"
-            rows.append((entry["setup"], *trunk, *rates, f"`{entry['digest'][:8]}`"))
-        header = "Set-up", "Trunk on the card, GB", "Load, s", "tok/s", "Of the limit", "Logits"
+            rows.append((SETUPS[e["setup"]], run["number"], *counts, *times))
+        header = "Set-up", "Run", "Tokens", "Distinct experts", "Floor, s", "Time, s", "Ratio"
         yield table(header, rows)
+
+    def digests(self) -> Iterator[str]:
+        yield "## Loading, and the same logits"
+        yield "Each set-up first answers one short request. Equal digests mean the same logits."
+        rows = (
+            (
+                SETUPS[setup],
+                e["run"]["number"],
+                gb((e["stats"]["gpu_memory"] or e["stats"]["memory"])["trunk"]),
+                f"{e['stats']['load_s']:.1f}",
+                f"`{e['digest'][:8]}`",
+            )
+            for setup, entries in self.by_setup("short").items()
+            for e in entries
+        )
+        yield table(["Set-up", "Run", "Trunk kept, GB", "Load, s", "Logits"], rows)
+
+    def failures(self) -> Iterator[str]:
+        yield "## Failures"
+        yield "\n".join(
+            f"- {SETUPS.get(e['setup'], e['setup'])} (run {e['run']['number']}): `{e['error']}`"
+            for e in self.log["failure"]
+        )
+
+
+def read_limit(run: Entry) -> float:
+    return float(min(sum(run["rates"]), run["rate"]))
 
 
 @click.command(help=__doc__)
 @click.argument("log", type=click.File())
 def main(log: TextIO) -> None:
     report = Report(log)
-    parts = [*report.introduction(log.name), *report.verdict(), *report.readers()]
-    for kind, section in (("prefill", report.prefill), ("decode", report.decode)):
-        parts += section() if report.log[kind] else ()
-    parts += report.ladder() if len(report.log["short"]) > 1 else ()
+    parts = list(report.introduction(log.name))
+    sections = {
+        "decode": report.decode,
+        "profile": report.profiles,
+        "readers": report.readers,
+        "block": report.blocks,
+        "unpacking": report.unpacking,
+        "failure": report.failures,
+        "short": report.digests,
+        "prefill": report.prefill,
+    }
+    for kind, section in sections.items():
+        parts += [*section(), *report.notes(kind)] if report.log[kind] else ()
     click.echo("\n\n".join(parts))
 
 

@@ -1,5 +1,7 @@
 import json
 import os
+from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -151,3 +153,14 @@ def test_rates_in_bits_are_an_eighth(config):
 )
 def test_bad_input_gets_one_line(config, options, said):
     assert said in refusal("plan", config, *MAC, *options)
+
+
+@pytest.mark.parametrize("setup", ["cached", "no-cache"])
+def test_the_h200s_decode_is_projected_within_15_percent(config, setup):
+    log = Path(__file__).parents[2] / "k3-public-bench/gpu/h200.jsonl"
+    entries = list(map(json.loads, log.read_text().splitlines()))
+    runs = [e["stats"] for e in entries if e["kind"] == "decode" and e["setup"] == setup][:3]
+    cache = runs[0]["memory"]["cache"] + runs[0]["gpu_memory"]["cache"]
+    drives = [f"--drive=ssd{n},limit={rate:.0f}B/s" for n, rate in enumerate(entries[0]["rates"])]
+    found = run_json("plan", config, "--machine=h200", "--cache", cache, *drives)["decode"]["tok_s"]
+    assert found == pytest.approx(median(run["steady_tok_s"] for run in runs), rel=0.15)

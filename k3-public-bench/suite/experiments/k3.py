@@ -62,6 +62,9 @@ def report(logged: Logged) -> list[Section]:
         "alone*, a read into a slot that already holds that file is skipped. They do the same "
         "arithmetic and give the same logits.",
         tables.prefill_table(results, [results[FREE_READS], arm]),
+        "Two costs are in neither floor. Reads that take CPU time, as a virtual disk's do, slow "
+        "the kernels. And no expert is read before the first gate, which counts for more in a few "
+        "layers than in 93.",
     ]
     if arm.runs:
         paragraphs += [

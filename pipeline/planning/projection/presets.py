@@ -27,18 +27,18 @@ class Preset(NamedTuple):
 
 _GIB = 2**30
 _KERNEL_SHARE = 0.85  # of a GPU's rated memory bandwidth, which a large product reaches
-_GPU_LAYER_S = 1.5e-3
-_GPU_EXPERT_S = 1e-4
+_METAL_HOST_S = 1.5e-3, 1e-4  # for a layer, and for an expert that is read
+_CUDA_HOST_S = 0.8e-3, 1.6e-4
 _PCIE_4, _PCIE_5 = 25e9, 50e9
 
 
 def _mac(ram_gib: int, rated_gb_s: int, tflops: float) -> Preset:
-    compute = Compute(_KERNEL_SHARE * rated_gb_s * 1e9, tflops * 1e12, _GPU_LAYER_S, _GPU_EXPERT_S)
+    compute = Compute(_KERNEL_SHARE * rated_gb_s * 1e9, tflops * 1e12, *_METAL_HOST_S)
     return Preset("metal", ram_gib * _GIB, None, compute)
 
 
 def _card(free_gb: int, rated_gb_s: int, tflops: float, copy_rate: float) -> Preset:
-    compute = _mac(0, rated_gb_s, tflops).compute._replace(copy_rate=copy_rate)
+    compute = Compute(_KERNEL_SHARE * rated_gb_s * 1e9, tflops * 1e12, *_CUDA_HOST_S, copy_rate)
     return Preset("cuda", 128 * _GIB, free_gb * 10**9, compute)
 
 
