@@ -14,7 +14,7 @@ from suite.config import Table
 from suite.parts import Experiment, Logged, Section, Target
 from suite.rig import HERE, READERS, Rig
 
-STREAMED, FREE_READS = "streamed", "compute alone"
+STREAMED, AGAIN, FREE_READS = "streamed", "streamed, second request", "compute alone"
 
 
 def run(rig: Rig, settings: Table, log: Log) -> None:
@@ -29,11 +29,13 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
     trial = run_job(alone, instant)
     balanced = trial["prefill_useful_rate"]
     log.write("balance", rate=balanced)
-    streamed = rig.ours(**asked, drives=[f"{folder},limit={balanced:.0f}B/s"], options=options)
+    asked |= {"drives": [f"{folder},limit={balanced:.0f}B/s"], "options": options}
+    streamed = rig.ours(**asked)
     arms = [
         rig.readers(streamed),
         Arm(FREE_READS, alone, environment=instant),
         Arm(STREAMED, streamed, READERS, FREE_READS),
+        Arm(AGAIN, rig.ours(**asked, warm=True), READERS, FREE_READS),
     ]
     rig.run(arms, settings, log)
 
@@ -61,10 +63,11 @@ def report(logged: Logged) -> list[Section]:
         "allows a compute floor for a model that does not fit in memory: in the runs of *compute "
         "alone*, a read into a slot that already holds that file is skipped. They do the same "
         "arithmetic and give the same logits.",
-        tables.prefill_table(results, [results[FREE_READS], arm]),
-        "Two costs are in neither floor. Reads that take CPU time, as a virtual disk's do, slow "
-        "the kernels. And no expert is read before the first gate, which counts for more in a few "
-        "layers than in 93.",
+        tables.prefill_table(results, [results[FREE_READS], arm, results[AGAIN]]),
+        "Two costs are in neither floor. An engine's first request pays for the page faults that "
+        "fill its cache, which are slow in a virtual machine, and take CPU time from the kernels. "
+        "The *second request*, of the same prompt, shows the time without them. And no expert is "
+        "read before the first gate, which counts for far more in a few layers than in 93.",
     ]
     if arm.runs:
         paragraphs += [
