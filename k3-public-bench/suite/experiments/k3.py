@@ -66,8 +66,9 @@ def report(logged: Logged) -> list[Section]:
         tables.prefill_table(results, [results[FREE_READS], arm, results[AGAIN]]),
         "Two costs are in neither floor. An engine's first request pays for the page faults that "
         "fill its cache, which are slow in a virtual machine, and take CPU time from the kernels. "
-        "The *second request*, of the same prompt, shows the time without them. And no expert is "
-        "read before the first gate, which counts for far more in a few layers than in 93.",
+        "The *second request*, of the same prompt, shows the time without them. It also finds some "
+        "experts in the cache, so it reads less. And no expert is read before the first gate, "
+        "which counts for far more in a few layers than in 93.",
     ]
     if arm.runs:
         paragraphs += [
