@@ -42,7 +42,7 @@ def test_a_named_experiment_is_logged_and_reported_though_another_fails(toy, tmp
         "Synthetic weights",
         "**reduced widths**",
         "- `cold`",
-        "reference run's in 1 of 1",
+        "reference run's in 2 of 2",
     ):
         assert said in page
     assert (tmp_path / "charts/prefill-k3-prefill.svg").exists()
