@@ -9,24 +9,24 @@ import json
 import sys
 from pathlib import Path
 
-from deltafin_pipe import Engine, Piece, Result
+from deltafin_pipe import Piece, Result
 from deltafin_pipe.cli.main import main
-from deltafin_pipe.engine.engine import core_of
+from deltafin_pipe.serving.served import Served
 
 FOLDER = Path(sys.argv.pop(1))
 
 
 class Recital:
-    def __init__(self, engine, messages, chat, stop, **_):
-        codec = core_of(engine).codec
-        self._prompt = engine.encode(messages, chat)
+    def __init__(self, served, request, ids):
+        codec, chat, (messages,) = served.core.codec, request.chat, request.prompts
+        self._prompt = ids
         codec.grammar(self._prompt, chat)
         with (FOLDER / "prompts.jsonl").open("a") as prompts:
             print(json.dumps(codec.decode(self._prompt)), file=prompts)
         turn = sum(message["role"] == "tool" for message in messages)
         reply = json.loads((FOLDER / "replies.json").read_text())[turn]
         self._ids = codec.encode(reply, controls=True)
-        self._reply = codec.reply(self._prompt, chat, stop)
+        self._reply = codec.reply(self._prompt, chat, request.stop)
 
     def __enter__(self):
         return self
@@ -51,5 +51,5 @@ class Recital:
         )
 
 
-Engine.stream = lambda engine, messages, **options: Recital(engine, messages, **options)
+Served.generate = lambda served, request, choice, ids, resume: Recital(served, request, ids)
 sys.exit(main())

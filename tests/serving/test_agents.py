@@ -1,4 +1,4 @@
-"""Real agents, set up as docs/clients.md says. Each test is skipped unless its agent is installed.
+"""Real agents, set up as docs/clients.md says. A test is skipped unless its agent is installed.
 
 The replies are scripted (see puppet.py). The agents get an empty home and no other environment.
 """
@@ -15,8 +15,6 @@ from serving.script import element, k3_reply
 
 from support.checkpoints import make_k3
 from support.server import Server
-
-pytestmark = pytest.mark.slow
 
 KEY = "sesame"
 
@@ -64,6 +62,31 @@ def run(puppet, folder, command, replies, **environment):
     return done.stdout, last
 
 
+SMALLEST_AGENT = """
+import openai
+
+ask = openai.OpenAI().chat.completions.create
+tools = [{"type": "function", "function": {"name": "sky", "parameters": {"type": "object"}}}]
+messages = [{"role": "user", "content": "What shall I wear in Oslo?"}]
+while (reply := ask(model="k3", messages=messages, tools=tools).choices[0].message).tool_calls:
+    messages += [reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Rain"}]
+print(reply.content)
+"""
+
+
+def test_an_agent_that_needs_no_installing(puppet, tmp_path):
+    """CI has none of the others, so this shows when the puppet no longer fits the server."""
+    said, prompt = run(
+        puppet,
+        tmp_path,
+        [sys.executable, "-c", SMALLEST_AGENT],
+        [calling("sky", city="Oslo"), k3_reply("So.", "Take a coat.")],
+        OPENAI_BASE_URL=f"{puppet.url}/v1",
+        OPENAI_API_KEY=KEY,
+    )
+    assert said.strip() == "Take a coat." and "Rain" in prompt
+
+
 def installed(program):
     return shutil.which(program) or pytest.skip(f"{program} is not on the PATH")
 
@@ -90,6 +113,7 @@ def codex(puppet, folder, replies, *options):
     return run(puppet, folder, command, replies, DELTAFIN_PIPE_API_KEY=KEY)
 
 
+@pytest.mark.slow
 def test_codex_runs_a_command(puppet, tmp_path):
     (tmp_path / "sky.txt").write_text("It rains in Oslo.")
     replies = [calling("exec_command", cmd="cat sky.txt"), k3_reply("So.", "Take a coat.")]
@@ -97,6 +121,7 @@ def test_codex_runs_a_command(puppet, tmp_path):
     assert said.strip() == "Take a coat." and "It rains in Oslo." in prompt
 
 
+@pytest.mark.slow
 def test_codex_applies_a_patch_with_its_custom_tool(puppet, tmp_path):
     """It offers that tool only to models whose names it knows."""
     patch = '*** Begin Patch\n*** Add File: sky.txt\n+"Rain" ☔\n*** End Patch'
@@ -105,6 +130,7 @@ def test_codex_applies_a_patch_with_its_custom_tool(puppet, tmp_path):
     assert (tmp_path / "sky.txt").read_text() == '"Rain" ☔\n'
 
 
+@pytest.mark.slow
 def test_claude_code_reads_a_file(puppet, tmp_path):
     (note := tmp_path / "sky.txt").write_text("It rains in Oslo.")
     said, prompt = run(
@@ -142,6 +168,7 @@ print(repr(agent.run_sync("What shall I wear in Oslo?").output))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
 def test_pydantic_ai_gets_its_output_type(puppet, tmp_path, provider):
     python = installed("python")
