@@ -93,7 +93,11 @@ def test_each_published_log_renders(log, tmp_path):
     outputs.write(results)
     text = outputs.text(results)
     assert text.count("\n|") > 2
-    assert all(f"| {arm.name} " in text for arm in results if "new" in arm.job)
+    rows = {arm.name for arm in results if "new" in arm.job}
+    if log.stem == "ladder":  # its run in memory is a column
+        rows.remove("in memory")
+        assert "| Compute floor, s " in text
+    assert all(f"| {name} " in text for name in rows)
     assert len(outputs.csv.read_text().splitlines()) > 2
 
 
