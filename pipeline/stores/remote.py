@@ -26,7 +26,7 @@ from deltafin_pipe.stores.retrying import CdnError, Retrier, is_refusal
 _RANGE = re.compile(r"bytes (\d+)-")
 _EXPIRES = re.compile(r"[?&]Expires=(\d+)")
 _MOST_REDIRECTS = 5
-_RENEW_AFTER_S = (1.4, 20, 600)
+_RENEW_AFTER_S = (0.25, 20, 600)  # of failures; the first ends before they are reported
 
 
 class _Address:
@@ -38,18 +38,18 @@ class _Address:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()  # held while it is renewed
+        self.lock = threading.Lock()  # held around every other member
         self.url, self._expires = "", math.inf
         self._failing_since: float | None = None
+        self._failed_for = 0.0  # from the first failure to the last
         self._refused = False  # whether the last failure was a refusal
         self._renewals = 0  # because of failures, since it last expired
 
-    def is_due(self, now: float) -> bool:
+    def is_due(self) -> bool:
         if not self.url or time.time() >= self._expires:
             return True
         step = min(self._renewals, len(_RENEW_AFTER_S) - 1) if self._refused else -1
-        patience = _RENEW_AFTER_S[step]
-        return self._failing_since is not None and now - self._failing_since >= patience
+        return self._failing_since is not None and self._failed_for >= _RENEW_AFTER_S[step]
 
     def renew(self, url: str) -> None:
         expired = not self.url or time.time() >= self._expires
@@ -58,13 +58,16 @@ class _Address:
         stated = int(match[1]) if (match := _EXPIRES.search(url)) else 0
         self._expires = stated if stated > time.time() else math.inf  # our clock may be wrong
 
-    def failed(self, url: str, now: float, refused: bool) -> None:
-        if url == self.url:
-            self._refused = refused
-            if self._failing_since is None:
-                self._failing_since = now
+    def failed(self, url: str, asked_at: float, refused: bool) -> None:
+        if url != self.url:
+            return
+        if self._failing_since is None:
+            self._failing_since = asked_at
+        self._refused, self._failed_for = refused, asked_at - self._failing_since
 
-    def worked(self) -> None:
+    def worked(self, url: str) -> None:
+        if url != self.url:
+            return
         self._failing_since = None
         if self._expires == math.inf:  # no time is stated, so the refusals may have been its expiry
             self._renewals = 0
@@ -208,16 +211,18 @@ class Repository:
     def _request(self, shard: str, headers: dict[str, str], held: ExitStack) -> Any:
         address = self._addresses.setdefault(shard, _Address())
         with address.lock:
-            if address.is_due(self._retrier.now()):
+            if address.is_due():
                 address.renew(self._resolve(shard))
-            url = address.url
+            url, asked_at = address.url, self._retrier.now()
         try:
             token = build_hf_headers() if self._is_hub(url) else {}
             response = self._checked(_get(url, token | headers, held))
         except Exception as error:
-            address.failed(url, self._retrier.now(), is_refusal(error))
+            with address.lock:
+                address.failed(url, asked_at, is_refusal(error))
             raise
-        address.worked()
+        with address.lock:
+            address.worked(url)
         return response
 
     def _resolve(self, shard: str) -> str:

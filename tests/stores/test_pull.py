@@ -127,8 +127,10 @@ def test_expiries_a_quota_and_outages_are_waited_out(
     hub, k3, tmp_path, clock, capfd, answer, seconds, whole_hub
 ):
     requests, ends = itertools.count(), [0]
+    shards = sum(name.endswith(".safetensors") for name in hub.files)
 
     def outage(at_cdn):
+        hub.quota = 2 * shards * (1 + clock() // 300)  # it is granted anew, as its header says
         if clock() < ends[0]:
             return answer if at_cdn or whole_hub else None
         count = next(requests) if at_cdn else 0
@@ -139,13 +141,14 @@ def test_expiries_a_quota_and_outages_are_waited_out(
             return answer
         return None
 
-    hub.outage, hub.quota = outage, 4 * sum(name.endswith(".safetensors") for name in hub.files)
+    hub.outage = outage
     pull(REPO, drives_in(tmp_path))
     assert hub.period == 2 and clock() > ends[0] > 0
     assert max(hub.resolves.values()) <= 3
     said = capfd.readouterr().err
-    assert "waiting, and trying again" in said and "goes on" in said and "HF_TOKEN" not in said
-    assert len(said.splitlines()) < 25
+    if seconds > 1:  # threads share the clock, so none need meet a short outage often
+        assert "waiting, and trying again" in said and "goes on" in said
+    assert "HF_TOKEN" not in said and len(said.splitlines()) < 25
     assert_holds([], k3, name=REPO)
 
 
@@ -158,6 +161,29 @@ def test_outage_after_outage_does_not_spend_the_quota(hub, clock, answer, resolv
         ends.append(clock() + 120)
         assert repository.read(name, 0, 8) == hub.files[name][:8]
     assert hub.resolves.total() == resolves
+
+
+def test_an_address_that_outlives_a_long_outage_is_not_renewed_after_it(hub, clock):
+    name, repository = shard(hub, 1), Repository(REPO, None)
+    hub.outage = lambda at_cdn: 403 if at_cdn and clock() < 600 else None
+    assert repository.read(name, 0, 8) == hub.files[name][:8]
+    assert hub.resolves.total() == 3
+
+
+def test_a_second_of_refusals_is_reported_and_waited_out(hub, clock, capfd):
+    name, repository = shard(hub, 1), Repository(REPO, None)
+    hub.outage = lambda at_cdn: 403 if at_cdn and clock() < 1 else None
+    assert repository.read(name, 0, 8) == hub.files[name][:8]
+    said = capfd.readouterr().err
+    assert "waiting, and trying again" in said and "goes on" in said and "HF_TOKEN" not in said
+
+
+def test_an_expiry_with_no_stated_time_is_not_reported_as_an_outage(hub, clock, capfd):
+    name, repository = shard(hub, 1), Repository(REPO, None)
+    for _ in range(3):
+        assert repository.read(name, 0, 8) == hub.files[name][:8]
+        hub.expire()
+    assert hub.resolves.total() == 3 and not capfd.readouterr().err
 
 
 def test_a_spent_quota_is_waited_for_as_long_as_the_hub_asks(hub, tmp_path, clock):
