@@ -1,4 +1,4 @@
-"""A checkpoint's way between text and ids."""
+"""`Codec` converts between text and a checkpoint's token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,13 +24,13 @@ from deltafin_pipe.text.vocabulary import NoVocabulary, Vocabulary
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """Keeps no state between calls, so requests and threads can share one."""
+    """A checkpoint's tokenizer and chat format. It is stateless, so threads can share one."""
 
     _source: TokenizerSource
     _vocabulary: Vocabulary
     _chat: ChatFormat | None  # None without a tokenizer.
     stop_ids: frozenset[int]
-    recommended_sampling: dict[str, Any]  # Arguments of `Sampling`; empty if there is no advice.
+    recommended_sampling: dict[str, Any]  # The checkpoint's defaults for `Sampling`, if it has any.
 
     @property
     def missing_file(self) -> Path | None:
@@ -38,17 +38,17 @@ class Codec:
         return self._vocabulary.missing if isinstance(self._vocabulary, NoVocabulary) else None
 
     def encode(self, text: str, controls: bool = False, add_special: bool = True) -> list[int]:
-        """A raw prompt.
+        """Encodes a raw prompt, without the chat format.
 
         controls     a control token's spelling becomes that token, instead of staying text
-        add_special  add what the tokenizer puts around a prompt, such as a first token
+        add_special  add the tokens that the tokenizer puts around a prompt, such as BOS
         """
         vocabulary, text = self._vocabulary, checked_text(text, "prompt")
         ids = vocabulary.encode_markup(text) if controls else vocabulary.encode(text)
         return vocabulary.as_prompt(ids) if add_special else ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions) -> list[int]:
-        """A conversation of OpenAI-shaped messages. Nothing in them becomes a control token."""
+        """Encodes OpenAI-shaped messages. Nothing in the messages becomes a control token."""
         check_options(options)
         *earlier, last = conversation = read_messages(messages)
         has_tools = options.tools or any(message.tools for message in conversation)
@@ -60,7 +60,7 @@ class Codec:
             options = replace(options, add_generation_prompt=False)
         return self._format().encode([*earlier, last], options)
 
-    def preamble_length(self, prompt_ids: Sequence[Any], _: object = None) -> int:
+    def preamble_length(self, prompt_ids: Sequence[Any]) -> int:
         """How many ids of a chat prompt are its system prompt and tools; 0 if that is unknown."""
         return self._chat.preamble_length(prompt_ids) if self._chat else 0
 
@@ -69,7 +69,7 @@ class Codec:
         return self._vocabulary.token_bytes(token_id)
 
     def decode(self, ids: Iterable[int], controls: bool = True) -> str:
-        """Without `controls`, special tokens are left out. Bytes that are no text give U+FFFD."""
+        """Without `controls`, special tokens are left out. Invalid UTF-8 becomes U+FFFD."""
         hidden = () if controls else self._vocabulary.hidden
         return self._vocabulary.decode(token for token in ids if token not in hidden)
 
@@ -79,7 +79,7 @@ class Codec:
         chat: ChatOptions | None = None,
         schema: Mapping[str, Any] | None = None,
     ) -> Grammar | None:
-        """What the reply must match, if anything. What cannot be enforced is an InputError."""
+        """The reply's grammar, if it needs one. An unenforceable schema raises InputError."""
         if chat is not None and schema is not None:
             chat = with_schema(chat, schema)
         source = None

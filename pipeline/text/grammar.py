@@ -12,32 +12,34 @@ from deltafin_pipe.text.tools import ANNOTATIONS, Schema, Tool
 from deltafin_pipe.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 250_000
-_MAX_GRAMMAR_BYTES = 4_000_000  # Each argument that refers to a definition has its own copy of all.
+# In formats that tag each argument, every argument with a `$ref` gets a copy of the whole schema.
+_MAX_GRAMMAR_BYTES = 4_000_000
 
 # llguidance stalls on a keyword with more entries than this, or gives up during the reply.
-_WIDE = ("properties", "required", "prefixItems", "anyOf", "oneOf", "allOf")
-_MAX_ENTRIES = dict.fromkeys(_WIDE, 400) | {"patternProperties": 20, "pattern": 2_000}
-# It follows references by recursion. Some 4,000 levels overflow its stack, and end the process.
+_WIDE_KEYWORDS = ("properties", "required", "prefixItems", "anyOf", "oneOf", "allOf")
+_MAX_ENTRIES = dict.fromkeys(_WIDE_KEYWORDS, 400) | {"patternProperties": 20, "pattern": 2_000}
+# llguidance follows references recursively. Some 4,000 levels overflow its stack, which is fatal.
 _MAX_LEVELS = 1_500
 
 TEXT = "TEXT"  # Any text, without control tokens.
 TAG_TEXT = r'[^<>"\s]([^<>"\n]*[^<>"\s])?'  # What may stand as an argument's name in a tag.
 
-# One spelling of white space: a model cannot loop on it, and more of the tokens are forced.
+# With fixed white space, a model cannot loop on spaces, and the grammar forces more of the tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WRAPPER_KEYS = ("schema", "json_schema", "function", "parameters", "input_schema")
 _FLAT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
 class Unenforceable(Exception):
-    """Holds the reason."""
+    """No grammar can enforce a schema. The exception's message says why."""
 
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """How a format writes one argument, where it does not write them all as a JSON object.
+    """The markup around one argument, in formats that tag each argument instead of writing JSON.
 
-    `opening` is given expressions for the key and the JSON types that the value may have.
+    `opening` takes a Lark expression for the key, and the JSON types that the value may have. It
+    returns the expression for the opening tag.
     """
 
     opening: Callable[[str, Iterable[str]], str]
@@ -45,7 +47,7 @@ class ArgumentTags:
 
 
 class Lark:
-    """Gathers rules. Its methods return expressions, which a space joins into a sequence."""
+    """Builds a grammar. Methods return Lark expressions; join them with spaces for a sequence."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -67,7 +69,7 @@ class Lark:
         return self.rule(" | ".join(alternatives))
 
     def markup(self, text: str) -> str:
-        """A format's own markup, in which spellings are control tokens."""
+        """A format's own markup. A control token's spelling in `text` stands for that token."""
         controls, pieces = self._vocabulary.controls, self._vocabulary.control_pattern.split(text)
         return " ".join(
             f"<[{controls[piece]}]>" if n % 2 else literal(piece)
@@ -105,7 +107,7 @@ class Lark:
         return f'{head} {self.json_arguments(tool)} "}}"'
 
     def tagged_arguments(self, tool: Tool, tags: ArgumentTags) -> str:
-        """In the schema's order. Strings are bare text, unless the schema restricts their form."""
+        """The arguments in the schema's order. A string is unquoted, unless its form is limited."""
         schema = tool.parameters
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         is_open = not tool.strict and schema.get("additionalProperties") is not False
@@ -137,12 +139,12 @@ class Lark:
 
 
 def literal(text: str) -> str:
-    """Exactly this text, in ordinary tokens, whatever it spells."""
+    """An expression for exactly this text in ordinary tokens, even if it spells a control token."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
 
 def check_grammar(vocabulary: Vocabulary, write: Callable[[Lark], str]) -> str:
-    """The source of the grammar whose start `write` returns. Raises Unenforceable."""
+    """Builds and validates a grammar, or raises Unenforceable. `write` returns the start rule."""
     from llguidance import LLMatcher
 
     lark = Lark(vocabulary)
@@ -187,7 +189,7 @@ def json_size(value: object) -> int:
 
 
 def _check_shape(schema: Schema) -> None:
-    """Raises Unenforceable for a schema that is small enough, but too wide or too deep."""
+    """Raises Unenforceable if the schema is too wide or too deep for llguidance."""
     targets, deepest = set(), 0
     waiting: list[tuple[object, int]] = [(schema, 1)]
     while waiting:
@@ -207,7 +209,7 @@ def _check_shape(schema: Schema) -> None:
 
 
 def _lists_its_arguments(schema: Schema) -> bool:
-    """Whether `properties` names every argument that the schema speaks of."""
+    """Whether `properties` names every argument that the schema mentions."""
     properties, required = schema.get("properties"), schema.get("required") or []
     return (
         isinstance(properties, Mapping)
@@ -218,7 +220,7 @@ def _lists_its_arguments(schema: Schema) -> bool:
 
 
 def _standalone(part: Any, root: Schema) -> Schema:
-    """A part of a schema, whose references into the rest still hold."""
+    """Makes `part` a schema of its own, in which its references into `root` still resolve."""
     if not isinstance(part, Mapping):
         return {}
     if '"$ref"' not in json.dumps(part):

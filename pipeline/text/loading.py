@@ -35,7 +35,7 @@ class TokenizerFile:
             return NoVocabulary(self.path)
         settings = _read_if_present(self.path.with_name("tokenizer_config.json"))
         if self.path.suffix == ".json":
-            adds_first = settings.get("add_bos_token") is True  # As DeepSeek's does.
+            adds_first = settings.get("add_bos_token") is True  # DeepSeek's config sets this.
             first = _named_tokens(settings).get("bos_token") if adds_first else None
             return JsonVocabulary(self.path, first)
         return TiktokenVocabulary(self.path, settings)

@@ -33,7 +33,7 @@ class PastCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
-    field: str  # Where it stands in the request, for errors.
+    field: str  # The message's path in the request, for errors.
     role: str
     parts: tuple[str, ...]
     name: str = ""
@@ -41,11 +41,11 @@ class Message:
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""
     tools: Tools = ()
-    partial: bool = False  # An assistant's message that the model is to go on with.
+    partial: bool = False  # An assistant's message that the model is to continue.
 
     @property
     def is_thinking(self) -> bool:
-        """It has reasoning, and no answer yet."""
+        """Whether the message has reasoning, and no answer yet."""
         return bool(self.reasoning) and not any(self.parts)
 
 
@@ -64,7 +64,7 @@ def checked_text(value: object, field: str) -> str:
 def compact_json(value: object) -> str:
     """JSON as the chat formats write it. Raises ValueError for what strict JSON cannot hold."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    text.encode()  # A lone surrogate fails here, and not in whoever prints it.
+    text.encode()  # Makes a lone surrogate fail here, rather than when the text is printed.
     return text
 
 
@@ -76,7 +76,7 @@ def read_messages(messages: object) -> list[Message]:
 
 
 def results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """For formats that write no call ids: results go in their calls' order, where ids allow."""
+    """Sorts tool results into their calls' order, if ids match. For formats that write no ids."""
     ordered: list[Message] = []
     position: dict[str, int] = {}
     for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
@@ -173,7 +173,7 @@ def function_name(holder: Mapping[str, Any], field: str) -> str:
 
 
 def check_json(value: object, field: str, depth: int = 0) -> None:
-    """Bounds the depth too, so that no later walk over the value can overflow the stack."""
+    """Checks that the value is strict JSON, and too shallow for recursion to overflow the stack."""
     if depth > MAX_DEPTH:
         raise InputError(f"{field} is nested more than {MAX_DEPTH} levels deep: flatten it")
     if isinstance(value, dict):

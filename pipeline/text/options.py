@@ -1,4 +1,4 @@
-"""What shapes a chat besides its messages, and what that means for the tools."""
+"""A chat's options, and the parsing of `tool_choice` and `response_format`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,13 +20,13 @@ _FLAGS = ("thinking", "add_generation_prompt", "parallel_tool_calls", "continue_
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
-    """What shapes a chat prompt besides its messages. Tools and formats are as in OpenAI's API.
+    """A chat's settings. Tools and response formats have the shapes of OpenAI's API.
 
     thinking_effort         from "minimal" to "max"; the model gets the nearest level that it has
     preserve_thinking       whether earlier turns keep their thinking, if the template has a choice
     tool_choice             "auto", "none", "required", a function, or `allowed_tools`
     response_format         `json_object` and `json_schema` are enforced, after any thinking
-    continue_final_message  go on with the last message, an assistant's, instead of answering it
+    continue_final_message  continue the last message, an assistant's, instead of answering it
     """
 
     thinking: bool = True
@@ -45,7 +45,7 @@ class ToolChoice(NamedTuple):
 
     mode: str  # "auto", "none" or "required"
     names: tuple[str, ...] | None = None  # The tools that may be called; None for all.
-    is_named: bool = False  # It names one function, which is to be called once.
+    is_named: bool = False  # The choice names one function, which is to be called once.
 
 
 def with_schema(options: ChatOptions, schema: Mapping[str, Any]) -> ChatOptions:
@@ -81,20 +81,22 @@ def tool_choice(options: ChatOptions) -> ToolChoice:
             )
         return ToolChoice(choice or "auto")
     if choice.get("type") != "allowed_tools":
-        return ToolChoice("required", (_offered(choice, "tool_choice", options),), is_named=True)
+        return ToolChoice(
+            "required", (_offered_tool_name(choice, "tool_choice", options),), is_named=True
+        )
     field = "tool_choice.allowed_tools"
     allowed = checked_object(choice.get("allowed_tools"), field)
     if (mode := allowed.get("mode", "auto")) not in ("auto", "required"):
         raise InputError(f"{field}.mode must be 'auto' or 'required'")
     tools = enumerate(checked_list(allowed.get("tools"), f"{field}.tools"))
-    names = tuple(_offered(tool, f"{field}.tools[{n}]", options) for n, tool in tools)
+    names = tuple(_offered_tool_name(tool, f"{field}.tools[{n}]", options) for n, tool in tools)
     if not names and mode == "required":
         raise InputError(f"{field}.tools is empty, but a call is required: allow a tool")
     return ToolChoice(mode, names) if names else ToolChoice("none")
 
 
 def nearest_effort(effort: str, levels: Sequence[str]) -> str:
-    """The model's level that is nearest to `effort`; of two that are as near, the higher."""
+    """The model's level that is nearest to `effort`. A tie goes to the higher level."""
     wanted = EFFORTS.index(effort)
     return min(levels, key=lambda level: abs(EFFORTS.index(level) - wanted - 0.1))
 
@@ -113,7 +115,7 @@ def check_options(options: ChatOptions) -> None:
     check_json(answer_schema(options), "response_format.json_schema.schema")
 
 
-def _offered(holder: object, field: str, options: ChatOptions) -> str:
+def _offered_tool_name(holder: object, field: str, options: ChatOptions) -> str:
     name = function_name(checked_object(holder, field), field)
     if all(tool["function"]["name"] != name for tool in options.tools or ()):
         raise InputError(f"{field} names {name!r}, which is not in tools: add it there")

@@ -12,7 +12,7 @@ from deltafin_pipe.text.vocabulary import Vocabulary
 
 
 class _StopStrings:
-    """Passes text on up to the first of some strings, however the text is cut into pieces."""
+    """Passes text through until a stop string appears, even one that is split across pieces."""
 
     def __init__(self, stop: Sequence[str]) -> None:
         self._needles = [
@@ -24,7 +24,7 @@ class _StopStrings:
         self.met: str | None = None
 
     def feed(self, text: str) -> str:
-        """The text that is now safe."""
+        """Returns the text that can no longer be part of a stop string."""
         text = self.held + text
         # The string that ends first wins, as it would if characters came one at a time.
         if hits := [(at + len(n), at) for n in self._needles if (at := text.find(n)) >= 0]:
@@ -48,7 +48,7 @@ class ReplyStream:
         stop: Sequence[str],
         one_call: bool = False,
     ) -> None:
-        self.stopped = False  # It met a stop string, or began a second call where one is allowed.
+        self.stopped = False  # Set by a stop string, or by a second tool call under `one_call`.
         self._vocabulary = vocabulary
         self._parser = parser
         self._controls = controls
@@ -65,7 +65,7 @@ class ReplyStream:
 
     @property
     def stop_string(self) -> str | None:
-        """The stop string that the answer met."""
+        """The stop string that ended the answer, if any."""
         return self._stop_strings.met
 
     def push(self, token_id: int) -> Delta:
@@ -114,7 +114,7 @@ class ReplyStream:
 def _joined(
     earlier: tuple[CallFragment, ...], later: tuple[CallFragment, ...]
 ) -> tuple[CallFragment, ...]:
-    """A token yields at most one fragment for each call."""
+    """Concatenates fragments, so that a token yields at most one fragment for each call."""
     if earlier and later and earlier[-1].index == later[0].index:
         merged = earlier[-1]._replace(arguments=earlier[-1].arguments + later[0].arguments)
         return (*earlier[:-1], merged, *later[1:])

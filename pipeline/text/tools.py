@@ -20,8 +20,8 @@ _PYTHON_KINDS = {"str": "string", "int": "integer", "float": "number", "bool": "
 
 
 class ValueType(NamedTuple):
-    kinds: frozenset[str]  # JSON's types, with integers as "number"; empty if any will do.
-    is_plain_text: bool  # Any string or one of `choices` is valid, and else at most null.
+    kinds: frozenset[str]  # The allowed JSON types, with integers as "number"; empty allows any.
+    is_plain_text: bool  # The value is a string, limited only by `choices`. It may be nullable.
     choices: tuple[str, ...]
 
 
@@ -29,9 +29,9 @@ class ValueType(NamedTuple):
 class Tool:
     name: str
     parameters: Schema
-    field: str = ""  # Where it stands in the request, for errors.
+    field: str = ""  # The tool's path in the request, for errors.
     strict: bool = False
-    enforced: bool = False  # A grammar holds its arguments to the schema.
+    enforced: bool = False  # A grammar makes the tool's arguments match `parameters`.
 
     def value_type(self, key: str) -> ValueType:
         properties = self.parameters.get("properties")
@@ -65,7 +65,7 @@ class Tool:
 
 
 def callable_tools(options: ChatOptions, more: Tools = ()) -> list[Tool]:
-    """Those that `tool_choice` allows. `more` were declared in the conversation."""
+    """The tools that `tool_choice` allows. `more` holds those that messages declared."""
     choice, tools = tool_choice(options), {}
     for n, tool in enumerate([*(options.tools or ()), *more]):
         function = tool["function"]

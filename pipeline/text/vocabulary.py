@@ -1,4 +1,4 @@
-"""What every tokenizer offers the chat formats, and the kind that is read from tokenizer.json."""
+"""The tokenizer interface that chat formats use, and its implementation for tokenizer.json."""
 
 import itertools
 import re
@@ -25,18 +25,18 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
+        """Encodes to ordinary tokens only, even where the text spells a control token."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
         """Empty for an id that has no token."""
 
     def decode(self, ids: Iterable[int]) -> str:
-        """With control tokens spelled out. Bytes that are not text become U+FFFD."""
+        """Control tokens are spelled out, and invalid UTF-8 becomes U+FFFD."""
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
     def encode_markup(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
-        """Spellings become control tokens. `restore` is applied to the text between them."""
+        """Control tokens' spellings become those tokens. `restore` maps the text between them."""
         pieces = self.control_pattern.split(text)  # Text, control, text, ..., text.
         controls = [self.controls[spelling] for spelling in pieces[1::2]]
         ids: list[int] = []
@@ -51,7 +51,7 @@ class Vocabulary(ABC):
         return ids
 
     def as_prompt(self, ids: list[int]) -> list[int]:
-        """With whatever the tokenizer puts around a raw prompt, such as a first token."""
+        """Adds the tokens that the tokenizer puts around a raw prompt, such as BOS."""
         return ids
 
     @cached_property
@@ -92,7 +92,7 @@ class JsonVocabulary(Vocabulary):
     """A byte-level BPE tokenizer.json."""
 
     def __init__(self, path: Path, first_token: str | None = None) -> None:
-        """`first_token` begins a raw prompt, unless the file has a rule of its own for that."""
+        """`first_token` is the BOS token for raw prompts, unless tokenizer.json adds its own."""
         from tokenizers import Tokenizer, decoders
 
         try:
@@ -102,7 +102,7 @@ class JsonVocabulary(Vocabulary):
         if not isinstance(tokenizer.decoder, decoders.ByteLevel):
             raise ModelError(f"{path} is not byte-level BPE: use the model's published tokenizer")
         added = tokenizer.get_added_tokens_decoder()
-        # Qwen3's <think> and DeepSeek's ｜DSML｜ are not flagged as special, yet are structure.
+        # Qwen3's <think> and DeepSeek's ｜DSML｜ are markup too, though not flagged as special.
         controls = {
             entry.content: token
             for token, entry in added.items()
@@ -114,7 +114,7 @@ class JsonVocabulary(Vocabulary):
         self._strips_left = {token for token, entry in added.items() if entry.lstrip}
         self._strips_right = {token for token, entry in added.items() if entry.rstrip}
         tokenizer.add_special_tokens(list(controls))
-        tokenizer.encode_special_tokens = True  # That is: encode their spellings as text.
+        tokenizer.encode_special_tokens = True  # Makes control tokens' spellings encode as text.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
@@ -129,7 +129,7 @@ class JsonVocabulary(Vocabulary):
         start = sample.special_tokens_mask.index(0)
         before = sample.ids[:start] or self._first
         after = sample.ids[start + len(self.encode("a")) :]
-        # A client that applies the chat template has often put the first token there itself.
+        # A client that applies the chat template itself has often added BOS already.
         return [*(before if ids[: len(before)] != before else ()), *ids, *after]
 
     def token_bytes(self, token: int) -> bytes:

@@ -1,7 +1,8 @@
 """The registry of chat formats.
 
-`model_type` does not settle the format: Qwen3 and Qwen3-Coder share one, as do DeepSeek-V3 and
-V3.1. So each format says whether a checkpoint's control tokens and template are its own.
+`model_type` does not settle the format: Qwen3 and Qwen3-Coder have the same `model_type` but
+different formats, as do DeepSeek-V3 and V3.1. So each format's `matches` looks at the checkpoint's
+control tokens and template.
 """
 
 from deltafin_pipe.text.formats.base import ChatFormat, ModelText
@@ -15,7 +16,7 @@ from deltafin_pipe.text.formats.kimi_k2 import KimiK2Format
 from deltafin_pipe.text.formats.qwen import QwenCoderFormat, QwenFormat
 from deltafin_pipe.text.formats.think import ThinkFormat
 
-# The first that matches is used. The last matches all, and knows no tool calls.
+# The first format that matches is used. The last matches any model, and has no tool calls.
 FORMATS: tuple[type[ChatFormat], ...] = (
     K3Format,
     KimiK2Format,

@@ -28,22 +28,22 @@ from deltafin_pipe.text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class ModelText:
-    """What a checkpoint has that bears on its chat format."""
+    """The parts of a checkpoint that determine its chat format."""
 
     folder: Path
     model_type: str
     vocabulary: Vocabulary
-    named_tokens: Mapping[str, str]  # The spellings of `eos_token` and its like.
-    template: str  # Empty if it has none.
-    tool_template: str  # The one for requests with tools, which is usually the same.
+    named_tokens: Mapping[str, str]  # The spellings of `eos_token`, `bos_token` and so on.
+    template: str  # The Jinja chat template; empty if the checkpoint has none.
+    tool_template: str  # The template for requests with tools, which is usually the same.
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What a reply is held to, after any thinking."""
+    """What a grammar must enforce on a reply, after any thinking."""
 
     answer: Schema | None  # None if the answer is free text.
-    tools: Sequence[Tool]  # Those that it may call.
+    tools: Sequence[Tool]  # The tools that the reply may call.
     must_call: bool
     many_calls: bool
     thinking: bool
@@ -51,7 +51,7 @@ class Constraint:
 
 class ChatFormat(ABC):
     endings: ClassVar[tuple[str, ...]] = ()  # Control tokens that end a reply.
-    card_sampling: ClassVar[Mapping[str, Any]] = {}  # Advice that is only on the model's card.
+    card_sampling: ClassVar[Mapping[str, Any]] = {}  # Defaults that only the model card gives.
 
     def __init__(self, model: ModelText) -> None:
         self._model = model
@@ -70,10 +70,10 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def _reply_rule(self, lark: Lark, prompt_ids: Sequence[int], constraint: Constraint) -> str:
-        """The whole reply, without its stop token."""
+        """The Lark expression for the whole reply, without its stop token."""
 
     def preamble_length(self, prompt_ids: Sequence[int]) -> int:
-        """Where the first question begins. Only models with recurrent state need to know."""
+        """Where the first user message begins. Only models with recurrent state need this."""
         return 0
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
@@ -90,7 +90,7 @@ class ChatFormat(ABC):
         )
 
     def grammar(self, prompt_ids: Sequence[int], options: ChatOptions) -> str | None:
-        """The source of the reply's grammar, or None if the reply is free."""
+        """The source of the reply's grammar, or None if the reply is unconstrained."""
         tools, choice = self._tools(prompt_ids, options), tool_choice(options)
         if not self._is_constrained(options, tools):
             return None
@@ -110,7 +110,7 @@ class ChatFormat(ABC):
         return checked_grammar(self._vocabulary, write, "tools" if tools else "response_format")
 
     def _checked_tool(self, tool: Tool) -> Tool:
-        """A tool that is not strict takes any arguments where its schema cannot be enforced."""
+        """If the schema is unenforceable, a strict tool raises, and others take any arguments."""
         if not re.fullmatch(r'[^\s<>"{]+', tool.name):
             raise InputError(
                 f"{tool.field}.name cannot be enforced: use no spaces, quotes or brackets in it"

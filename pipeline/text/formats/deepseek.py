@@ -1,4 +1,4 @@
-"""DeepSeek-V3, R1 and V3.1. Their templates leave the tools out, so this adds them.
+"""DeepSeek-V3, R1 and V3.1. Their templates omit the tools, so this module adds them to the prompt.
 
 Between the markers of a call:
 V3.1:       NAME<｜tool▁sep｜>{...}

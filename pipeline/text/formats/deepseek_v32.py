@@ -135,11 +135,11 @@ def _attribute(tag: str, name: str) -> str:
 
 
 def _history(turns: list[Turn], thinking: bool) -> Iterator[str]:
-    """Thinking is kept only since the last question."""
-    last_question = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
+    """Renders the turns. Only those after the last user message keep their thinking."""
+    last_user = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
     for role, run in itertools.groupby(enumerate(turns), lambda pair: pair[1]["role"]):
         places, group = zip(*run, strict=True)
-        thinks = thinking and places[-1] >= last_question
+        thinks = thinking and places[-1] >= last_user
         if role == "assistant":
             for turn in group:
                 thought = turn.get("reasoning_content", "") + END_THINK if thinks else ""

@@ -38,7 +38,7 @@ class GraniteFormat(ThinkFormat):
         return super()._render(turns, tools, options)
 
     def _read_call(self, parser: MarkupParser, opener: str) -> Steps[None]:
-        # A spelled marker does not end the JSON: it may be part of a string.
+        # Only the control token ends the JSON: a marker in ordinary tokens may be inside a string.
         return read_call_objects(parser, [_CALLS])
 
     def _read_unmarked_calls(self, parser: MarkupParser) -> Steps[None]:

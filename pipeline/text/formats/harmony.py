@@ -42,7 +42,7 @@ class HarmonyFormat(TemplateFormat):
 
     def _render(self, turns: list[Turn], tools: Tools | None, options: ChatOptions) -> str:
         tools = tools and [
-            {"type": "function", "function": _printable(t["function"])} for t in tools
+            {"type": "function", "function": _for_template(t["function"])} for t in tools
         ]
         text = super()._render(list(_one_call_a_turn(turns)), tools, options)
         if options.add_generation_prompt and not options.thinking:
@@ -99,7 +99,7 @@ class _Messages:
             header, marker = yield from reader.collect(_MESSAGE, _END)
             words = _HEADER_WORDS.match(header).end()  # type: ignore[union-attr]
             if marker == _MESSAGE:
-                # The model repeats channels and content types. Other text there must not be lost.
+                # Models repeat channels and content types. Other header text goes to the answer.
                 unknown = re.sub(r"(?i)\b(code|text)\b|[^\w\s]", "", _HEADER_WORDS.sub("", header))
                 if unknown.strip():
                     self._parser.say(header[words:].removesuffix(_CHANNEL + "final"))
@@ -118,7 +118,7 @@ class _Messages:
         yield from reader.take(_END)
 
     def _sink(self, header: str) -> Sink:
-        """Messages of one kind are parted by an empty line."""
+        """A writer for a message's text. A blank line separates messages of the same kind."""
         kind = "think" if f"{_CHANNEL}analysis" in header else "say"
         separator = "\n\n" * self._has_spoken[kind]
 
@@ -131,14 +131,14 @@ class _Messages:
         return write
 
 
-def _printable(function: dict[str, Any]) -> dict[str, Any]:
-    """The template fails without a description, and on an enum's default that is no string."""
+def _for_template(function: dict[str, Any]) -> dict[str, Any]:
+    """Avoids two template failures: a missing description, and an enum's non-string default."""
     parameters = function.get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     for schema in properties.values() if isinstance(properties, dict) else ():
         is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
         if is_choice and not isinstance(schema.get("default", ""), str):
-            schema["default"] = compact_json(schema["default"])  # In the mask's copy.
+            schema["default"] = compact_json(schema["default"])  # `_Mask.hide` made this a copy.
     return function | {"description": function.get("description") or ""}
 
 
@@ -147,7 +147,10 @@ def _is_header(text: str) -> bool:
 
 
 def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
-    """The template writes only a turn's first call, and takes each result for the last call's."""
+    """Gives each tool call a turn of its own, followed by its result.
+
+    The template writes only a turn's first call, and attributes each result to the latest call.
+    """
     waiting: list[Turn] = []
     for turn in turns:
         if turn["role"] != "tool":
@@ -158,7 +161,7 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
         if calls := turn.get("tool_calls"):
             waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
             turn["tool_calls"] = calls[:1]
-            if turn["content"] and reasoning:  # The template has one place for the two.
+            if turn["content"] and reasoning:  # The template cannot write both beside a call.
                 turn["thinking"], turn["content"] = f"{reasoning}\n\n{turn['content']}", ""
         yield turn
         if turn["role"] == "tool" and waiting:

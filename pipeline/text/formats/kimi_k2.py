@@ -50,8 +50,8 @@ class KimiK2Format(ThinkFormat):
                 turn["tool_call_id"] = renamed.get(turn["tool_call_id"], turn["tool_call_id"])
         text = super()._render(turns, tools, options)
         skips_thought = options.add_generation_prompt and not options.thinking
-        if skips_thought and self._opens_its_thought and not text.endswith(END_THINK):
-            text += THINK + END_THINK  # As the template writes a turn without thinking.
+        if skips_thought and self._writes_think_tag and not text.endswith(END_THINK):
+            text += THINK + END_THINK  # The template writes a turn without thinking this way.
         return text
 
     def _read_call(self, parser: MarkupParser, opener: str) -> Steps[None]:

@@ -1,4 +1,4 @@
-"""Qwen3 and Qwen3-Coder. Each at times writes a call the other's way, so both read both.
+"""Qwen3 and Qwen3-Coder. Each model sometimes uses the other's call syntax, so both parse both.
 
 Qwen3:  <tool_call> {"name": ..., "arguments": {...}} </tool_call>
 Coder:  <tool_call> <function=NAME> <parameter=KEY> value </parameter> </function> </tool_call>
@@ -102,15 +102,15 @@ def _read_function(parser: MarkupParser) -> Steps[None]:
 
 
 def _read_value(parser: MarkupParser) -> Steps[bool]:
-    """Says whether the value has an end."""
+    """Reads an argument's value. Returns False if the reply ended inside the value."""
     reader, calls = parser.reader, parser.calls
     proper = f"\n{_END_PARAMETER}"
-    slips = [
+    malformed_ends = [
         _END_PARAMETER,
         END_CALL,
         *(f"\n{tag}" for tag in (_PARAMETER, _END_FUNCTION, END_CALL)),
     ]
-    markers = [proper] if calls.is_enforced else [proper, *slips]
+    markers = [proper] if calls.is_enforced else [proper, *malformed_ends]
     while marker := (yield from reader.until(*markers, sink=calls.add_text, consume=False)):
         yield from reader.take(proper, _END_PARAMETER)
         # Within a line, the closing tag counts only if another tag or the end follows it.

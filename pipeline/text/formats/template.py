@@ -1,8 +1,8 @@
 """Chat prompts that are rendered as one string, usually by the checkpoint's Jinja template.
 
-In that string, the template's control tokens and a user's spelling of them look alike. So each
-spelling in the request is swapped for a stand-in before rendering, and swapped back once the string
-has been cut at the template's control tokens.
+In that string, a control token that the template wrote looks the same as one that a user typed. So
+each control token's spelling in the request is replaced by a placeholder before rendering, and is
+restored as ordinary text once the string has been split at the template's control tokens.
 """
 
 import os
@@ -22,7 +22,11 @@ Turn = dict[str, Any]  # A message as a template takes it.
 
 
 class _Mask:
-    """Stand-ins of letters and digits, which no filter escapes and no request can guess."""
+    """Replaces control tokens' spellings with placeholders, and restores them.
+
+    A placeholder is random letters and digits, so no Jinja filter escapes it and no request can
+    guess it.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -65,7 +69,7 @@ class TemplateFormat(ChatFormat):
         return self._vocabulary.encode_markup(text, mask.show)
 
     def _render(self, turns: list[Turn], tools: Tools | None, options: ChatOptions) -> str:
-        """The turns and tools are masked: markup that an override adds becomes control tokens."""
+        """Renders masked turns and tools. Markup that a subclass adds becomes control tokens."""
         model = self._model
         if not model.template:
             raise InputError(f"{model.folder} has no chat template: give a raw prompt instead")
@@ -125,12 +129,12 @@ class TemplateFormat(ChatFormat):
                 turns.append(turn)
             elif turns[-1]["role"] == "system":
                 turns[-1]["content"] += "\n\n" + turn["content"]
-            else:  # The template would drop it, or move it and so change the prompt's prefix.
+            else:  # The template would drop a later system message, or move it into the prefix.
                 turns.append(turn | {"role": "user"})
-        questions = [turn for turn in turns if turn["role"] == "user"]
-        if (schema := answer_schema(options)) is not None and questions:
-            # The grammar sees to the form, but only the prompt can tell the model what it means.
-            questions[-1]["content"] += (
+        user_turns = [turn for turn in turns if turn["role"] == "user"]
+        if (schema := answer_schema(options)) is not None and user_turns:
+            # The grammar enforces the schema, but the model can read it only in the prompt.
+            user_turns[-1]["content"] += (
                 f"\n\nAnswer in JSON with this schema:\n{compact_json(schema)}"
             )
         return turns
@@ -146,11 +150,11 @@ class TemplateFormat(ChatFormat):
         return content | {key: value for key, value in given.items() if value}
 
     def _past_call(self, call: PastCall) -> dict[str, Any]:
-        # The model's own spelling is best, but most templates would quote a string again.
+        # Prefer the model's original text, but most templates would encode a string as JSON again.
         takes_text = re.search(r"arguments(['\"]\])? is string", self._model.tool_template)
         arguments: object = call.arguments
         if call.arguments is None and self.tags_arguments:
-            # Clients send back calls that broke off. Refusing one would end their conversation.
+            # Clients send back truncated calls. Refusing one would end their conversation.
             arguments = {"arguments": call.spelling}
         elif call.arguments is None or (call.spelling and takes_text and not self.tags_arguments):
             arguments = call.spelling

@@ -1,6 +1,6 @@
 """The formats whose replies are `<think>` reasoning `</think>` answer, and then tool calls.
 
-A subclass says how its calls are written. This class by itself knows none.
+A subclass defines the syntax of its tool calls. `ThinkFormat` by itself supports none.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _GAP = r"/\n{1,2}/?"
 
 class ThinkFormat(TemplateFormat):
     openers: ClassVar[tuple[str, ...]] = ()  # Markers after which `_read_call` takes over.
-    wrappers: ClassVar[tuple[str, ...]] = ()  # Markers around calls, which say nothing themselves.
+    wrappers: ClassVar[tuple[str, ...]] = ()  # Markers around calls, which the parser drops.
 
     @classmethod
     def matches(cls, model: ModelText) -> bool:
@@ -32,7 +32,7 @@ class ThinkFormat(TemplateFormat):
         raise NotImplementedError
 
     def _read_unmarked_calls(self, parser: MarkupParser) -> Steps[None]:
-        """May take the answer's beginning for calls whose marker the model forgot."""
+        """Reads any calls at the start of the answer whose opening marker the model forgot."""
         yield from ()
 
     def _calls_rules(self, lark: Lark, tools: Sequence[Tool], many: bool) -> dict[str, str]:
@@ -78,14 +78,14 @@ class ThinkFormat(TemplateFormat):
         tools = self._tools(prompt_ids, options)
         markers = [*self.openers, *self.wrappers, *((THINK, END_THINK) * self._can_think)]
         if not tools or answer_schema(options) is not None:
-            # Then ordinary text is just that, whatever it spells.
+            # With no tools, or with a JSON answer, only control tokens act as markers.
             markers = [marker for marker in markers if not self._is_ordinary(marker)]
         in_thought = self._ends_in_thought(prompt_ids)
         is_bare = in_thought and self._prompt_tail(prompt_ids, THINK).strip() == THINK
         is_free = not self._is_constrained(options, tools)
 
         def read(parser: MarkupParser) -> Steps[None]:
-            reader, answer = parser.reader, _Trimmed(parser.say, holds=bool(tools))
+            reader, answer = parser.reader, _NewlineTrimmer(parser.say, holds=bool(tools))
             marker = THINK if in_thought else ""
             while True:
                 if marker == THINK:
@@ -108,8 +108,8 @@ class ThinkFormat(TemplateFormat):
         return MarkupParser(self._vocabulary, tools, read)
 
     def _read_thought(self, parser: MarkupParser, markers: Sequence[str]) -> Steps[None]:
-        """Ends at `</think>`, or at a call if the model then stops without ever writing that."""
-        reader, thought = parser.reader, _Trimmed(parser.think, holds=True)
+        """Reads reasoning up to `</think>`, or up to a call if the model stops without that tag."""
+        reader, thought = parser.reader, _NewlineTrimmer(parser.think, holds=True)
         controls = [marker for marker in markers if not self._is_ordinary(marker)]
         while marker := (yield from reader.until(*controls, sink=thought.write, consume=False)):
             is_call = marker not in (THINK, END_THINK)
@@ -126,7 +126,7 @@ class ThinkFormat(TemplateFormat):
         thought, last = "", self._last_control(prompt_ids)
         if last == THINK:
             thought = f"{lark.text_then(END_THINK)} {_GAP}"
-        elif last != END_THINK and constraint.thinking and self._opens_its_thought:
+        elif last != END_THINK and constraint.thinking and self._writes_think_tag:
             thought = f"({_GAP} {lark.markup(THINK)} {lark.text_then(END_THINK)} {_GAP})?"
         calls = {}
         if constraint.tools:
@@ -146,13 +146,16 @@ class ThinkFormat(TemplateFormat):
         return f"{thought} {lark.either(bodies)}"
 
     @property
-    def _opens_its_thought(self) -> bool:
-        """Models that never think have the token too, and must not be lured into it."""
+    def _writes_think_tag(self) -> bool:
+        """Whether the model writes `<think>` itself.
+
+        Models that never think have the token too, and a grammar must not lead them to write it.
+        """
         return self._can_think and END_THINK in self._model.template
 
 
-class _Trimmed:
-    """Holds back line breaks, since those before a marker are layout that a template puts back."""
+class _NewlineTrimmer:
+    """Holds back trailing line breaks: before a marker they are layout, which the template adds."""
 
     def __init__(self, sink: Sink, holds: bool) -> None:
         self._sink, self._holds = sink, holds
@@ -168,7 +171,7 @@ class _Trimmed:
             self._separator, self.has_begun = "", True
 
     def drop_held(self) -> None:
-        """A marker came. The line breaks return only to part this text from later text."""
+        """Called at a marker. The held line breaks are written only if more text follows."""
         self._separator, self._held = self._separator or self._held * self.has_begun, ""
 
     def flush(self) -> None:

@@ -20,7 +20,7 @@ class CallFragment(NamedTuple):
 
 
 class CallWriter:
-    """One call is open at a time. Each ends with `finish` or `abandon`."""
+    """Streams a reply's tool calls, one at a time. Each ends with `finish` or `abandon`."""
 
     def __init__(
         self,
@@ -28,11 +28,11 @@ class CallWriter:
         emit: Callable[[CallFragment | ToolCall], None],
         say: Callable[[str], None],
     ) -> None:
-        """`say` takes what cannot be part of a call, for the answer."""
+        """`say` adds text to the answer. It receives whatever cannot be part of a call."""
         self.tools = {tool.name: tool for tool in tools}
-        self.tool: Tool | None = None  # That of the open call.
+        self.tool: Tool | None = None  # The open call's tool.
         self.broken = 0
-        self.are_forbidden = False  # Then a call that the model makes anyway is answer text.
+        self.are_forbidden = False  # If set, any call that the model makes becomes answer text.
         self._emit, self._say = emit, say
         self._index = -1
         self._written: list[str] = []
@@ -41,7 +41,7 @@ class CallWriter:
 
     @property
     def is_enforced(self) -> bool:
-        """A grammar shapes the open call, so what looks like a slip is part of a value."""
+        """Whether a grammar shapes the open call. If so, a misplaced tag is part of a value."""
         return self.tool is not None and self.tool.enforced
 
     def begin(self, name: str) -> None:
@@ -52,20 +52,20 @@ class CallWriter:
         self._stream(name, "")
 
     def write(self, text: str) -> None:
-        """More of the arguments' JSON."""
+        """Appends JSON text to the open call's arguments."""
         if text:
             self._written.append(text)
             self._stream("", text)
 
     def open_argument(self, key: str, is_string: bool | None = None) -> None:
-        """`is_string` is what the model says of the value, in formats where it does."""
+        """`is_string` is whether the model tagged the value as a string; None if it did not say."""
         assert self.tool is not None
         self.close_argument()
         self.write(f"{', ' if self._written else '{'}{compact_json(key)}: ")
         self._value = _Value(self.tool, key, is_string, self.write)
 
     def add_text(self, text: str) -> None:
-        """More of the open argument. With none open, it is stray text."""
+        """Appends to the open argument's value, or to the stray text if no argument is open."""
         if self._value is None:
             self._stray += text
         else:
@@ -80,7 +80,7 @@ class CallWriter:
         """Ends a call that was written argument by argument."""
         self.close_argument()
         stray = self._stray.strip()
-        if stray and not self._written:  # They may be its arguments, in some unknown form.
+        if stray and not self._written:  # The stray text may be the arguments, in an unknown form.
             self.abandon()
             return
         self._stray = ""
@@ -97,7 +97,7 @@ class CallWriter:
             self._reset()
 
     def abandon(self, text: str | None = None) -> None:
-        """For a call that is cut off or beyond repair: it joins the answer, as `text` if given."""
+        """Turns a cut-off or malformed call into answer text: `text`, or else the call so far."""
         text = self._as_text() if text is None else text
         self.broken += 1
         self._reset()
@@ -118,14 +118,14 @@ class CallWriter:
 
 
 class _Value:
-    """An argument written as bare text. Strings stream; the rest are typed once they are whole."""
+    """An argument written as bare text. A string streams; other values are parsed once complete."""
 
     def __init__(
         self, tool: Tool, key: str, is_string: bool | None, write: Callable[[str], None]
     ) -> None:
         kinds, is_plain_text, _ = tool.value_type(key)
         if tool.enforced and not is_plain_text and (kinds or tool.parameters.get("properties")):
-            kinds, is_string = frozenset(), False  # The grammar has it written as JSON.
+            kinds, is_string = frozenset(), False  # The grammar makes the model write JSON here.
         elif is_string and (not kinds or "string" in kinds):
             kinds = frozenset({"string"})
         elif is_string is False:
@@ -152,7 +152,7 @@ class _Value:
         self._write('"' if self._streaming else self._typed() or compact_json(self.held))
 
     def _typed(self) -> str | None:
-        """The value's JSON, unless it is to be the text itself."""
+        """The value as JSON, or None if the held text is to be taken as a string."""
         if self._is_text:
             return "null" if self.held in _NULLS else None
         value = mend_json(self.held)

@@ -14,7 +14,7 @@ _FENCES = ("```json", "```")
 
 
 def read_named_call(parser: MarkupParser, name: str, closers: Sequence[str]) -> Steps[None]:
-    """The arguments of a call whose name is known. The closer is left unread."""
+    """Reads the arguments of a call whose name is known. The closing marker is left unread."""
     reader, calls = parser.reader, parser.calls
     yield from reader.skip_space()
     yield from reader.take(*_FENCES)
@@ -64,7 +64,7 @@ def read_call_objects(parser: MarkupParser, closers: Sequence[str]) -> Steps[Non
 
 
 class _CallObject:
-    """Its arguments stream if the name comes first. Otherwise they wait for it."""
+    """One call written as a JSON object. Its arguments stream only if its name came first."""
 
     def __init__(self, parser: MarkupParser, loose: LooseJson) -> None:
         self._parser, self._loose = parser, loose
@@ -79,7 +79,7 @@ class _CallObject:
             raise Malformed
         yield from self._loose.members(self._member)
         if not self.is_made:
-            # Unknown keys beside a bare name may be the arguments, which must not be lost.
+            # Unknown keys beside a name may be the arguments, so the object becomes answer text.
             if not self._name or (self._arguments is None and self._others):
                 raise Malformed
             self._parser.calls.begin(self._name)

@@ -48,7 +48,7 @@ class LooseJson:
         return "".join(parts)
 
     def members(self, read_value: Callable[[str], Steps[None]]) -> Steps[None]:
-        """Reads an object whose brace is consumed. `read_value` gets each key."""
+        """Reads an object, after its opening brace. `read_value(key)` must read each value."""
         while (yield from self._has_more("}")):
             parts: list[str] = []
             if quote := (yield from self._reader.take('"', "'")):

@@ -1,4 +1,4 @@
-"""What a reply's parser is given, and what it yields."""
+"""The base classes of reply parsers, and the `Delta` that they produce."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,26 +15,26 @@ class Delta(NamedTuple):
 
     text: str = ""
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()  # The calls that it completed.
+    tool_calls: tuple[ToolCall, ...] = ()  # The calls that the token completed.
     call_fragments: tuple[CallFragment, ...] = ()
 
 
 class ReplyParser:
-    """Sorts a reply into answer, reasoning and calls. This base reads plain text."""
+    """Sorts a reply into answer, reasoning and calls. This base class takes all text as answer."""
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self.pieces: list[Delta] = []  # In order; the stream takes them after each token.
         self.calls = CallWriter(tools, self._emit, self.say)
 
     def text(self, text: str) -> None:
-        """Ordinary text came."""
+        """Receives the text of ordinary tokens."""
         self.say(text)
 
     def control(self, spelling: str) -> None:
-        """A control token came."""
+        """Receives a control token."""
 
     def end(self, cut_off: bool) -> None:
-        """The reply ended: with a stop token, or `cut_off`."""
+        """Ends the reply. `cut_off` means that it ended without a stop token."""
 
     def say(self, text: str) -> None:
         self.pieces.append(Delta(text=text))
@@ -48,7 +48,7 @@ class ReplyParser:
 
 
 class MarkupParser(ReplyParser):
-    """Drives a format's generator. A control token that it does not look for is spelled out."""
+    """Runs a format's parsing generator. Control tokens that `read` does not seek become text."""
 
     def __init__(
         self,

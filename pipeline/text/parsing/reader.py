@@ -19,7 +19,7 @@ _NO_CONTROLS = re.compile("((?!))")
 
 
 class Reader:
-    """A marker is a string. Where it spells a control token, only that token matches it."""
+    """Finds markers in a reply. A control token's spelling in a marker matches only that token."""
 
     def __init__(self, control_pattern: re.Pattern[str] = _NO_CONTROLS) -> None:
         self._control_pattern = control_pattern
@@ -40,14 +40,15 @@ class Reader:
         self._ended, self.cut_off = True, cut_off
 
     def until(self, *markers: str, sink: Sink, consume: bool = True) -> Steps[str]:
-        """Passes text to `sink` up to the first marker, and returns that; at the end, ""."""
+        """Passes text to `sink` up to the first marker. Returns the marker, or "" at the end."""
         needles = {self._needle(marker): marker for marker in markers}
         while True:
             text = self._buffer
             hits = ((at, -len(n), n) for n in needles if (at := text.find(n)) >= 0)
             start, _, needle = min(hits, default=(len(text), 0, ""))
             safe = min((partial_start(text, needle) for needle in needles), default=len(text))
-            # At the end, a marker's beginning is text after all, unless it has a control token.
+            # When the reply ends, an incomplete marker counts as text. It is dropped instead if
+            # the reply was cut off and the incomplete marker has a control token in it.
             if self._ended and not (self.cut_off and _SYMBOL.search(text, safe)):
                 safe = len(text)
             if passed := self._advance(min(start, safe)):
@@ -100,7 +101,7 @@ class Reader:
         return not self._buffer.strip()
 
     def comes_later(self, marker: str) -> Steps[bool]:
-        """Waits for the marker or the end. Nothing is consumed."""
+        """Whether the marker appears anywhere in the rest of the reply. Nothing is consumed."""
         needle = self._needle(marker)
         while needle not in self._buffer and not self._ended:
             yield
@@ -127,7 +128,7 @@ class Reader:
 
 
 def partial_start(text: str, needle: str) -> int:
-    """Where the text's end could be the needle's beginning; the text's length if nowhere."""
+    """The start of the longest suffix of `text` that is an incomplete `needle`, or `len(text)`."""
     at = text.find(needle[0], max(0, len(text) - len(needle) + 1))
     while at >= 0 and not needle.startswith(text[at:]):
         at = text.find(needle[0], at + 1)

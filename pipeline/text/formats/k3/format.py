@@ -1,4 +1,4 @@
-"""K3's format as a whole, and the grammar of its replies."""
+"""K3's `ChatFormat`, and the grammar of its replies."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +56,7 @@ class K3Format(ChatFormat):
         return callable_tools(options, self._late_tools(prompt_ids))
 
     def _late_tools(self, prompt_ids: Sequence[int]) -> Tools:
-        """Those that system messages declared. Only the prompt still knows them."""
+        """The tools that system messages declared, parsed back out of the prompt's ids."""
         lead = _open('message role="system" type="tool-declare"') + LATE_TOOLS + "```json"
         tools: list[Any] = []
         for start, end in self._elements(prompt_ids, lead):
@@ -69,11 +69,11 @@ class K3Format(ChatFormat):
         return tools
 
     def preamble_length(self, prompt_ids: Sequence[int]) -> int:
-        questions = self._elements(prompt_ids, f'{OPEN}message role="user"')
-        return next((start for start, _ in questions), 0)
+        user_turns = self._elements(prompt_ids, f'{OPEN}message role="user"')
+        return next((start for start, _ in user_turns), 0)
 
     def _elements(self, ids: Sequence[int], lead: str) -> Iterator[tuple[int, int]]:
-        """Each stretch from one tag to the next that begins with `lead`."""
+        """The (start, end) of each span that begins with `lead` and runs up to the next tag."""
         vocabulary = self._vocabulary
         markers = (vocabulary.controls[OPEN], vocabulary.controls[CLOSE])
         for start, end in pairwise(n for n, token in enumerate(ids) if token in markers):
@@ -81,7 +81,7 @@ class K3Format(ChatFormat):
                 yield start, end
 
     def _is_constrained(self, options: ChatOptions, tools: Sequence[Tool]) -> bool:
-        """The tools stay in the prompt under `tool_choice="none"`, so that needs a grammar too."""
+        """`tool_choice="none"` needs a grammar too, because the tools stay in K3's prompt."""
         forbids = bool(options.tools) and tool_choice(options).mode == "none"
         return forbids or super()._is_constrained(options, tools)
 

@@ -25,7 +25,7 @@ _EFFORT = (
     "Now the system is invoked with `thinking_effort={}`."
 )
 _TOOL_CHOICE = "The system is invoked with `tool_choice={}`.\nYou MUST {} in the next message."
-_DUTIES = {"required": "call tools", "none": "NOT call any tools"}
+_TOOL_CHOICE_RULES = {"required": "call tools", "none": "NOT call any tools"}
 _JSON_ONLY = (
     "The system is invoked with `response_format={}`.\nYour response must be raw JSON data "
     "without markdown code blocks (```json) or any additional formatting."
@@ -46,19 +46,21 @@ def prompt_segments(messages: Sequence[Message], options: ChatOptions) -> Segmen
         # The format cannot name one function, so offer that one alone and require a call.
         tools = [tool for tool in tools or () if (tool["function"]["name"],) == choice.names]
     if tools:
-        yield from _notice("tool-declare", _TOOLS + _json_block(tools))
+        yield from _system_message("tool-declare", _TOOLS + _json_block(tools))
     if options.thinking and options.thinking_effort is not None:
         effort = nearest_effort(options.thinking_effort, ("low", "high", "max"))
-        yield from _notice("thinking-effort", _EFFORT.format(effort))
+        yield from _system_message("thinking-effort", _EFFORT.format(effort))
     last = messages[-1]
     yield from _history(messages[:-1] if last.partial else messages, options.thinking)
-    if choice.mode in _DUTIES:
-        yield from _notice("tool-choice", _TOOL_CHOICE.format(choice.mode, _DUTIES[choice.mode]))
+    if choice.mode in _TOOL_CHOICE_RULES:
+        yield from _system_message(
+            "tool-choice", _TOOL_CHOICE.format(choice.mode, _TOOL_CHOICE_RULES[choice.mode])
+        )
     if (wanted := options.response_format) and wanted["type"] != "text":
         body = _JSON_ONLY.format(wanted["type"])
         if wanted["type"] == "json_schema":
             body += _SCHEMA + _json_block(dict(wanted["json_schema"]["schema"]))
-        yield from _notice("response-format", body)
+        yield from _system_message("response-format", body)
     if last.partial:
         yield from _unfinished_turn(last, options.thinking)
     elif options.add_generation_prompt:
@@ -67,7 +69,7 @@ def prompt_segments(messages: Sequence[Message], options: ChatOptions) -> Segmen
 
 
 def _unfinished_turn(message: Message, thinking: bool) -> Segments:
-    """With no content yet, the model goes on thinking."""
+    """An assistant's message, left open. If it has no content yet, the model continues thinking."""
     name = {"name": message.name} if message.name else {}
     yield from _opening("message", role="assistant", **name)
     if thinking and not any(message.parts):
@@ -94,7 +96,7 @@ def _history(messages: Sequence[Message], thinking: bool) -> Segments:
         for message in run:
             name = {"name": message.name} if message.name else {}
             if message.tools:
-                yield from _notice("tool-declare", LATE_TOOLS + _json_block(message.tools))
+                yield from _system_message("tool-declare", LATE_TOOLS + _json_block(message.tools))
             elif message.role == "assistant":
                 calls, answered = message.calls, 0
                 yield from _message(_turn(message, thinking), role="assistant", **name)
@@ -145,7 +147,7 @@ def _json_block(value: Any) -> str:
     return f"```json\n{text}\n```"
 
 
-def _notice(kind: str, body: str) -> Segments:
+def _system_message(kind: str, body: str) -> Segments:
     return _message([body], role="system", type=kind)
 
 

@@ -23,7 +23,7 @@ class K3ReplyParser(ReplyParser):
         self._marker: str | None = None  # The marker that began the tag being read.
         self._tag = ""
         self._has_arguments = False
-        self._body = ""  # Of a call with no `argument` element, which may be its arguments' JSON.
+        self._body = ""  # The text of a call with no `argument` element; it may be JSON arguments.
 
     def text(self, text: str) -> None:
         if self._marker is None:
@@ -31,7 +31,7 @@ class K3ReplyParser(ReplyParser):
             return
         self._tag += text
         if not _TAG_SO_FAR.fullmatch(self._tag):
-            # No tag after all. Waiting for its end could swallow the rest of the reply.
+            # This text is not a tag. Waiting for a tag's end could swallow the rest of the reply.
             self._marker = None
             self._write(self._tag)
 
@@ -79,7 +79,7 @@ class K3ReplyParser(ReplyParser):
             self._write(marker + self._tag + ending)
 
     def _open(self, name: str, attributes: dict[str, str]) -> bool:
-        """Says whether the tag makes sense here."""
+        """Handles an opening tag. Returns False if the tag is unknown or out of place."""
         if name in ("think", "response", "tools") or (name == "call" and attributes.get("tool")):
             self._end_call()
             self._section = name if name in ("think", "response") else ""
