@@ -1,4 +1,4 @@
-/* What does not depend on the instruction set: choosing one, and describing a matrix. */
+/* The code that all instruction sets share: CPU detection, and the layout of a matrix. */
 #include "kernels.h"
 
 #include <pthread.h>
@@ -8,7 +8,7 @@ static const Isa *supported[4];
 static void detect(void) {
     const Isa **next = supported;
 #if defined(__x86_64__)
-    /* Every CPU with AVX2 and FMA has F16C too, and some compilers cannot ask for it. */
+    /* Every CPU with AVX2 and FMA has F16C too, which some compilers cannot test for. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
             __builtin_cpu_supports("avx512bw"))

@@ -13,11 +13,13 @@
  * in 12 bits: ops/packed.h has its layout. */
 typedef enum { BF16, F16, F32, MXFP4, AFFINE4, AFFINE8, FP8, PACKED } Kind;
 
-/* These let each thread's scratch have a fixed size. */
+/* These limits let each thread's scratch memory have a fixed size. */
 #define MAX_COLS (1 << 20)
 #define MAX_HEAD_WIDTH 16384
 #define MAX_MIXED 1024
 
+/* A matrix's shape and encoding. A plane is one of its arrays: codes, scales or biases, or for
+ * PACKED codes, headers and escapes. */
 typedef struct {
     size_t rows, cols;
     Kind kind, scale_kind;
@@ -28,7 +30,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *at[3];
-    size_t first_row; /* FP8: the matrix's row at at[0]; at[1] has the scales of that row's block */
+    size_t first_row; /* FP8: the index of the row at at[0]; at[1] has that row's block's scales */
     size_t escapes;   /* PACKED: the length of the list at at[2] */
 } Planes;
 
@@ -65,7 +67,7 @@ typedef struct {
     uint8_t *codes, *headers, *escapes;
 } Pack;
 
-/* Each head has form.rows / heads rows, and uses `count` of them from `first`. */
+/* Each head has form.rows / heads rows of the matrix, and uses `count` of them from `first`. */
 typedef struct {
     const float *x;
     size_t tokens, heads, first, count;
@@ -92,7 +94,8 @@ typedef struct {
     size_t count;
 } Expert;
 
-/* Pick p reads row p / top_k of x, and writes row p of out. */
+/* A pick is one of a row's top_k expert choices. Pick p reads row p / top_k of x, and writes row p
+ * of out. */
 typedef struct {
     const float *x;
     size_t top_k;
@@ -135,7 +138,7 @@ typedef struct {
 typedef struct {
     const float *x;
     size_t rows, heads, width, position;
-    const double *frequencies; /* of each pair, in radians a position */
+    const double *frequencies; /* of each pair, in radians per position */
     bool interleaved;
     float *out;
 } Rotate;
@@ -171,10 +174,10 @@ typedef struct {
 /* The kernels of one instruction set. Those that return bool give false if memory ran out. */
 typedef struct {
     const char *name;
-    void (*init)(void); /* once, before any other */
+    void (*init)(void); /* must run once, before any kernel */
     bool (*linear)(Pool *, const Linear *);
     void (*lookup)(Pool *, const Lookup *);
-    /* The new number of escapes. If that is above the capacity, the tiles' rows are not valid. */
+    /* Returns the new number of escapes. Above the capacity, the packed rows are invalid. */
     size_t (*pack)(Pool *, const Pack *);
     bool (*head_linear)(Pool *, const HeadLinear *);
     bool (*experts)(Pool *, const Experts *);
@@ -195,7 +198,8 @@ extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
 /* The instruction sets that this CPU runs, best first, ready to use and ended by NULL. */
 const Isa *const *supported_isas(void);
 
-/* False if the kernels cannot read such a matrix. Kinds without scales ignore the last two. */
+/* False if the kernels cannot read such a matrix. Kinds without scales ignore `scale_kind` and
+ * `group`. */
 bool make_form(Form *form, size_t rows, size_t cols, int kind, int scale_kind, size_t group);
 
 /* The bytes of one plane that `rows` rows from `first_row` use. */

@@ -1,5 +1,5 @@
-/* Threads claim items one at a time, and a job ends when its items are done, whoever did them. So
- * a thread that is asleep or preempted holds up nothing but the item in its hands. */
+/* Threads claim items one at a time, and a job ends when its items are done, whichever threads did
+ * them. So a thread that is asleep or preempted delays only the item that it has claimed. */
 #include "pool.h"
 
 #include <pthread.h>
@@ -12,8 +12,8 @@
 
 #define LINE 128 /* the largest cache line in use, Apple's */
 
-/* Waiting has three stages, as the reader and router processes need these cores too: spin, then
- * offer the core to anyone who wants it, then sleep. */
+/* A waiting thread spins, then yields its core, then sleeps, because the reader and router
+ * processes need these cores too. */
 #define SPIN_NS 20000
 #define YIELD_NS 500000
 
@@ -31,7 +31,7 @@ typedef struct {
 } Worker;
 
 struct Pool {
-    /* Only read while holding an item, which keeps the job from ending and being replaced. */
+    /* A thread reads these only after claiming an item, so the job cannot end or be replaced. */
     Task task;
     const void *job;
     size_t items;
@@ -75,7 +75,8 @@ static void gate_wait(Gate *gate, bool (*ready)(Pool *), Pool *pool) {
         }
         if (waited > SPIN_NS) sched_yield();
     }
-    /* All atomics are sequentially consistent: gate_wake sees this sleeper, or it sees `ready`. */
+    /* All atomics are sequentially consistent, so no wake-up is lost: either gate_wake sees this
+     * sleeper, or this thread sees `ready` return true. */
     pthread_mutex_lock(&gate->mutex);
     gate->sleepers++;
     while (!ready(pool)) pthread_cond_wait(&gate->changed, &gate->mutex);
@@ -134,7 +135,7 @@ Pool *pool_new(int threads) {
         pthread_mutex_init(&gate->mutex, NULL);
         pthread_cond_init(&gate->changed, NULL);
     }
-    /* Workers inherit a full mask, so that signals interrupt the threads that can act on them. */
+    /* Workers start with every signal blocked, so signals go to threads that can handle them. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

@@ -7,7 +7,7 @@
 
 typedef struct Pool Pool;
 
-/* One item of a job. `scratch` is the running thread's own, and is aligned to a cache line. */
+/* Runs one item of a job. `scratch` belongs to the running thread, and is cache-line aligned. */
 typedef void (*Task)(const void *job, size_t item, float *scratch);
 
 /* The caller counts as one of `threads`. NULL if memory or threads ran out. */
@@ -18,5 +18,5 @@ size_t pool_threads(const Pool *pool);
 /* Returns when every item is done. One caller at a time. */
 void pool_run(Pool *pool, Task task, const void *job, size_t items);
 
-/* Aligned memory for all threads, valid until the next request. NULL if memory ran out. */
+/* Aligned memory that all threads share, valid until the next call. NULL if memory ran out. */
 float *pool_workspace(Pool *pool, size_t floats);

@@ -30,8 +30,8 @@ INLINE void load_fp8(const uint8_t *p, vf out[2]) {
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
 }
 
-/* Looks up both bytes of each bfloat16. Nothing crosses the 128-bit halves, which is slow on early
- * Zen: the lower half takes the low nibbles, and the upper half the high ones. */
+/* Looks up both bytes of each bfloat16. The lower 128-bit half takes the low nibbles, and the upper
+ * half the high ones, because moving data between the halves is slow on early Zen. */
 INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]) {
     __m128i bytes = load128(codes);
     __m256i index = _mm256_set_m128i(_mm_srli_epi16(bytes, 4), bytes) & _mm256_set1_epi8(15);

@@ -35,7 +35,8 @@ INLINE f4 fold(vf x) {
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
-/* The sixteen weights of one scale fill a register, and vpermps reads four bits of each index. */
+/* The sixteen possible weights for one scale fill a register, which serves as a lookup table.
+ * vpermps reads only the low four bits of each index, so no mask is needed. */
 INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vf out[BLOCK_VECTORS]) {
     vu index = widen8(codes);
     vf table = load(mxfp4_floats[scale]);

@@ -1,14 +1,16 @@
-/* Vector types, and what the compiler's vector extensions can say for any instruction set.
+/* Vector types, and the helpers that compiler vector extensions can express for any CPU.
  *
  * Each file in this folder defines the macros below, includes this header, defines the functions
- * declared at its end, and then includes ops/all.h, which is written in terms of them.
+ * declared at this header's end, and then includes ops/all.h, which is written in terms of them.
  *
  *   ISA, ISA_NAME   the table of kernels to define, and its name
  *   TARGET          the function attribute that enables the instructions
  *   LANES           floats in a vector
  *   TILE            rows of activations that fit in registers beside four rows of weights
- *   PANEL_ROWS      a panel of decoded weights should stay in the L2 cache,
- *   SPAN            and TILE rows of this many activations in the L1; see ops/products.h
+ *   PANEL_ROWS      rows in a panel of decoded weights, which should fit in the L2 cache
+ *   SPAN            columns in a panel; TILE rows of this many activations should fit in the L1
+ *
+ * ops/products.h explains panels and spans.
  */
 #pragma once
 
@@ -95,7 +97,7 @@ static inline float mxfp4_value(int code, int scale) {
     return ldexpf(code & 8 ? -magnitudes[code & 7] : magnitudes[code], scale - 127);
 }
 
-/* Every MXFP4 weight is exact in bfloat16: [scale][low or high byte][code]. */
+/* Fills table[scale][low or high byte][code] with bfloat16, which is exact for MXFP4 weights. */
 static inline void fill_mxfp4_bytes(uint8_t table[256][2][16]) {
     for (int scale = 0; scale < 256; scale++)
         for (int code = 0; code < 16; code++) {

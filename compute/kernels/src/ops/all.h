@@ -1,8 +1,8 @@
 /* Every kernel, compiled once for each instruction set.
  *
- * The arithmetic behind an output depends on the operands' widths, and in attention on its own
- * position. It never depends on the number of rows, nor on threads, tiles or addresses. So work may
- * be cut into items anywhere between outputs, but never inside a sum. */
+ * The order of the arithmetic for an output depends only on the operands' widths, and in attention
+ * on the query's position. It never depends on the number of rows, nor on threads, tiles or
+ * addresses. So work may be split into items between any two outputs, but never inside a sum. */
 #include "attention.h"
 #include "delta.h"
 #include "elementwise.h"

@@ -1,8 +1,8 @@
-/* Causal attention with a running softmax, so that its memory does not grow with the sequence.
+/* Causal attention with an online softmax, so that its memory does not grow with the sequence.
  *
  * A query is one row of one head. An item is a run of the queries that share a group's keys. Blocks
  * of keys start at multiples of KEYS, and a key that a query cannot see adds exactly zero. So a
- * query's result is the same whichever others share its pass. */
+ * query's result does not depend on which other queries are in the pass. */
 #pragma once
 
 #include <float.h>
@@ -14,13 +14,13 @@
 
 typedef struct {
     const Attention *op;
-    size_t queries, step; /* in a group, and in an item */
+    size_t queries, step; /* the number of queries in a group, and in an item */
 } Attending;
 
 static inline size_t minus_or_zero(size_t a, size_t b) { return a > b ? a - b : 0; }
 
-/* Turns one query's scores into weights, and brings its earlier sums to the same scale. It sees the
- * keys from `first` to `end`. */
+/* Turns one query's scores into softmax weights, and rescales its earlier sums to match. The query
+ * sees the keys from `first` up to `end`. */
 INLINE void softmax_step(float *scores, size_t first, size_t end, float *best, float *total,
                          float *sums, size_t width) {
     for (size_t s = 0; s < least(first, KEYS); s++) scores[s] = -INFINITY;
@@ -42,7 +42,7 @@ INLINE void softmax_step(float *scores, size_t first, size_t end, float *best, f
     *total += sum(added);
 }
 
-/* One group's rows lie too far apart for the CPU to see them coming. */
+/* One group's rows lie too far apart for the hardware prefetcher. */
 INLINE void prefetch_rows(const float *at, Cache cache, size_t first, size_t end) {
     for (size_t s = first; s < end; s++)
         for (size_t i = 0; i < cache.width; i += 16)

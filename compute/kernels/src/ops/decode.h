@@ -1,7 +1,7 @@
 /* Decoding weights to float32, a block at a time.
  *
- * Putting decoded weights back in column order would cost more than decoding them. They stay in
- * the order that falls out, and `arrange` puts the activations in that order, once a product. */
+ * Putting decoded weights back in column order would cost more than decoding them. So they stay in
+ * the order that decoding gives, and `arrange` permutes the activations once to match. */
 #pragma once
 
 #include "packed.h"
@@ -23,7 +23,7 @@ INLINE size_t block_bytes(Kind kind) { return BLOCK * weight_bits(kind) / 8; }
 
 INLINE bool may_end_inside_block(Kind kind) { return kind <= F32 || kind == FP8; }
 
-/* Consecutive columns that are loaded into one lane, and then shifted out into a vector each. */
+/* How many consecutive columns are loaded into one lane. Each is shifted out to its own vector. */
 INLINE int lane_fields(Kind kind) {
     int fit = 32 / weight_bits(kind);
     return kind == F16 || kind == FP8 ? 1 : fit < BLOCK_VECTORS ? fit : BLOCK_VECTORS;
@@ -45,12 +45,12 @@ INLINE Planes skip_rows(const Form *form, Planes planes, size_t rows) {
     return planes;
 }
 
-/* LANES floats, in column order. */
+/* Loads LANES values of a float kind as float32, in column order. */
 INLINE vf load_floats(Kind kind, const uint8_t *p) {
     return kind == BF16 ? (vf)(widen16(p) << 16) : kind == F16 ? load_f16(p) : load(p);
 }
 
-/* Part of a float row, in column order. */
+/* Converts `size` values of a float kind to float32, in column order. */
 FUNCTION void widen_row(Kind kind, const uint8_t *p, size_t size, float *out) {
     size_t item = weight_bits(kind) / 8, i = 0;
     for (; i + LANES <= size; i += LANES) store(out + i, load_floats(kind, p + i * item));
@@ -71,7 +71,8 @@ typedef struct {
 
 #define SCALE_FLOATS (2 * MAX_COLS / BLOCK)
 
-/* A row to decode some blocks of. Their scales and biases become float32, in `room`. */
+/* Prepares to decode `blocks` blocks of row `index`, from `first_block`. Their scales and biases
+ * are converted to float32, and stored in `room`. */
 INLINE Row open_row(Kind kind, const Form *form, Planes planes, size_t index, size_t first_block,
                     size_t blocks, float *room) {
     planes = skip_rows(form, planes, index);
@@ -99,7 +100,7 @@ INLINE vu load_lanes(const uint8_t *p, int lane_bits) {
     return lane_bits == 16 ? widen16(p) : (vu)load(p);
 }
 
-/* Decodes the codes at `p`, which are those of this block of the row. */
+/* Decodes block number `block` of the row, whose codes are at `p`. */
 INLINE void decode_codes(Kind kind, const Form *form, Row *row, size_t block, const uint8_t *p,
                          vf out[BLOCK_VECTORS]) {
     const int bits = weight_bits(kind), fields = lane_fields(kind);
@@ -135,7 +136,7 @@ INLINE void decode_block(Kind kind, const Form *form, Row *row, size_t block,
     decode_codes(kind, form, row, block, row->codes + block * block_bytes(kind), out);
 }
 
-/* The part of a block that ends a row, padded with zeros. */
+/* Decodes the partial block that ends a row, padded with zeros. */
 FUNCTION void decode_last_block(const Form *form, const uint8_t *codes, const float *scales,
                                 float out[BLOCK]) {
     uint8_t padded[4 * BLOCK] = {0};
@@ -173,7 +174,7 @@ INLINE void decode_row_as(Kind kind, const Form *shared, Planes planes, size_t i
     }
 }
 
-/* Some blocks of a row. Its vectors are written `spread` vectors apart. */
+/* Decodes `blocks` blocks of row `index`. The vectors are written `spread` vectors apart. */
 FUNCTION void decode_row(const Form *form, Planes planes, size_t index, size_t first, size_t blocks,
                          float *room, float *out, size_t spread) {
     FOR_KIND(form->kind, decode_row_as(KIND, form, planes, index, first, blocks, room, out, spread))
@@ -186,7 +187,8 @@ INLINE void restore_order_as(Kind kind, float *w, size_t blocks) {
     }
 }
 
-/* `size` columns of a row from `first`, which starts a block. `out` needs room for whole blocks. */
+/* Decodes `size` columns of row `index` in column order. `first` must start a block, and `out`
+ * needs room for whole blocks. */
 FUNCTION void decode_in_order(const Form *form, Planes planes, size_t index, size_t first,
                               size_t size, float *room, float *out) {
     if (form->kind <= F32) {
@@ -200,7 +202,7 @@ FUNCTION void decode_in_order(const Form *form, Planes planes, size_t index, siz
     }
 }
 
-/* The extra cache line keeps rows of a round length out of each other's cache sets. */
+/* The extra cache line keeps rows of a power-of-two length out of each other's cache sets. */
 static inline size_t arranged_stride(const Form *form) { return round_up(form->cols, BLOCK) + 16; }
 
 INLINE void arrange_as(Kind kind, const float *restrict x, size_t cols, float *restrict out) {
@@ -210,7 +212,7 @@ INLINE void arrange_as(Kind kind, const float *restrict x, size_t cols, float *r
             UNROLL for (int i = 0; i < BLOCK; i++) out[i] = x[block_column(kind, i)];
             continue;
         }
-        /* The same order, in the form of loop that compilers turn into shuffles. */
+        /* The order of block_column, written as a loop that compilers turn into shuffles. */
         UNROLL for (int at = 0; at < BLOCK; at += fields * LANES)
             for (int lane = 0; lane < LANES; lane++) {
                 UNROLL for (int i = 0; i < fields; i++)
@@ -223,7 +225,7 @@ INLINE void arrange_as(Kind kind, const float *restrict x, size_t cols, float *r
     }
 }
 
-/* One row of activations, in the order of the decoded weights and padded to whole blocks. */
+/* Permutes one row of activations into the decoded weights' order, padded to whole blocks. */
 FUNCTION void arrange(const Form *form, const float *x, float *out) {
     FOR_KIND(form->kind, arrange_as(KIND, x, form->cols, out))
 }

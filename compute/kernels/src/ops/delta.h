@@ -1,4 +1,4 @@
-/* Kimi Delta Attention's recurrence. An item is one head, whose state stays in the cache. */
+/* Kimi Delta Attention's recurrence. An item is one head, whose state stays in the CPU cache. */
 #pragma once
 
 #include "elementwise.h"

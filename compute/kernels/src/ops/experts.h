@@ -1,10 +1,11 @@
-/* A wave of experts. Those with few rows run together, so that the threads meet less often. */
+/* Runs a wave of experts. Those with few rows are grouped, so threads synchronize less often. */
 #pragma once
 
 #include "elementwise.h"
 #include "products.h"
 
-/* Experts, or pieces of them, with at most MAX_TOKENS picks in all. */
+/* Experts that run together, with at most MAX_TOKENS picks in all. An expert with more picks is
+ * split across groups. */
 typedef struct {
     const Experts *op;
     Expert members[MAX_PRODUCTS / 2];

@@ -1,7 +1,7 @@
 /* Sums across lanes, and the transcendental functions, good to a few units in the last place. */
 #pragma once
 
-/* Each of the four is added up in the same order. */
+/* The sums of the lanes of a, b, c and d. All four are added up in the same order. */
 INLINE f4 sum4(vf a, vf b, vf c, vf d) {
     vf ab = SHUFFLE4(a, b, 0, 4, 1, 5) + SHUFFLE4(a, b, 2, 6, 3, 7);
     vf cd = SHUFFLE4(c, d, 0, 4, 1, 5) + SHUFFLE4(c, d, 2, 6, 3, 7);
@@ -63,7 +63,7 @@ INLINE vf sigmoid(vf x) {
     return choose(x < 0.0f, e, splat(1)) / (e + 1.0f);
 }
 
-/* By way of e^x − 1, which keeps its precision near zero. */
+/* Computed from e^x − 1, which keeps its precision near zero. */
 INLINE vf hyperbolic_tan(vf x) {
     vf power, rest = exp_parts(2.0f * minus_abs(x), &power);
     vf e = madd(power, rest, power - 1.0f);

@@ -1,10 +1,10 @@
-/* A matrix applied whole or head by head, and its rows looked up. */
+/* Multiplying by a matrix, whole or head by head, and looking up its rows. */
 #pragma once
 
 #include "products.h"
 #include "rows.h"
 
-/* x [tokens, heads, cols] becomes out [heads, tokens, arranged]. */
+/* Applies `arrange` to x [tokens, heads, cols], giving out [heads, tokens, arranged_stride]. */
 typedef struct {
     const Form *form;
     const float *x;
@@ -87,7 +87,7 @@ FUNCTION void transposed_item(const void *job, size_t item, float *scratch) {
     }
 }
 
-#define HEAD_TOKENS 60 /* at a time, since every head has activations of its own to arrange */
+#define HEAD_TOKENS 60 /* tokens at a time; few, because each head arranges its own activations */
 
 FUNCTION bool head_linear(Pool *pool, const HeadLinear *op) {
     if (op->transpose) {

@@ -18,7 +18,7 @@ typedef struct {
 
 INLINE unsigned exponent_of(Weight weight) { return weight >> 7 & 255; }
 
-/* The base of the window that ends at the row's largest weight. */
+/* The base of the exponent window that ends at the row's largest weight. */
 INLINE unsigned top_window(const Weight *row, size_t cols) {
     vs largest = {0};
     for (size_t i = 0; i < cols; i += 2 * LANES) {
@@ -30,7 +30,7 @@ INLINE unsigned top_window(const Weight *row, size_t cols) {
     return exponent_of(top) - (WINDOW - 1);
 }
 
-/* The base of the window that holds most of the row. This is slow, and only outliers need it. */
+/* The base of the window that holds the most weights. Slow, so only for rows with many escapes. */
 FUNCTION unsigned fullest_window(const Weight *row, size_t cols) {
     uint32_t counts[256] = {0}, inside = 0, most = 0, best = 0;
     for (size_t i = 0; i < cols; i++) counts[exponent_of(row[i])]++;
@@ -48,7 +48,7 @@ INLINE bool any_set(vus x) {
     return found;
 }
 
-/* Writes a row's codes, lists the blocks that have escapes, and returns how many those are. */
+/* Writes a row's codes, lists the blocks that have escapes in `marked`, and returns their count. */
 FUNCTION size_t encode_row(const Weight *row, size_t cols, unsigned base, uint8_t *codes,
                            uint32_t *marked) {
     size_t count = 0;

@@ -1,15 +1,15 @@
 /* Bfloat16 in 12 bits, without loss: the layout, and how to read it. pack.h writes it.
  *
- * A weight keeps its sign and its 7 bits of mantissa. Its exponent becomes 4 bits above a base that
- * its row shares. A weight whose exponent is outside that window is an *escape*: a list holds its
- * true exponent. The planes are:
+ * A weight keeps its sign and its 7 bits of mantissa. Its exponent is stored as a 4-bit offset from
+ * a base that its row shares. A weight whose exponent is outside that window is an *escape*: a list
+ * holds its true exponent. The planes are:
  *
  *   codes     48 bytes for each block of 32 weights. First comes each weight's low byte: the lowest
  *             bit of the exponent, and the mantissa. Then come eight 16-bit words. Word j has the
  *             other four bits of weights j, 8 + j, 16 + j and 24 + j, from its top down: the sign
  *             and three bits of exponent.
  *   headers   a PackedHeader for each row
- *   escapes   column << 8 | exponent, in 32 bits. A row's lie together, in column order. */
+ *   escapes   column << 8 | exponent, in 32 bits. Each row's are contiguous, in column order. */
 #pragma once
 
 #define PAIR_VECTORS (BLOCK_VECTORS / 2) /* a block of bfloat16, with two weights in each lane */
@@ -24,9 +24,9 @@ typedef struct __attribute__((packed, may_alias)) {
 typedef uint32_t Escape __attribute__((aligned(1), may_alias));
 
 typedef struct {
-    vu base;                  /* in the place of each weight's exponent */
+    vu base;                  /* the row's base, in the exponent field of both weights of a lane */
     const Escape *next, *end; /* the row's escapes that lie ahead */
-    size_t next_block;        /* that has one */
+    size_t next_block;        /* the next block that has an escape, or SIZE_MAX */
 } Unpacker;
 
 INLINE vu lane_numbers(void) {
@@ -34,14 +34,14 @@ INLINE vu lane_numbers(void) {
     return (vu)load(numbers);
 }
 
-/* How far below the top of their words lie the nibbles of each lane of this vector of pairs. */
+/* For each lane of a vector of pairs, the left shift that puts its nibbles atop their words. */
 INLINE vu nibble_shifts(int vector) { return (lane_numbers() + vector * LANES) & ~3u; }
 
 INLINE void find_next_block(Unpacker *u) {
     u->next_block = u->next < u->end ? (*u->next >> 8) / BLOCK : SIZE_MAX;
 }
 
-/* `row` starts at the row to read. No header, however wrong, leads outside the list. */
+/* `row` points to the row to read. The clamps keep a corrupt header within the list of escapes. */
 INLINE Unpacker open_packed(Planes row, size_t first_block) {
     PackedHeader header = *(const PackedHeader *)row.at[1];
     const Escape *list = (const Escape *)row.at[2];
@@ -54,7 +54,7 @@ INLINE Unpacker open_packed(Planes row, size_t first_block) {
     return u;
 }
 
-/* The block as its plain bfloat16 would load. Blocks must come in order. */
+/* Restores a block to plain bfloat16, two weights a lane. Blocks must be unpacked in order. */
 INLINE void unpack_block(Unpacker *u, size_t block, const uint8_t *p, vu pairs[PAIR_VECTORS]) {
     vu nibbles = repeat16(p + BLOCK);
     UNROLL for (int i = 0; i < PAIR_VECTORS; i++) {

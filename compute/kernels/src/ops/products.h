@@ -1,7 +1,8 @@
-/* Encoded weights times arranged activations.
+/* Multiplies encoded weights by activations that `arrange` has permuted.
  *
- * With few rows of activations, memory is the limit: weights are decoded in registers as they
- * stream past. With more, a panel of them is decoded into the cache once and used for all rows.
+ * With few rows of activations, memory bandwidth is the limit, so `stream` decodes the weights in
+ * registers as it reads them. With more, `panel` decodes up to PANEL_ROWS by SPAN weights into the
+ * CPU cache once, and uses them for all rows.
  *
  * Both methods add in one order, which only the number of columns decides. The columns are cut into
  * spans of at most SPAN. Within a span each lane adds its products from left to right, and then the
@@ -36,7 +37,7 @@ typedef struct {
 typedef struct {
     Product products[MAX_PRODUCTS];
     size_t item_rows[MAX_PRODUCTS];
-    size_t ends[MAX_PRODUCTS]; /* the items up to and including each product's */
+    size_t ends[MAX_PRODUCTS]; /* the cumulative count of items, through each product */
     size_t count, threads;
 } Batch;
 
@@ -44,12 +45,12 @@ INLINE float *out_row(const Product *p, size_t token) {
     return p->out + (p->out_rows ? (size_t)p->out_rows[token] : token) * p->out_stride;
 }
 
-/* Splits `tokens` into the fewest pieces that fit, and of nearly one size. */
+/* The size that splits `tokens` into the fewest nearly equal pieces of at most MAX_TOKENS. */
 static inline size_t piece_tokens(size_t tokens) {
     return tokens ? ceil_div(tokens, ceil_div(tokens, MAX_TOKENS)) : 1;
 }
 
-/* The blocks in each span but the last. Spans are as few as fit, and of nearly one size. */
+/* The blocks in each span but the last, for the fewest nearly equal spans of at most SPAN. */
 static inline size_t span_blocks(const Form *form) {
     size_t blocks = ceil_div(form->cols, BLOCK);
     return ceil_div(blocks, ceil_div(blocks, SPAN / BLOCK));
@@ -96,7 +97,7 @@ INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t e
     /* Rows of weights at a time. They share each load of x, and hide the latency of adding. */
     const int m = n == 1 || TILE > STREAM_TOKENS ? STREAM_ROWS : 2;
     const size_t blocks = ceil_div(form->cols, BLOCK), step = span_blocks(form);
-    /* Each comes from its own part of the item, so that memory is read in m straight runs. */
+    /* The m rows come from m separate parts of the item, so memory is read in m sequential runs. */
     const size_t apart = ceil_div(end - first, m);
     for (size_t row = first; row < first + apart; row++) {
         Row rows[STREAM_ROWS];
@@ -111,7 +112,8 @@ INLINE void stream_as(Kind kind, int n, const Product *p, size_t first, size_t e
     }
 }
 
-/* The most tokens that stream. Each number is a loop to compile, so rare cases get few. */
+/* The most tokens that `stream` handles. Each count compiles to a loop of its own, so rare kinds
+ * and instruction sets with a small TILE get only one. */
 static inline size_t stream_tokens(Kind kind) {
     return kind == F16 || kind == F32 || TILE < 3 ? 1 : STREAM_TOKENS;
 }
@@ -132,7 +134,7 @@ typedef struct {
     size_t first, end;
 } Item;
 
-/* For the encoded weights of one span of an item. */
+/* A prefetcher for an item's encoded weights, in the span that starts at `block`. */
 INLINE Prefetcher prefetcher(Item item, size_t block) {
     const Form *form = item.product->form;
     size_t bytes = block_bytes(form->kind), stride = form->row_bytes[0];
@@ -141,8 +143,8 @@ INLINE Prefetcher prefetcher(Item item, size_t block) {
     return (Prefetcher){at, at + size, item.end - item.first, stride, size};
 }
 
-/* In a panel, each four rows take turns vector by vector, so that a product reads it straight
- * through. The CPU prefetches one run far better than four. */
+/* A panel interleaves each four rows vector by vector, so that a product reads it sequentially.
+ * The CPU prefetches one sequential run far better than four. */
 INLINE void decode_panel(Item item, size_t block, size_t blocks, float *room, float *panel) {
     const Product *p = item.product;
     for (size_t r = 0; r < round_up(item.end - item.first, 4); r++)
@@ -175,7 +177,7 @@ FUNCTION void panel(Item item, Item following, float *scratch) {
             float *sums = totals + t * PANEL_ROWS;
             n = ceil_div(p->tokens - t, tiles);
             if (!block) memset(sums, 0, n * PANEL_ROWS * sizeof(float));
-            /* A store that missed the cache would hold up all those after it. */
+            /* Prefetch the outputs: a store that missed the cache would stall all later stores. */
             for (size_t i = 0; last && i < n; i++)
                 prefetch((uintptr_t)(out_row(p, t + i) + item.first), rows * sizeof(float) + 63);
             FOR_COUNT(n, multiply_panel(N, x, x_stride, scratch, rows, count * BLOCK, sums, &next))

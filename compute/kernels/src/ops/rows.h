@@ -1,7 +1,7 @@
 /* Sharing out work that goes row by row. */
 #pragma once
 
-#define ITEM_FLOATS 8192 /* less than this is not worth another thread's while */
+#define ITEM_FLOATS 8192 /* the least work that is worth handing to another thread */
 
 typedef void (*RowTask)(const void *job, size_t row, float *scratch);
 

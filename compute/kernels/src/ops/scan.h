@@ -1,4 +1,4 @@
-/* Reading memory and doing next to nothing with it, to measure the bandwidth that kernels have. */
+/* Reads memory with almost no arithmetic, to measure the bandwidth available to the kernels. */
 #pragma once
 
 #include <stdatomic.h>
@@ -6,7 +6,7 @@
 #include "products.h"
 
 #define SCAN_ITEM_BYTES (1024 * 1024)
-#define SCAN_RUNS 4 /* side by side: one alone does not keep the memory busy */
+#define SCAN_RUNS 4 /* sequential runs read side by side, as one cannot saturate the memory */
 
 typedef struct {
     const uint8_t *bytes;

@@ -17,11 +17,11 @@ typedef struct {
         COUNT_CASE(4, call) COUNT_CASE(5, call) COUNT_CASE(6, call)                                \
     }
 
-/* Strided rows that are brought into the L2 cache a line at a time. Asking for many lines at once
- * would stall the core until most had come. */
+/* Prefetches strided rows into the L2 cache, one line a call. Prefetching many lines at once would
+ * stall the core until most had arrived. */
 typedef struct {
     uintptr_t at, row_end;
-    size_t rows, stride, size; /* the last two in bytes */
+    size_t rows, stride, size; /* stride and size are in bytes */
 } Prefetcher;
 
 INLINE void prefetch_line(Prefetcher *f) {

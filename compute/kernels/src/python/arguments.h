@@ -1,7 +1,7 @@
 /* Checked views of a call's Python arguments.
  *
- * The first failure raises, and every later step of the call does nothing. So a method can read all
- * its arguments in a row, and ask once, at the end, whether it may run. */
+ * The first failure sets a Python exception, and every later step of the call does nothing. So a
+ * method can read all its arguments in a row, and check `failed` once at the end. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -29,12 +29,12 @@ typedef struct {
 /* Raises ValueError unless `condition` holds. True while the call has not failed. */
 bool require(Call *call, bool condition, const char *message);
 
-/* Releases what the call holds. None, or NULL if it failed. */
+/* Releases what the call holds. Returns Python's None, or NULL if the call failed. */
 PyObject *call_end(Call *call);
 
 void *call_allocate(Call *call, size_t count, size_t size);
 
-/* The items of a list or tuple, which outlive any change to it. */
+/* The items of a list or tuple. They stay valid until call_end, even if the list changes. */
 PyObject **items_of(Call *call, PyObject *object, size_t *count);
 
 /* A dense float32 array of 1 to 3 dimensions. */
