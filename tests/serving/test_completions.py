@@ -217,6 +217,8 @@ def test_a_limit_beyond_the_context_ends_with_the_context(server):
     [
         (CHAT, {"frequency_penalty": 2.5}, "frequency_penalty"),
         (CHAT, {"presence_penalty": -3}, "presence_penalty"),
+        (CHAT, {"repetition_penalty": 0.001}, "repetition_penalty"),
+        (CHAT, {"repeat_penalty": 0.001}, "repeat_penalty"),
         (CHAT, {"logit_bias": {"5000": 100}}, "logit_bias"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),

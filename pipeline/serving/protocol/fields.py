@@ -15,7 +15,7 @@ StopString = Annotated[str, Meta(max_length=1000)]
 StopStrings = Annotated[list[StopString], Meta(max_length=64)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Factor = Annotated[float, Meta(gt=0, le=100)]
+_Factor = Annotated[float, Meta(ge=0.01, le=100)]
 
 _LARGEST = 2**64 - 1
 
