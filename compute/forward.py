@@ -69,6 +69,8 @@ class Forward:
         runtime.slabs.begin(self.account)
         self._pass = Pass(runtime.ops, runtime.trunk, self._experts(), self._segments)
         self._hidden = runtime.family.embed(self._pass, ids)
+        if self.account == "prefill":
+            runtime.slabs.announce_prefill(len(ids))
 
     def _add(self, feed: Feed, rows: slice) -> None:
         state, forks = feed.state, []

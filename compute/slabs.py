@@ -13,6 +13,7 @@ from deltafin_pipe.readers.ipc.messages import (
     Expect,
     Lent,
     Need,
+    Prefill,
     Ready,
     Release,
 )
@@ -22,10 +23,11 @@ _MOST_HELD = 32  # a layer with more experts gives their slots back as it goes, 
 
 
 class SlabClient:
-    """A lazy backend still reads a layer's slots while the next layer is being launched.
+    """Borrows slabs from the router, and gives them back once no kernel reads them.
 
-    Their work has finished by the time that the next gate's logits are known, so they go back with
-    the next request, and nothing waits for them.
+    A lazy backend still reads a layer's slots while the next layer is being launched. Those kernels
+    have ended by the time that the next gate's logits are known, so the slots go back with the next
+    request, and nothing waits for them.
     """
 
     def __init__(
@@ -36,9 +38,9 @@ class SlabClient:
         tracer: Tracer | None = None,
         settle: Callable[[int], None] | None = None,
     ) -> None:
-        """`wave` slabs are worth waiting for, and a wave has `longest` at most.
+        """Slabs come in waves of at least `wave`, where that many are left, and at most `longest`.
 
-        `settle` is that of a lazy backend.
+        A lazy backend gives its `Backend.settle`.
         """
         self._router, self._tracer, self._settle = router, tracer, settle
         self._wave, self._longest = wave, longest or sys.maxsize
@@ -57,6 +59,9 @@ class SlabClient:
     def expect(self, slabs: Sequence[int]) -> None:
         self._close()
         self._router.send(Expect(slabs, self.account))
+
+    def announce_prefill(self, rows: int) -> None:
+        self._router.send(Prefill(rows))
 
     def all_pinned(self, slabs: Sequence[int]) -> bool:
         known = self._known

@@ -4,15 +4,21 @@ import math
 from collections.abc import Collection
 from itertools import pairwise
 
+import numpy as np
+
+from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.ipc.messages import Need
 from deltafin_pipe.router.predictor import Prediction, Predictor
 from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.scheduler import Scheduler
 
-# A prefill that uses this share of one layer's experts will do so in the next. The predictor sees
-# only a sample of its rows, so the experts that it does not name are then prefetched too.
-_NEARLY_ALL = 0.9
+# The predictor sees only a sample of a prefill's rows. When a layer uses more than this share of
+# its experts, as many are prefetched for the next layer, beyond those that the sample chooses.
+_MOST = 0.5
+# Nothing predicts the first layer's experts. They are all prefetched if the pass has this many
+# picks for each, at which K3 uses three quarters of them.
+_PICKS_PER_EXPERT = 8
 
 
 class Lookahead:
@@ -25,6 +31,7 @@ class Lookahead:
     ) -> None:
         self._owned = range(family.layout.experts.per_layer) if owned is None else owned
         self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
+        self._top_k = family.top_k
         self._next = dict(pairwise(family.layout.experts.layers))
         self._policy = PrefetchPolicy(family.top_k, family.layout.experts.per_layer)
         self._serial = 0
@@ -32,6 +39,13 @@ class Lookahead:
         self._ranked: list[int | None] = []  # one row's prediction for the layer after `_last`
         self._needed_at = 0.0
         self._idle_since: float | None = None
+
+    def on_prefill(self, rows: int) -> None:
+        """Keep the drives busy while the trunk computes up to the first gate."""
+        experts = self._layout.experts
+        if rows * self._top_k >= _PICKS_PER_EXPERT * experts.per_layer:
+            first = self._layout.first_expert(experts.layers[0])
+            self._scheduler.prefetch((first + expert for expert in self._owned), "prefill", rows)
 
     def on_need(self, need: Need, now: float) -> None:
         if need.layer is None:
@@ -51,7 +65,7 @@ class Lookahead:
             self.predictor.request(self._serial, need.layer, need.rows, self._next[need.layer])
 
     def on_satisfied(self, now: float) -> None:
-        """What the layer took beyond its reading, in planning and latency, was idle time too."""
+        """The drives count as idle from when their reads could have ended, but for latency."""
         if self._idle_since is None:
             self._idle_since = min(now, self._needed_at + self._scheduler.reading_seconds)
 
@@ -60,18 +74,25 @@ class Lookahead:
         if prediction.serial != self._serial or need.layer is None:
             return  # too late
         first = self._layout.first_expert(self._next[need.layer])
+        chosen = prediction.ranked[:, : self._top_k]
         if need.rows == 1:
-            ranked = prediction.ranked[0].tolist()
+            ranked = chosen[0].tolist()
             self._ranked = [first + expert if expert in self._owned else None for expert in ranked]
 
         def needless(slab: int) -> bool:
             return slab in scheduler.cache or slab - first not in self._owned
 
         slabs = self._policy.choose(
-            prediction.ranked, need.rows, need.account, first, needless, scheduler.read_seconds
+            chosen, need.rows, need.account, first, needless, scheduler.read_seconds
         )
-        if need.account == "prefill" and len(need.slabs) >= _NEARLY_ALL * len(self._owned):
-            predicted = set(slabs)
-            others = (first + expert for expert in self._owned)
-            slabs += [slab for slab in others if slab not in predicted]
-        scheduler.prefetch(slabs, need.account)
+        if need.account == "prefill" and len(need.slabs) > _MOST * len(self._owned):
+            likely = [first + e for e in _by_best_place(prediction.ranked) if e in self._owned]
+            slabs = list(dict.fromkeys(slabs + likely[: len(need.slabs)]))
+        scheduler.prefetch(slabs, need.account, need.rows)
+
+
+def _by_best_place(ranked: Ids) -> list[int]:
+    """The experts, ordered by the best place that any row gives them."""
+    experts, first_seen = np.unique(ranked.T, return_index=True)
+    order: list[int] = experts[np.argsort(first_seen)].tolist()
+    return order

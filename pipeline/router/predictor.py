@@ -1,4 +1,4 @@
-"""The next layer's router, applied to this layer's hidden state, in a thread of its own."""
+"""The next layer's gate, applied to this layer's hidden state, in a thread of its own."""
 
 import os
 import threading
@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 16  # of a gate, so that quantising stays in the CPU's cache
 
 class Prediction(NamedTuple):
     serial: int
-    ranked: Ids  # [sampled rows, K] experts, the likeliest first
+    ranked: Ids  # [sampled rows, E]: all the experts for each row, the likeliest first
     began: float
     ended: float
 
@@ -99,4 +99,4 @@ class Predictor:
             else:
                 logits = hidden @ decode(gate.form.encoding, gate.form.cols, gate.planes).T
             scores = self._family.scores(logits, gate.bias)
-        return np.argsort(-scores, axis=1)[:, : self._family.top_k]
+        return np.argsort(-scores, axis=1)

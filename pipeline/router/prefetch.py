@@ -16,7 +16,7 @@ from deltafin_pipe.readers.ipc.messages import Account
 # Even a free read costs power and memory bandwidth, and a prefill should read little in vain.
 _LEAST_CHANCE: dict[Account, float] = {"decode": 0.4, "prefill": 0.95}
 # A drive looks busy while any read is on its way, so the gap is longer than it seems by about one
-# read's latency. That is taken as this, or two reads if they are quicker.
+# read's latency. The latency is taken to be this many seconds, or two reads' time if that is less.
 _UNSEEN_S = 1e-3
 _USELESS, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
 

@@ -23,6 +23,7 @@ from deltafin_pipe.readers.ipc.messages import (
     Expect,
     Failed,
     Need,
+    Prefill,
     Release,
     Started,
 )
@@ -148,6 +149,8 @@ class Router:
                     self._flush()
                     if self._lookahead:
                         self._lookahead.on_need(message, now)
+                case Prefill() if self._lookahead:
+                    self._lookahead.on_prefill(message.rows)
                 case Expect():
                     self._scheduler.expect(*message)
                 case Count():
@@ -212,7 +215,7 @@ class Router:
         elif obituary := reader.reap():
             self._scheduler.reader_lost(index, drive.problem or obituary, now)
         drive.problem = drive.problem or f"the reader of {drive.name} has stopped"
-        # It stands until the next reader has read from the drive.
+        # The problem is reported until the next reader has read from the drive.
         self._problems[index] = self._problems[index] or reader.state.problem or drive.problem
 
     def _check(self, now: float) -> None:

@@ -29,9 +29,10 @@ FEWEST_SLOTS = 4
 # A demand waits behind the prefetches in flight. Two keep slow drives busy, and fast ones need as
 # many as they read while a message makes its way there and back.
 _PREFETCHES_IN_FLIGHT, _ROUND_TRIP_S = (2, 6), 3e-3
-# Mirrors take whole slabs, which costs fewer messages, while each has this many to come, so that
-# they can still end together, and this many may be in flight, so that none stands idle.
-_TO_COME, _DEEP = 4, 3
+# A slab that goes whole to one mirror costs fewer messages than one that is split among them. It
+# goes whole only if, for each drive:
+_TO_COME = 4  # this many slabs are still queued, so that the drives can finish together
+_DEEP = 3  # and this many may be in flight, so that no drive stands idle
 _LONG_PREFILL = 64  # rows from which a pass may borrow the cache's slots
 _TRIES = 2  # for each slab on each drive
 
@@ -89,8 +90,10 @@ class Scheduler:
         self._flights: dict[int, _Flight] = {}
         self._landed: list[Lent] = []  # demands that wait for their wave
         self._crowded = False  # some demands of this need have had to wait for slots
+        self._may_borrow = False  # the queued prefetches may take the cache's slots
         self._owed = 0  # demands that have not landed
-        self._work = [0.0] * len(drives)  # seconds: its backlog at the need, and the demands since
+        # Seconds of reading for each drive: its backlog when the need came, and the demands since.
+        self._work = [0.0] * len(drives)
         self._serving: set[int] = set()  # the drives that have had some of those demands
         self._lent: dict[int, Lent] = {}
         self._errors: dict[int, Counter[int]] = {}  # slab -> drive -> failed reads
@@ -168,9 +171,10 @@ class Scheduler:
             self._abandon(fill)
         self._queues["expected"], self._accounts["expected"] = deque(slabs), account
 
-    def prefetch(self, slabs: Iterable[int], account: Account) -> None:
-        """Experts for the next layer that is needed, the likeliest first."""
+    def prefetch(self, slabs: Iterable[int], account: Account, rows: int = 1) -> None:
+        """Experts for the next layer of a pass with that many rows, the likeliest first."""
         self._queues["prefetch"], self._accounts["prefetch"] = deque(slabs), account
+        self._may_borrow = account == "prefill" and rows >= _LONG_PREFILL
 
     def release(self, slabs: Iterable[int]) -> None:
         for slab in slabs:
@@ -211,7 +215,7 @@ class Scheduler:
                 self.totals[f"drive.{drive}.finished_last"] += 1
 
     def reader_lost(self, drive: int, problem: str, now: float) -> None:
-        """Its reader is dead and reaped, so nothing more of it can reach the ring."""
+        """The drive's reader is dead and reaped, so none of its reads can still reach the ring."""
         self.drives[drive].alive = False
         self.drives[drive].failed(problem, now)
         for ticket, flight in list(self._flights.items()):
@@ -283,7 +287,7 @@ class Scheduler:
             prefetches = min(max(fewest, round(_ROUND_TRIP_S / self.read_seconds)), deepest)
         room = self._working * 3 // 4 + self.cache.lent - len(self._set_aside)
         room -= sum(1 for fill in self._fills.values() if fill.kind != "demand")
-        if room <= 0 and reading < depth and self._accounts.get("prefetch") == "prefill":
+        if room <= 0 and reading < depth and self._may_borrow and self._queues["prefetch"]:
             room += self._borrow_cache()
         kinds: tuple[tuple[Kind, int], ...] = (("expected", busy), ("prefetch", prefetches))
         for kind, limit in kinds:
@@ -298,10 +302,12 @@ class Scheduler:
         return False
 
     def _borrow_cache(self) -> int:
-        """The drives would stop while a prefill's trunk computes. Returns the room gained."""
+        """Take cache slots, so that the drives can go on while a prefill's trunk computes.
+
+        Returns how many more slabs may now be read ahead.
+        """
         before = self.cache.lent
-        if self._queues["prefetch"] and self._need.rows >= _LONG_PREFILL:
-            self._free += [place.slot for place in self.cache.lend() or ()]
+        self._free += [place.slot for place in self.cache.lend() or ()]
         return self.cache.lent - before
 
     def _demand_in_flight(self) -> bool:
@@ -335,7 +341,7 @@ class Scheduler:
         return True
 
     def _reclaim(self) -> None:
-        """Slots set aside have left a demand with none: give up the furthest slab read ahead."""
+        """Free a slot for a demand that has none, by dropping the last slab read ahead."""
         if not self._demand_in_flight():
             ahead = [fill for fill in self._fills.values() if not fill.tickets]
             if ahead:
@@ -382,7 +388,7 @@ class Scheduler:
             self._free.append(fill.slot)
 
     def _restart(self, fill: _Fill) -> None:
-        """Work ahead is just dropped: if it is needed after all, it becomes a demand."""
+        """Queue a demand again. A slab read ahead is dropped, and is demanded if it is needed."""
         if not fill.abandoned:
             self._abandon(fill)
             if fill.kind == "demand":

@@ -21,7 +21,7 @@ class Failed(NamedTuple):
 
 
 class File(NamedTuple):
-    """A file as it was when the model was opened. Swapped mount points must not pass for it.
+    """A file as it was when the model was opened, so that another at its path is noticed.
 
     A file with page sums has a `content_id`, by which it is recognised after a repair.
     """
@@ -119,6 +119,12 @@ class Expect(NamedTuple):
 
     slabs: Sequence[int]
     account: Account
+
+
+class Prefill(NamedTuple):
+    """A prefill's pass of this many rows is starting its first layer."""
+
+    rows: int
 
 
 class Release(NamedTuple):

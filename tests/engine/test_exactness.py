@@ -6,6 +6,7 @@ from deltafin_pipe import Drive, Engine, InputError
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.planning.memory import Workload, plan_memory
+from support.checkpoints import make_granite
 from support.faults import copies, inject
 
 
@@ -74,6 +75,18 @@ def test_a_prefill_reads_each_expert_once(generate, wide, ring):
     assert stats["layer_passes"] == 3
     assert stats["distinct_experts"] <= stats["expert_reads"] <= 3 * 12
     assert stats["bytes_read"] == pytest.approx(stats["distinct_experts"] * expert, rel=0.08)
+
+
+def test_a_long_prefill_prefetches_for_a_layer_that_has_none_before_it(tmp_path):
+    model, prompt = make_granite(tmp_path, num_hidden_layers=1), [*range(100)] * 2
+    with Engine(model, cache=0, predict=False) as engine:
+        expected = engine.generate(prompt, max_new=1).logits_sha256
+    with Engine(model, cache=0, state_memory=0) as engine:
+        # The router races the layer's attention, and a busy machine may make it lose.
+        tries = (engine.generate(prompt, max_new=1) for _ in range(50))
+        result = next(result for result in tries if result.stats["prediction"]["fetched"])
+    assert result.logits_sha256 == expected
+    assert result.stats["prefill"]["expert_reads"] <= 12
 
 
 def test_fewer_rows_a_pass_read_more_for_the_same_tokens(small_k3):

@@ -63,7 +63,7 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches)
     family = SimpleNamespace(layout=layout, top_k=4)
     predictor = SimpleNamespace(request=lambda *what: None)
     lookahead, chosen = Lookahead(family, scheduler, predictor), []
-    scheduler.prefetch = lambda slabs, account: chosen.extend(slabs)
+    scheduler.prefetch = lambda slabs, *how: chosen.extend(slabs)
     first = Need(range(4), "decode", 1, 0, 1)
     scheduler.need(first)
     lookahead.on_need(first, now=0)
@@ -74,15 +74,30 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches)
     assert len(chosen) == prefetches
 
 
-@pytest.mark.parametrize(("used", "wanted"), [(7, {11, 12, 13, 14}), (8, set(range(8, 16)))])
-def test_a_prefill_that_uses_nearly_every_expert_prefetches_them_all(used, wanted):
-    layout = make_layout()
+def looking_ahead(owned=None):
+    """For layers of eight experts, of which a row picks two. Also returns what it prefetches."""
+    layout, chosen = make_layout(), []
     scheduler = Scheduler(*make_drives(layout, [mirror(layout)]), 16, 0, deadline=30)
+    scheduler.prefetch = lambda slabs, *how: chosen.extend(slabs)
     predictor = SimpleNamespace(request=lambda *what: None)
-    lookahead = Lookahead(SimpleNamespace(layout=layout, top_k=4), scheduler, predictor)
-    chosen = []
-    scheduler.prefetch = lambda slabs, account: chosen.extend(slabs)
-    lookahead.on_need(Need(range(used), "prefill", 1, 0, 64), now=0)
-    lookahead.on_prediction(Prediction(1, np.array([[3, 4, 5, 6]] * 64), 0, 0))
-    assert sorted(chosen) == sorted(wanted)
-    assert set(chosen[:4]) == {11, 12, 13, 14}
+    return Lookahead(SimpleNamespace(layout=layout, top_k=2), scheduler, predictor, owned), chosen
+
+
+@pytest.mark.parametrize(
+    ("used", "wanted"), [(4, [3, 4]), (5, [3, 4, 7, 6, 0]), (8, [3, 4, 7, 6, 0, 5, 1, 2])]
+)
+def test_a_prefill_that_uses_most_experts_prefetches_as_many_with_the_likeliest_first(used, wanted):
+    lookahead, chosen = looking_ahead()
+    ranked = np.array([[3, 4, 7, 0, 5, 1, 2, 6]] * 63 + [[3, 4, 6, 7, 0, 5, 1, 2]])
+    lookahead.on_need(Need(range(used), "prefill", 1, 0, 512), now=0)
+    lookahead.on_prediction(Prediction(1, ranked, 0, 0))
+    assert chosen == [8 + expert for expert in wanted]
+
+
+@pytest.mark.parametrize(
+    ("rows", "owned", "wanted"), [(31, None, []), (32, None, [*range(8)]), (32, [1, 5], [1, 5])]
+)
+def test_a_long_prefill_prefetches_its_first_layer_before_any_gate(rows, owned, wanted):
+    lookahead, chosen = looking_ahead(owned)
+    lookahead.on_prefill(rows)
+    assert chosen == wanted

@@ -186,7 +186,7 @@ def test_only_a_long_prefill_borrows_the_caches_slots_and_decode_gets_them_back(
     run_layer(s, [0, 1], [1e9], 0)
     s.need(Need([0], "prefill", 1, 0, rows))
     s.release([s.ready.pop().slab])
-    s.prefetch(range(8, 16), "prefill")
+    s.prefetch(range(8, 16), "prefill", rows)
     while reads := started(s):
         finish(s, reads)
     assert s.totals["prefill.expert_reads"] == read_ahead

@@ -105,14 +105,17 @@ class World:
                 s.reader_lost(drive, "killed", self.now)
         self.pump()
 
+    def prefetch(self, layer, account):
+        """A prefill of 512 rows may borrow the cache's slots."""
+        experts = self.rng.sample(range(EXPERTS), self.rng.randrange(EXPERTS))
+        slabs = [LAYOUT.first_expert(layer) + expert for expert in experts]
+        self.scheduler.prefetch(slabs, account, self.rng.choice([1, 512]))
+
     def borrow(self, slabs, account, layer=None):
         self.owed = set(slabs)
         self.scheduler.need(Need(slabs, account, self.rng.choice([1, 4]), layer, 1))
         if layer is not None and layer + 1 < LAYERS and self.rng.random() < 0.8:
-            prefetches = self.rng.sample(range(EXPERTS), self.rng.randrange(EXPERTS))
-            self.scheduler.prefetch(
-                [LAYOUT.first_expert(layer + 1) + e for e in prefetches], account
-            )
+            self.prefetch(layer + 1, account)
         self.pump()
         for _ in range(5000):
             if not self.owed and not self.lent:
@@ -124,6 +127,8 @@ class World:
         rng, account = self.rng, self.rng.choice(["prefill", "decode"])
         streamed = [layer for layer in range(LAYERS) if rng.random() < 0.4]
         self.scheduler.expect([s for n in streamed for s in LAYOUT.tiles(f"w{n}")], account)
+        if account == "prefill":
+            self.prefetch(0, account)
         for layer in range(rng.choice([LAYERS, LAYERS, 1])):  # a pass may be cancelled
             if layer in streamed:
                 self.borrow(LAYOUT.tiles(f"w{layer}"), account)

@@ -11,7 +11,7 @@ _EVENTS = 256
 
 
 class Driver:
-    """For the thread that made it. Copies run on a stream of their own, beside MLX's kernels."""
+    """Only the thread that made it may use it. Copies run on a stream beside MLX's kernels."""
 
     def __init__(self, index: int = 0) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
@@ -25,7 +25,7 @@ class Driver:
         for event in self._events:
             self.call("cuEventCreate", byref(event), _NO_TIMING)
         self._marked = self._ended = 0
-        # Or this process would unmap its freed buffers at every wait, and map them again.
+        # By default the pool unmaps its freed buffers at every wait, and must then map them again.
         if not self._library.cuDeviceGetDefaultMemPool(byref(pool), device):
             self.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**63)))
 
@@ -49,13 +49,13 @@ class Driver:
         self.call("cuMemcpyHtoDAsync_v2", *arguments)
 
     def mark(self) -> int:
-        """Names the copies that were started so far. 0 names none."""
+        """A number for `wait` that stands for the copies started so far. 0 stands for none."""
         self._marked += 1
         self.call("cuEventRecord", self._events[self._marked % _EVENTS], self._stream)
         return self._marked
 
     def wait(self, mark: int) -> None:
-        """An old mark's event has been recorded again, which only makes the wait longer."""
+        """Wait for a mark's copies. Events are reused, so an old mark may wait for later ones."""
         if mark > self._ended:
             self.call("cuEventSynchronize", self._events[mark % _EVENTS])
             self._ended = mark
