@@ -44,7 +44,7 @@ class StoreSet:
         )
 
     def require_checked(self) -> None:
-        """Before they are run: no command is moving them, and their download matched its hashes."""
+        """Refuse stores that a command is changing, or whose download is not yet checked."""
         locks.require_settled(store.folder for store in self.stores)
         self.require_downloaded()
 
@@ -63,7 +63,7 @@ class StoreSet:
         raise _no_intact_copy(self.stores[0].folder / name)
 
     def small_folder(self) -> Path:
-        """One with the config and the tokenizer intact."""
+        """The folder of small files of the first store whose config and tokenizer are intact."""
         damaged = []
         for store in self.stores:
             names = (n for n in store.manifest.small_files if n.startswith(SMALL_FILES))
@@ -78,7 +78,10 @@ def _no_intact_copy(path: Path) -> ModelError:
 
 
 def same_path(one: Path | str, other: Path | str) -> bool:
-    """Names alone cannot tell: a Mac ignores their case, and a drive may be mounted twice."""
+    """Whether two paths lead to the same drive.
+
+    Comparing names is not enough: a Mac ignores their case, and a drive may be mounted twice.
+    """
     for folder in (store_folder, _drive_of):
         with suppress(OSError):
             return folder(Path(one)).samefile(folder(Path(other)))
@@ -112,9 +115,9 @@ def gather(drives: Sequence[Path], also: Sequence[Path] = (), model: str | None 
 
 
 def left_out(drives: Sequence[Path], files: Sequence[Sequence[str]]) -> dict[str, str]:
-    """The drives whose stores a run does without, wholly or in part, and why.
+    """The drives whose stores a run cannot use, wholly or in part, each with the reason.
 
-    `files` are those that it reads on each of `drives`.
+    `files` lists, for each of `drives`, the files that the run reads there.
     """
     found, restart = gather(drives), "and is not used until the next start"
     problems = dict.fromkeys(found.absent, f"it was absent at the start, {restart}")
@@ -127,9 +130,9 @@ def left_out(drives: Sequence[Path], files: Sequence[Sequence[str]]) -> dict[str
 
 
 def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:
-    """The stores on `drives`, and the others that belong with a model's name.
+    """The stores on `drives`, and the other stores recorded for the model `name`.
 
-    The name may also be that of one of its drives.
+    `name` may also be the path of one of the model's drives.
     """
     if store := store_named(name):
         members = (*store.manifest.plan.members, *store.manifest.leaving)
@@ -141,7 +144,7 @@ def recalled(name: str, drives: Sequence[Path] = ()) -> StoreSet:
 
 
 def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
-    """Those on `drives`, and any others that were placed with them or under that name."""
+    """The stores on `drives`, and any others that were placed with them or under `name`."""
     found = gather(drives) if name is None else recalled(name, drives)
     if found.stores and found.absent:
         present = [store.drive for store in found.stores]
@@ -150,6 +153,6 @@ def find_stores(name: str | None, drives: Sequence[Path]) -> StoreSet:
 
 
 def store_named(name: str) -> Store | None:
-    """The store of a MODEL argument that names a drive, and not a checkpoint."""
+    """The store at `name`, if that MODEL argument is a drive and not a checkpoint's folder."""
     path = user_path(name)
     return find_store(path) if path.is_dir() and not (path / "config.json").exists() else None

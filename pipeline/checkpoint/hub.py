@@ -48,10 +48,10 @@ def has_tokenizer(snapshot: Path) -> bool:
 def with_small_files(repo: str, snapshot: Path) -> Path:
     """The snapshot, with any small files that a stopped or partial download left out.
 
-    Only the Hub knows whether a repository has such a file, so it is asked once for a snapshot
-    that lacks one of the usual. Offline, the model is opened with what there is.
+    Only the Hub knows whether a repository has such a file, so the Hub is asked once for a
+    snapshot that lacks one of the usual files. Offline, the snapshot is returned as it is.
     """
-    if _has_usual_files(snapshot) or (has_tokenizer(snapshot) and _mark(snapshot).exists()):
+    if _has_usual_files(snapshot) or (has_tokenizer(snapshot) and _marker_file(snapshot).exists()):
         return snapshot
     try:
         # A newer commit would be another snapshot, without the weights that this one has.
@@ -71,13 +71,13 @@ def _has_usual_files(snapshot: Path) -> bool:
     return template and has_tokenizer(snapshot) and (snapshot / "generation_config.json").exists()
 
 
-def _mark(snapshot: Path) -> Path:
-    """It exists once all of the snapshot's small files have been downloaded."""
+def _marker_file(snapshot: Path) -> Path:
+    """An empty file that is written once all of the snapshot's small files are downloaded."""
     return home() / "snapshots" / xxh3_64_hexdigest(os.fsencode(snapshot))
 
 
 def download(repo: str, patterns: list[str], **options: Any) -> Path:
-    """Fetch matching files into the Hub's cache, with its progress bar. It resumes."""
+    """Fetch matching files into the Hub's cache, resuming any earlier download."""
     from huggingface_hub import constants, snapshot_download
 
     try:
@@ -93,7 +93,7 @@ def download(repo: str, patterns: list[str], **options: Any) -> Path:
         snapshot = Path(snapshot_download(repo, allow_patterns=patterns, **options))
     except ModelError:
         raise
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's
+    except Exception as error:  # from the Hub's client, its HTTP library or the system
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise ModelError(
             f"{repo} is not a folder, and downloading it failed ({cause}): check the name, "
@@ -101,5 +101,5 @@ def download(repo: str, patterns: list[str], **options: Any) -> Path:
         ) from None
     if patterns == SMALL_FILES:
         with suppress(OSError):
-            write_atomically(_mark(snapshot), b"", shared=True)
+            write_atomically(_marker_file(snapshot), b"", shared=True)
     return snapshot

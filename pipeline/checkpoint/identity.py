@@ -28,7 +28,7 @@ def config_digest(config: Mapping[str, Any]) -> str:
 
 
 def few_probes(layout: Layout) -> list[int]:
-    """Ranges to sample where each costs a request."""
+    """A few trunk ranges to sample: on the Hub, each sample costs a request."""
     matrices = [w for w in layout.trunk.values() if w.role != "vector"]
     return [layout.range_of(w.tensors[0]) for w in matrices[:: len(matrices) // 6 + 1]]
 
@@ -44,7 +44,7 @@ def probe(
 
 
 def identify(config: Mapping[str, Any], folder: Path, held: Placement) -> Identity:
-    """Of a checkpoint that is read in place. `held` is what its folder holds."""
+    """The identity of a checkpoint that is read in place. `held` is what its folder holds."""
     layout, runs = held.layout, len(held.layout.experts.runs)
     trunk = range(layout.expert_ranges, layout.ranges)
     ranges = {*few_probes(layout), *trunk[:: len(trunk) // 400 + 1]}
@@ -58,7 +58,7 @@ def identify(config: Mapping[str, Any], folder: Path, held: Placement) -> Identi
 
 
 def stamp(folder: Path) -> str:
-    """It changes when a shard does. Empty if there are none."""
+    """A digest that changes when any shard in `folder` does. Empty if there are no shards."""
     found = [(path.name, path.stat()) for path in shards.shard_files(folder)]
     facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in found]
     return xxh3_64_hexdigest(repr(facts).encode()) if facts else ""
@@ -85,7 +85,7 @@ def difference(one: Identity, other: Identity) -> str | None:
 
 
 def merge(identities: list[Identity]) -> Identity:
-    """All that is known of one model."""
+    """Combine several identities of one model into one that has all their facts."""
     return Identity(
         identities[0].config,
         {name: digest for one in identities for name, digest in one.probes.items()},

@@ -20,7 +20,7 @@ class Known(msgspec.Struct):
 
 
 def full_name(name: str) -> str:
-    """A Hub id as it is, and a folder however it was spelled."""
+    """The canonical name of a model: a Hub id unchanged, or a folder's real path."""
     return name if hub.is_hub_id(name) else os.path.realpath(os.path.expanduser(name))
 
 

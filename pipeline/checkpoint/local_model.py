@@ -11,7 +11,10 @@ from deltafin_pipe.readers.util.errors import InputError, ModelError
 
 
 def open_local_model(name: str | None, drives: Sequence[Drive]) -> Model | None:
-    """None if no model is named and the drives hold none. One rank's share counts as whole."""
+    """Open a model without downloading. One rank's share is accepted as a whole model.
+
+    Returns None if no model is named and the drives hold none.
+    """
     paths = [drive.path for drive in drives]
     if absent := [path for path in paths if not path.is_dir()]:
         raise InputError(f"drive {absent[0]} is not a folder: check that it is mounted")

@@ -12,8 +12,8 @@ end with the process that holds them. A store has two:
 So a repair, which replaces files by equal ones, may run beside an engine. A folder of the int8
 trunk is locked as a store's folder is.
 
-A lock cannot say who holds it, so each holder also leaves a note in the data folder, and holds a
-lock on that. A note that is not locked is a dead holder's, and is deleted.
+A lock cannot say who holds it, so each holder also leaves a note in the data folder, and locks
+the note. An unlocked note was left by a process that has died, and is deleted.
 """
 
 import fcntl
@@ -32,7 +32,7 @@ from deltafin_pipe.readers.store.checksums import has_sums
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import home
 
-_PATIENCE_S = 0.5  # another command may hold a lock for a moment, only to see if it is free
+_WAIT_S = 0.5  # another command may hold a lock for a moment, only to see if it is free
 
 
 class _Lock(NamedTuple):
@@ -46,7 +46,7 @@ class _Note(NamedTuple):
 
 
 def this_command() -> str:
-    """As other commands name it. Its options are left out, since they may hold a key."""
+    """This command as other commands' errors name it. Options are left out: one may be a key."""
     program = Path(sys.argv[0] if sys.argv else "")
     words = [program.name or "python"]
     if program.name == "deltafin-pipe" or program.parent == Path(__file__).parents[1]:
@@ -55,23 +55,26 @@ def this_command() -> str:
 
 
 def reading(files: Iterable[str], command: str = "") -> AbstractContextManager[None]:
-    """While weights are read from `files`. Only those that we wrote can be moved or deleted."""
+    """Lock the folders of `files` while weights are read from them.
+
+    Only stores and int8 trunks are locked, since no command moves or deletes other weights.
+    """
     folders = {os.path.dirname(path) for path in files if has_sums(path)}
     return keeping(sorted(folders), command)
 
 
 def keeping(folders: Iterable[Path | str], command: str = "") -> AbstractContextManager[None]:
-    """While these stores must stay as they are."""
+    """Take shared locks, so that no other command changes these stores."""
     return _holding([_lock(folder, False) for folder in folders], command)
 
 
 def verifying(folders: Iterable[Path], repair: bool) -> AbstractContextManager[None]:
-    return _holding([_lock(_outer(folder), repair) for folder in folders])
+    return _holding([_lock(_drive_folder(folder), repair) for folder in folders])
 
 
 def changing(folders: Sequence[Path]) -> AbstractContextManager[None]:
-    """While files of these stores, or folders of the int8 trunk, are moved or deleted."""
-    return _holding([_lock(folder, True) for folder in (*map(_outer, folders), *folders)])
+    """Take exclusive locks, to move or delete files of these stores or int8 trunk folders."""
+    return _holding([_lock(folder, True) for folder in (*map(_drive_folder, folders), *folders)])
 
 
 def require_settled(folders: Iterable[Path]) -> None:
@@ -83,11 +86,14 @@ def require_settled(folders: Iterable[Path]) -> None:
 
 def users(folders: Sequence[Path]) -> list[str]:
     """The commands that have any lock on these stores."""
-    return _holders([_lock(folder, True) for folder in (*map(_outer, folders), *folders)])
+    return _holders([_lock(folder, True) for folder in (*map(_drive_folder, folders), *folders)])
 
 
-def _outer(folder: Path) -> Path:
-    """The int8 trunk's folders in the data folder belong to several models."""
+def _drive_folder(folder: Path) -> Path:
+    """The drive's folder, on which a store's second lock is taken.
+
+    An int8 trunk in the data folder is locked itself, because several models share its parent.
+    """
     return folder if folder.parent.parent == home() else folder.parent
 
 
@@ -101,13 +107,13 @@ def _holding(locks: Sequence[_Lock], command: str = "") -> Iterator[None]:
         for lock in dict.fromkeys(locks):
             _acquire(lock, held)
         if locks:
-            with suppress(OSError):  # without a note, others are refused all the same
+            with suppress(OSError):  # the locks work without a note
                 _leave_note(_Note(command or this_command(), list(locks)), held)
         yield
 
 
 def _acquire(lock: _Lock, held: ExitStack) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _WAIT_S
     with suppress(OSError):  # the folder is gone, or its file system has no locks
         fd = os.open(lock.folder, os.O_RDONLY)
         held.callback(os.close, fd)
@@ -135,12 +141,13 @@ def _notes_folder() -> Path:
 
 def _leave_note(note: _Note, held: ExitStack) -> None:
     _notes_folder().mkdir(parents=True, exist_ok=True)
-    list(_live_notes())  # which deletes the others
+    list(_live_notes())  # deletes the notes of dead processes
     fd, draft = tempfile.mkstemp(dir=_notes_folder())
     held.callback(os.close, fd)
     fcntl.flock(fd, fcntl.LOCK_EX)
     os.write(fd, json.dumps(note).encode())
-    path = Path(draft).rename(f"{draft}.note")  # only now can it be told from a dead holder's
+    # The note gets its name only once it is locked, or another command would delete it as dead.
+    path = Path(draft).rename(f"{draft}.note")
     held.callback(path.unlink, missing_ok=True)
 
 

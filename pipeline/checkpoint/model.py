@@ -35,14 +35,14 @@ class Model:
     family: Family
     drives: tuple[Drive, ...]
     placement: Placement
-    experts: tuple[int, ...] | None = None  # those of each layer that a rank's share holds
+    experts: tuple[int, ...] | None = None  # a rank's share of each layer's experts; None is all
 
 
 def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool = False) -> Model:
-    """Without `drives`, those of the last `place` or `pull` are used.
+    """Open a model on `drives`, or else on the drives of its last `place` or `pull`.
 
-    The model's own folder joins them only if they do not hold everything. With `share`, stores
-    that were placed with some of the experts need hold only those.
+    The model's own folder is read too, but only if the drives do not hold everything. With `share`,
+    stores that were placed with a subset of the experts need hold only that subset.
     """
     _check_drives(drives)
     name = None if name is None else os.fspath(name)
@@ -71,7 +71,9 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
         if root := checkpoint_root(name):
             with suppress(_IncompleteError):
                 return _open(name, root, drives, found)
-        raise ModelError(f"{_absence(found)}, or drop the record with `place {name} --forget`")
+        raise ModelError(
+            f"{_explain_absent(found)}, or drop the record with `place {name} --forget`"
+        )
     if not hub.is_hub_id(name):
         return _open(name, _local_root(name), drives, found)
     if root := hub.cached(name):
@@ -82,7 +84,7 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
     try:
         return _open(name, root, drives, found)
     except _IncompleteError:
-        if drives:  # one shard that they lack is no reason to download all
+        if drives:  # do not download every shard because the drives lack one
             raise
         return _open(name, hub.download(name, ["model*.safetensors"]), drives, found)
 
@@ -103,7 +105,10 @@ def read_config(name: ModelName) -> dict[str, Any]:
 
 
 def read_family(name: ModelName) -> Family:
-    """Like `read_config`. Tensors have the forms that their headers give, if any are at hand."""
+    """The family of a model, which is found as by `read_config`.
+
+    Tensors get their dtypes from the shards' headers or the stores, if this machine has either.
+    """
     config, name = read_config(name), os.fspath(name)
     if root := checkpoint_root(name):
         return load_family(config, lambda: shards.ShardDtypes(root))
@@ -144,7 +149,7 @@ def check_source(root: Path, layout: Layout, found: StoreSet) -> None:
 
 
 def missing_ranges(placement: Placement, experts: Sequence[int] | None) -> list[int]:
-    """Those that are not held in full, of the trunk and of `experts` in each layer."""
+    """The ranges of the trunk, and of `experts` in each layer, that are not held in full."""
     layout, missing = placement.layout, placement.missing()
     if experts is None:
         return missing
@@ -155,7 +160,7 @@ def missing_ranges(placement: Placement, experts: Sequence[int] | None) -> list[
 def explain_missing(root: Path | None, found: StoreSet, layout: Layout, missing: list[int]) -> str:
     span = layout.describe(missing[0])
     if found.absent:
-        return _absence(found)
+        return _explain_absent(found)
     if found.stores and not (root and found.newest.plan.experts is None and has_weights(root)):
         return _explain_stores(found, span.tensors[0].name)
     root = root or Path()
@@ -188,7 +193,7 @@ def _local_root(name: str) -> Path:
 
 
 def _refuse_other_formats(path: Path) -> None:
-    """Of a file, or a folder that has weights only in such a format."""
+    """Refuse a file in an unsupported format, or a folder whose only weights are in one."""
     for pattern, kind in _OTHER_FORMATS.items():
         if (next(path.glob(pattern), None) and not has_weights(path)) or (
             fnmatch(path.name, pattern) and not path.is_dir()
@@ -223,7 +228,9 @@ def _open(name: str, root: Path, drives: Sequence[Drive], found: StoreSet) -> Mo
     family = load_family(
         config, lambda: shards.ShardDtypes(root, *(drive.path for drive in drives))
     )
-    return Model(name, folder, config, family, *_place(name, root, family.layout, drives, found))
+    return Model(
+        name, folder, config, family, *_scan_drives(name, root, family.layout, drives, found)
+    )
 
 
 def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], share: bool) -> Model:
@@ -246,17 +253,17 @@ def _open_stores(name: str | None, found: StoreSet, drives: Sequence[Drive], sha
         if path and (meta_folder(path) or has_weights(path)):
             try:
                 check_source(path, family.layout, found)
-            except ModelError as error:  # damage to their own source does not harm the stores
+            except ModelError as error:  # a damaged source does not harm the stores made from it
                 if not named or isinstance(error, identity.OtherModelError):
                     raise
     if root and not hub.is_hub_id(name):
         folder = _require_meta(root)  # its owner may have mended the chat template since
     experts = manifest.plan.experts if share else None
-    drives, placement = _place(name, root, family.layout, drives, found, experts)
+    drives, placement = _scan_drives(name, root, family.layout, drives, found, experts)
     return Model(name, folder, config, family, drives, placement, experts)
 
 
-def _place(
+def _scan_drives(
     name: str,
     root: Path | None,
     layout: Layout,
@@ -297,7 +304,7 @@ def _place(
     return tuple(drive for drive, _ in held), placement
 
 
-def _absence(found: StoreSet) -> str:
+def _explain_absent(found: StoreSet) -> str:
     return (
         f"part of the model is on drive {' and '.join(found.absent)}, which is absent or empty: "
         "mount it, or give each drive's present path with --drive"

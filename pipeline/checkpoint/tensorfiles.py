@@ -13,14 +13,13 @@ from typing import Any
 
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.tensors import Bytes, Tensor
-from deltafin_pipe.readers.tensors import from_floats as from_floats
 
 Report = Callable[[int, int], None]
 Job = Callable[[], int]
-"""Does a part of the work, and says how many bytes that was."""
+"""A part of the work. It returns the number of bytes that it handled."""
 
 _MAX_THREADS = 16
-_WORTH_DROPPING = 1 << 20
+_MIN_BYTES_TO_DROP = 1 << 20
 
 
 def encode_header(
@@ -42,7 +41,7 @@ def encode_header(
 
 
 def create(path: Path, header: bytes, size: int) -> None:
-    """A file of that size, with a hole after its header."""
+    """Create a sparse file of `size` bytes that begins with `header`."""
     with open(path, "wb") as file:
         file.write(header)
         file.truncate(size)
@@ -50,7 +49,7 @@ def create(path: Path, header: bytes, size: int) -> None:
 
 @contextmanager
 def uncached_writer(path: Path) -> Iterator[Callable[[int, Bytes], None]]:
-    """Gives `write(offset, data)` for an existing file. Memory keeps none of what was written."""
+    """Yields `write(offset, data)` for an existing file, keeping data out of the page cache."""
     written = 0
 
     def write(offset: int, data: Bytes) -> None:
@@ -63,7 +62,7 @@ def uncached_writer(path: Path) -> Iterator[Callable[[int, Bytes], None]]:
         if sys.platform == "darwin":  # elsewhere, direct writes must be aligned
             direct.bypass_cache(fd)
         yield write
-        if sys.platform == "linux" and written >= _WORTH_DROPPING:
+        if sys.platform == "linux" and written >= _MIN_BYTES_TO_DROP:
             os.fdatasync(fd)
             direct.drop_cached(fd)
     except OSError as error:
@@ -73,7 +72,10 @@ def uncached_writer(path: Path) -> Iterator[Callable[[int, Bytes], None]]:
 
 
 def run_jobs(jobs: Iterable[Job], advance: Callable[[int], None]) -> None:
-    """`advance` is called in this thread. A failure or an interrupt stops the jobs not begun."""
+    """Run `jobs` in a thread pool, and call `advance` in this thread with each one's result.
+
+    A failure or an interrupt cancels the jobs that have not begun.
+    """
     # Some more threads than cores, because each also waits for the disk.
     threads = min(_MAX_THREADS, 2 * (os.cpu_count() or 1))
     pending: deque[Future[int]] = deque()

@@ -1,4 +1,4 @@
-"""How often runs have used each expert. Spare room on drives goes to the hottest."""
+"""How often runs have used each expert. `place --spare` makes extra copies of the most used."""
 
 import fcntl
 from collections import Counter
@@ -23,7 +23,7 @@ class _Record(msgspec.Struct):
 
 
 def record_usage(model: "Model", counts: Mapping[int, int]) -> None:
-    """Add uses by expert slab. A record that cannot be written is no reason to fail a run."""
+    """Add `counts`, keyed by expert slab, to the record. A failure to write is only logged."""
     if not counts:
         return
     path, lock_path = usage_files(config_digest(model.config))

@@ -1,6 +1,6 @@
 """Several machines, each with a share of every layer's experts.
 
-A single machine imports no more of this package than this file.
+A run on a single machine imports only this file of the package.
 """
 
 import os

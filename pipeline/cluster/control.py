@@ -1,8 +1,9 @@
-"""The ranks' own connections, for the heartbeat and for agreeing at the start. They carry no data.
+"""Control connections between ranks, for heartbeats and for agreeing at the start.
 
-The ranks form a chain, because over Thunderbolt only neighbours can reach each other, and each
-passes on what it hears. A rank listens on its MLX address until its neighbour is there, and then
-leaves that address to MLX. Messages are lines of JSON, in an envelope that no release may change.
+They carry no tensors. The ranks form a chain, because over Thunderbolt only neighbours can reach
+each other, and each rank forwards the messages that it receives. A rank listens on its MLX address
+until its neighbour connects, and then frees that address for MLX. Messages are lines of JSON. Their
+envelope must never change, so that ranks of different releases can report the mismatch.
 """
 
 import socket
@@ -25,10 +26,10 @@ DONE = "the job is done"
 """The `ending` of a group that finished with all its ranks."""
 
 unstarted: list[str] = []
-"""The launcher adds a reason here when a rank exits before it joins, which ends the wait for it."""
+"""Why ranks exited. The launcher adds to this list, which ends the wait for a rank to join."""
 
 _BEAT_S, _GREETING_S, _NOTICE_S, _RETRY_S = 0.25, 10, 10, 0.05
-_LEAST_SILENCE_S = 2
+_MIN_SILENCE_S = 2
 _LONGEST_LINE = 1 << 24
 _T = TypeVar("_T")
 
@@ -48,7 +49,7 @@ class _Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: _Message) -> None:
-        with self._sending, suppress(OSError):  # the reader reports a loss
+        with self._sending, suppress(OSError):  # the receiving thread reports a lost link
             self.socket.sendall(msgspec.json.encode(message) + b"\n")
 
     def receive(self) -> _Message:
@@ -63,7 +64,10 @@ class _Link:
             raise ConnectionError from None
 
     def _next_bytes(self) -> bytes:
-        """The timeout is counted in short waits, so that a pause of all ranks counts as one."""
+        """Receive some bytes, counting the timeout in short waits and not by the clock.
+
+        A pause of all the ranks, however long, then uses up only one of the waits.
+        """
         for _ in range(round((self.socket.gettimeout() or 0) / _BEAT_S)):
             with suppress(TimeoutError):
                 return self._incoming.recv(1 << 16)
@@ -76,17 +80,17 @@ class _Link:
 
 
 class Control:
-    """Returns from its constructor when all ranks are there, and have come for the same `job`."""
+    """One rank's links. The constructor waits until all ranks have joined for the same `job`."""
 
     def __init__(self, members: Membership, job: str, silence: float = 30.0) -> None:
         self.members, self.rank = members, members.rank
-        self.silence = min(max(silence, _LEAST_SILENCE_S), 1e6)
+        self.silence = min(max(silence, _MIN_SILENCE_S), 1e6)
         self.ending: str | None = None  # DONE, or why the group failed
         self.on_wake: Callable[[], None] = lambda: None
         self._on_end: Callable[[str], None] = lambda reason: None
         self._links: list[_Link] = []
         self._readers: list[threading.Thread] = []
-        self._heard: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._gathered: defaultdict[int, deque[Any]] = defaultdict(deque)
         self._started = self.rank == 0
         self._changed = threading.Condition()
         threading.Thread(target=self._beat, daemon=True).start()
@@ -101,11 +105,11 @@ class Control:
 
     def gather(self, ours: _T, kind: type[_T]) -> list[_T]:
         """An all-gather: every rank calls it with its own value, and gets all of them in order."""
-        self._take(_Message("say", self.rank, msgspec.to_builtins(ours)))
+        self._deliver(_Message("say", self.rank, msgspec.to_builtins(ours)))
         ranks = range(self.members.size)
-        self._wait(lambda: all(self._heard[rank] for rank in ranks))
+        self._wait(lambda: all(self._gathered[rank] for rank in ranks))
         try:
-            return [msgspec.convert(self._heard[rank].popleft(), kind) for rank in ranks]
+            return [msgspec.convert(self._gathered[rank].popleft(), kind) for rank in ranks]
         except msgspec.ValidationError:
             raise EngineError("the ranks run different code: install the same on all") from None
 
@@ -113,14 +117,14 @@ class Control:
         self._send(_Message("wake", self.rank))
 
     def on_end(self, callback: Callable[[str], None]) -> None:
-        """Call it when another rank ends the group or is lost, or now if that has happened."""
+        """Call `callback` when another rank ends the group or is lost, or now if one has."""
         with self._changed:
             self._on_end, ending = callback, self.ending
         if ending:
             callback(ending)
 
     def leave(self, cause: BaseException | str | None = None) -> None:
-        """End the group for all, as done or with this rank's failure."""
+        """End the group for every rank: as done, or as failed here because of `cause`."""
         said = "it was interrupted" if isinstance(cause, KeyboardInterrupt) else cause
         self._end(DONE if cause is None else f"{self.members.name(self.rank)} stopped: {said}")
         for reader in self._readers:  # closing with unread data could lose our last message
@@ -142,11 +146,11 @@ class Control:
             if not condition():
                 raise EngineError(self.ending)
 
-    # Joining. The chain grows from its far end, so it is whole when rank 0 is on it.
+    # Joining. The chain forms from the last rank down, so it is complete once rank 0 has joined.
 
     def _join(self) -> None:
         if self.rank + 1 < self.members.size:
-            self._meet(self.rank + 1, self._call)
+            self._meet(self.rank + 1, self._connect_to_next)
         if self.rank == 0:
             self._send(_Message("start", 0))
             return
@@ -164,7 +168,7 @@ class Control:
             self._meet(self.rank - 1, lambda: listener.accept()[0])
         self._wait(lambda: self._started)
 
-    def _call(self) -> socket.socket:
+    def _connect_to_next(self) -> socket.socket:
         return socket.create_connection(self.members.addresses[self.rank + 1], 2)
 
     def _meet(self, peer: int, connect: Callable[[], socket.socket]) -> None:
@@ -188,7 +192,7 @@ class Control:
         self._readers[-1].start()
 
     def _greet(self, peer: int, connect: Callable[[], socket.socket]) -> _Link | None:
-        """None if nothing answers, or what answers is not a rank."""
+        """Connect and exchange hellos. None if nothing answers, or the peer is not a rank."""
         try:
             link = _Link(connect(), peer)
         except OSError:
@@ -225,7 +229,7 @@ class Control:
         try:
             while (message := link.receive()).kind != "end":
                 if message.kind != "beat":
-                    self._take(message, link)
+                    self._deliver(message, link)
             reason = str(message.body)
         except TimeoutError:
             reason = f"{who} was silent for {self.silence:g} s: check that machine and the link"
@@ -236,18 +240,21 @@ class Control:
         if first:
             self._on_end(reason)
 
-    def _take(self, message: _Message, source: _Link | None = None) -> None:
-        with self._changed:  # so that no "end" is sent before it
+    def _deliver(self, message: _Message, source: _Link | None = None) -> None:
+        with self._changed:  # so that an "end" cannot overtake this message
             self._send(message, source)
             self._started = True
             if message.kind == "say":
-                self._heard[message.rank].append(message.body)
+                self._gathered[message.rank].append(message.body)
             self._changed.notify_all()
         if message.kind == "wake":
             self.on_wake()
 
     def _end(self, reason: str) -> bool:
-        """Whether this was the first ending. Both neighbours hear it, and so close their ends."""
+        """Record the ending and tell both neighbours, which then close their links.
+
+        Returns False, and does nothing, if the group has already ended.
+        """
         with self._changed:
             if self.ending:
                 return False

@@ -1,4 +1,4 @@
-"""The group as MLX's two variables describe it."""
+"""The group of ranks, as MLX_RANK and MLX_HOSTFILE describe it."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class Address(NamedTuple):
 
 class Membership(NamedTuple):
     rank: int
-    addresses: tuple[Address, ...]  # the first of each rank
+    addresses: tuple[Address, ...]  # each rank's first address
 
     @property
     def size(self) -> int:
@@ -43,7 +43,7 @@ class Membership(NamedTuple):
 
 
 def membership() -> Membership | None:
-    """None for a group of one, to which `mlx.launch` gives an empty file."""
+    """This process's group. None for a group of one, whose host file `mlx.launch` leaves empty."""
     rank, file = os.environ.get(RANK, ""), os.environ.get(HOSTFILE, "")
     if not rank or not file:
         raise InputError(f"only one of {RANK} and {HOSTFILE} is set: set both, or neither")

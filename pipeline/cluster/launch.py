@@ -1,7 +1,7 @@
 """Starting all the ranks: on this machine directly, and on others through ssh.
 
-The launcher itself becomes rank 0, so the terminal, signals and exit status are the ordinary
-command's. Every other rank exits when its standard input closes, which ssh passes on.
+The launcher itself becomes rank 0, so the terminal, signals and exit status work as they do on one
+machine. Every other rank exits when its standard input closes, which ssh passes on.
 """
 
 import json
@@ -64,7 +64,7 @@ def read_hosts(file: Path) -> list[Host]:
 
 @contextmanager
 def as_rank(assignment: Assignment) -> Iterator[None]:
-    """Set the variables that make this process that rank."""
+    """Set the environment variables that make this process the assigned rank."""
     with tempfile.NamedTemporaryFile("w", prefix="deltafin-pipe-hosts-") as file:
         json.dump([[address] for address in assignment.addresses], file)
         file.flush()
@@ -74,8 +74,8 @@ def as_rank(assignment: Assignment) -> Iterator[None]:
 
 @contextmanager
 def launched(assignment: Assignment) -> Iterator[None]:
-    """Run as a rank after the first. An error that rank 0 has reported is not printed again."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    """Run as a rank other than 0. An error that rank 0 has reported is not printed again."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore SIGINT
     dismissed, closed = threading.Event(), threading.Event()
 
     def watch() -> None:
@@ -83,7 +83,7 @@ def launched(assignment: Assignment) -> Iterator[None]:
             while os.read(0, 1):
                 dismissed.set()
         closed.set()
-        time.sleep(1)  # it normally exits by itself within this time
+        time.sleep(1)  # the process normally exits by itself within this time
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(_EXIT_S / 2)
         os._exit(1)
@@ -134,7 +134,7 @@ class Launch:
         """Wait for the other ranks to finish their own work."""
         for rank, process in self._others.items():
             if process.wait():
-                raise EngineError(self._obituary(rank))
+                raise EngineError(self._explain_exit(rank))
 
     def _assignment(self, rank: int) -> Assignment:
         return Assignment(rank, list(map(str, self._addresses)), self._hosts[rank].env)
@@ -158,9 +158,9 @@ class Launch:
 
     def _watch(self, rank: int) -> None:
         if self._others[rank].wait():
-            control.unstarted.append(self._obituary(rank))
+            control.unstarted.append(self._explain_exit(rank))
 
-    def _obituary(self, rank: int) -> str:
+    def _explain_exit(self, rank: int) -> str:
         who, status = f"rank {rank} ({self._addresses[rank]})", self._others[rank].returncode
         remedies = {
             127: "install deltafin-pipe there, or give its path as `program` in a cluster file",
@@ -185,7 +185,7 @@ class Launch:
 
 
 def _addresses(hosts: Sequence[Host]) -> list[Address]:
-    """Ranks on loopback take free ports, and others the usual one plus their rank."""
+    """Each rank's address. The default port is a free one on loopback, or else PORT + rank."""
     addresses = []
     with ExitStack() as stack:
         for rank, host in enumerate(hosts):

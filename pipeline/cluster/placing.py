@@ -15,10 +15,10 @@ from deltafin_pipe.stores.striping import placed_experts
 
 
 def agree_on_share(members: Membership, origin: Origin, plan: Plan, replan: bool) -> Sequence[int]:
-    """The ranks meet only for this, and then write on their own.
+    """Agree with the other ranks on this rank's experts. Each then writes on its own.
 
-    `plan` has the share that the drives hold now. Shares that fit together are kept, which is what
-    resumes a placing.
+    `plan` has the share that the drives hold now. If the ranks' shares already cover each expert
+    once, they are kept, so that an interrupted `place` resumes.
     """
     control, experts = Control(members, "place"), origin.layout.experts.per_layer
     try:
@@ -32,7 +32,7 @@ def agree_on_share(members: Membership, origin: Origin, plan: Plan, replan: bool
             share = [expert for expert, owner in enumerate(owners) if owner == members.rank]
         if not replan:
             _require_no_loss(origin, plan, share)
-        control.gather(True, bool)  # nobody writes until all can
+        control.gather(True, bool)  # a barrier: no rank writes until all have passed the checks
     except BaseException as error:
         control.leave(error)
         raise

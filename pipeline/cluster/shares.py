@@ -1,4 +1,4 @@
-"""Which rank owns which experts. It is the same in every layer, and every rank works it out."""
+"""Which rank owns which experts. Every rank computes the same division, for all layers alike."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,9 +11,10 @@ def share_out(
     held: Sequence[Collection[int] | None] | None = None,
     rooms: Sequence[int] | None = None,
 ) -> list[int]:
-    """Each expert's owner: of the ranks that hold it and have room, the one that would end first.
+    """The rank that owns each expert.
 
-    `held` has None for a rank that holds all, and `rooms` counts experts.
+    Of the ranks that hold an expert and have room, it goes to the one that would finish reading
+    first. `held` has None for a rank that holds every expert, and `rooms` counts experts.
     """
     ranks = range(len(rates))
     if len(rates) > experts:

@@ -1,11 +1,11 @@
 """One file of the int8 trunk: a layer's matrices, or the head.
 
 Its safetensors metadata holds the format's version, a fingerprint of the weights it was made from,
-a checksum of its data, and the modification time that it was given. While the file keeps that
-time nothing has written to it, so it is used without being read in full.
+a checksum of its data, and the modification time that it was given. A file that still has that
+time has not been written since, so it is used without being read in full.
 
-Reads are checked against its page sums, which are a file of their own. That is made only from
-data that has just matched the checksum, whether the data is new, a copy, or from before page sums.
+Reads are checked against page sums, which are kept in a separate file. The sums are computed only
+from data that has just matched the checksum, whether the part is new, copied, or lacks its sums.
 """
 
 import errno
@@ -37,7 +37,7 @@ from deltafin_pipe.readers.util.units import PAGE
 
 VERSION = 1
 _BLOCK_VALUES = 1 << 19  # converted at a time; changing it changes the checksum, and so VERSION
-_BLOCKS_A_JOB = 32
+_BLOCKS_PER_JOB = 32
 _SAMPLE = 4096
 _CHUNK = 2**24
 _HEADER_START = re.compile(rb'\{"__metadata__":\{"version":"\d+","source":"[0-9a-f]{32}"')
@@ -59,7 +59,10 @@ def may_write(folder: Path) -> bool:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether we wrote this part, or this file of sums. Either of the two may be damaged."""
+    """Whether deltafin-pipe wrote `path`, which is a part or a part's file of sums.
+
+    Either file of the pair is proof enough, since the other may be damaged.
+    """
     part = path.with_suffix(".safetensors")
     with suppress(OSError), open(part, "rb") as file:
         if _HEADER_START.match(file.read(PAGE), 8):
@@ -79,9 +82,9 @@ class Part:
         self.data_bytes = self.size - self._start
 
     def is_at(self, path: Path) -> bool:
-        """Whether that file is this part, whole and made from these weights.
+        """Whether the file at `path` is this part, whole and made from these weights.
 
-        If it is, it has page sums afterwards.
+        If so, and its page sums are missing or out of date, they are written.
         """
         try:
             with open(path, "rb") as file:
@@ -92,12 +95,12 @@ class Part:
                 _save_sums(path, self._checked_sums(file))
         except OSError:
             return False
-        with suppress(OSError):  # a copy, which need not be read in full again
+        with suppress(OSError):  # restore the time, so that a copy is read in full only once
             os.utime(path, (stamp, stamp))
         return True
 
     def is_intact(self, path: Path) -> bool:
-        """All of the file is read. Page sums that it has must be right, too."""
+        """Read the whole file, and check it against its checksum and any page sums it has."""
         try:
             with open(path, "rb") as file:
                 direct.drop_cached(file.fileno())
@@ -114,17 +117,17 @@ class Part:
                 preallocate(file.fileno(), self.size)
                 file.truncate(self.size)
             jobs = (
-                partial(self._convert, draft, blocks[first : first + _BLOCKS_A_JOB], digests)
-                for first in range(0, len(blocks), _BLOCKS_A_JOB)
+                partial(self._convert, draft, blocks[first : first + _BLOCKS_PER_JOB], digests)
+                for first in range(0, len(blocks), _BLOCKS_PER_JOB)
             )
             run_jobs(jobs, advance)
-            stamp = int(time.time()) // 2 * 2 - 2  # past, and exact on any file system
+            stamp = int(time.time()) // 2 * 2 - 2  # in the past; even, as FAT requires
             with open(draft, "r+b") as file:
                 file.write(self._header(sum(digests) % 2**64, stamp))
             self._finish(draft, path)
 
     def copy(self, source: Path, path: Path) -> None:
-        """Raises DamagedPartError if what arrives is not this part."""
+        """Copy `source` to `path`. Raises DamagedPartError if the copy is not this part."""
         with replacing(path) as draft:
             shutil.copyfile(source, draft)
             self._finish(draft, path)
@@ -136,7 +139,10 @@ class Part:
         os.utime(draft, (stamp, stamp))
 
     def _read_header(self, file: BinaryIO) -> tuple[int, int]:
-        """The checksum and the time that it records. All else must be as this part would have."""
+        """The checksum and modification time that the file's header records.
+
+        Raises DamagedPartError if the file's size or the rest of its header is not this part's.
+        """
         header = os.pread(file.fileno(), self._start, 0)
         try:
             metadata = json.loads(header[8:])["__metadata__"]
@@ -148,7 +154,10 @@ class Part:
         return found
 
     def _checked_sums(self, file: BinaryIO) -> bytes:
-        """The content of its file of sums: one for each page, and then the digest of those."""
+        """Verify the checksum, and return the content of the file of sums.
+
+        That content is a sum for each page, followed by the digest of those sums.
+        """
         if self._read_header(file)[0] != self._checksum(file):
             raise DamagedPartError
         chunks = (os.pread(file.fileno(), _CHUNK, at) for at in range(0, self.size, _CHUNK))
@@ -157,7 +166,10 @@ class Part:
         return sums + xxhash.xxh3_64_digest(sums)
 
     def _has_sums(self, path: Path, header: bytes) -> bool:
-        """The header's sums tie them to this file, since the header has the data's checksum."""
+        """Whether the stored page sums belong to the file with this header.
+
+        Comparing the header's own sums is enough, since the header holds the data's checksum.
+        """
         return _read_sums(path).startswith(page_sums(memoryview(header)))
 
     def _header(self, checksum: int, stamp: int) -> bytes:
@@ -171,7 +183,10 @@ class Part:
 
     @cached_property
     def _fingerprint(self) -> str:
-        """Of the start, middle and end of each matrix: training changes all of a matrix."""
+        """A digest of the start, middle and end of each source matrix.
+
+        Samples are enough, because training changes all of a matrix.
+        """
         digest, layout = xxhash.xxh3_128(), self._source.layout
         for weight in self._weights:
             (tensor,) = layout.trunk[weight.name].tensors

@@ -16,7 +16,7 @@ def int8_layout(layout: Layout) -> Layout:
 
 
 def int8_form(form: Form) -> Form:
-    """It stays as it is, unless it is of floats in whole groups."""
+    """The int8 form of a float matrix whose rows are whole groups. Other forms are unchanged."""
     plain = form.encoding.kind == "float" and not form.cols % INT8.group
     return form._replace(encoding=INT8) if plain else form
 
@@ -29,9 +29,10 @@ def _int8_weight(weight: Weight) -> Weight:
 
 
 def quantize(values: Floats) -> list[Bytes]:
-    """The planes of finite values. Each decodes to within half of its group's scale.
+    """Quantize finite values into planes of codes, scales and biases.
 
-    Biases are rounded down and scales up before the codes are chosen, so nothing is clipped.
+    Each value decodes to within half of its group's scale. Biases are rounded down and scales up
+    before the codes are chosen, so nothing is clipped.
     """
     groups = values.reshape(-1, INT8.group)
     low, high = groups.min(1), groups.max(1)

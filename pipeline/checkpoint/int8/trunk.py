@@ -1,7 +1,7 @@
-"""Finding or making a model's int8 trunk, and putting it in the exact one's place.
+"""Finding or making a model's int8 trunk, and putting it in the exact trunk's place.
 
-It is kept on as many drives as hold each byte of the exact trunk, so that a run with it survives
-the loss of as many.
+The int8 trunk gets as many copies as the exact trunk has, each on a different drive, so that a run
+with either survives the loss of the same number of drives.
 """
 
 import copy
@@ -35,7 +35,10 @@ _Copies = dict[Part, list[Path]]  # the folders that have each part
 
 
 def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> Model:
-    """`report` counts bytes written, and is called only if some of the trunk has to be made."""
+    """The model with its int8 trunk, which is made first if any part is missing.
+
+    `report` counts the bytes written, and is not called if nothing has to be made.
+    """
     layout = int8_layout(model.family.layout)
     parts = _parts(model.placement, layout)
     if not parts:
@@ -70,7 +73,7 @@ def with_int8_trunk(model: Model, report: Report = lambda done, total: None) -> 
 
 
 def int8_folders(name: str | None, drives: Sequence[Path]) -> list[Path]:
-    """Every folder that a run of the model may have made for it. The model need not open."""
+    """Every folder that may hold the model's int8 trunk, even if the model cannot be opened."""
     roots = [*drives, *filter(None, [checkpoint_root(name) if name else None])]
     metas = [*filter(None, map(meta_folder, roots))]
     metas += [store_folder(drive) / SMALL_FILES for drive in drives]
@@ -79,12 +82,15 @@ def int8_folders(name: str | None, drives: Sequence[Path]) -> list[Path]:
 
 
 def _private_folder(model_folder: Path) -> Path:
-    """Where it goes if no drive can take it. `model_folder` is the one with config.json."""
+    """The int8 trunk's place in the data folder, used if no drive can take it.
+
+    `model_folder` is the folder with config.json.
+    """
     return home() / INT8_FOLDER / xxhash.xxh3_64_hexdigest(os.fsencode(model_folder.resolve()))
 
 
 def check_int8_trunk(model: Model, repair: bool, report: Report) -> Iterator[tuple[Path, bool]]:
-    """Read all of its files. Gives each that is damaged, and whether it was repaired."""
+    """Read the whole int8 trunk. Yields each damaged file, and whether it was repaired."""
     parts = _parts(model.placement, int8_layout(model.family.layout))
     paths = {part: [folder / part.name for folder in _folders(model)] for part in parts}
     paths = {
@@ -117,9 +123,10 @@ def _parts(source: Placement, layout: Layout) -> list[Part]:
 
 
 def _choose_folders(folders: Sequence[Path], copies: _Copies, wanted: int) -> _Copies:
-    """Where more copies go: where the work began, or else on the first drives with room.
+    """The folders in which to write each part, so that it has `wanted` copies.
 
-    The last of `folders` is on no drive. It takes a part only if none of the others can.
+    Folders that already exist come first, and then the first drives with room. The last of
+    `folders` is the one in the data folder, which takes only parts that have no copy elsewhere.
     """
     *on_drives, private = folders
     chosen: _Copies = {part: [] for part in copies}
@@ -180,7 +187,7 @@ def _make(chosen: _Copies, copies: _Copies, report: Report) -> None:
 
 
 def _write(part: Part, path: Path, others: Sequence[Path], advance: Callable[[int], None]) -> None:
-    """A copy of one of the `others` if it can, which is quicker than converting again."""
+    """Copy the part from one of `others`, which is quicker, or else convert it again."""
     for other in others:
         with suppress(DamagedPartError):
             part.copy(other, path)
@@ -191,7 +198,7 @@ def _write(part: Part, path: Path, others: Sequence[Path], advance: Callable[[in
 
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
-    """Waits for any other process that writes there, and turns the system's errors into advice."""
+    """Lock `folder` against other writers, and turn an OSError into an error with a remedy."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / ".lock", "ab") as lock:
