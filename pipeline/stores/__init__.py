@@ -1,1 +1,1 @@
-"""Writing and checking stores: the work behind `place`, `pull` and `verify`."""
+"""Writing and checking stores: the work behind `place`, `pull`, `verify` and `remove`."""

@@ -19,7 +19,7 @@ _THREADS = 4
 def shard_hashes(
     origin: Origin, names: Collection[str] | None, report: Report
 ) -> Iterator[tuple[str, str]]:
-    """Of the shards with those names, or of all whose headers the stores have.
+    """Yields the name and SHA-256 of each shard in `names`, or of every shard if that is None.
 
     One rank's stores lack the other ranks' experts. Those are downloaded, hashed and dropped.
     """
@@ -56,7 +56,7 @@ def shard_hashes(
 def _batches(
     ranges: list[tuple[int, int, int]], buffer: memoryview
 ) -> Iterator[tuple[list[Want], int]]:
-    """Wants that fill `buffer` with the next bytes of `ranges`, and how many bytes those are."""
+    """Split `ranges` into batches that fit `buffer`. Yields each batch's reads and its size."""
     wants, used = [], 0
     for index, size, _ in ranges:
         start = 0

@@ -35,7 +35,7 @@ class Listed(NamedTuple):
 
 
 def list_models(drives: Sequence[Path] = ()) -> list[Listed]:
-    """Those that were placed or pulled, any on `drives`, and those in the Hub's cache."""
+    """The models that were placed or pulled, any on `drives`, and those in the Hub's cache."""
     listed = []
     for record in known.everything():
         try:
@@ -88,7 +88,7 @@ def _int8(name: str, drives: Sequence[Path]) -> list[Held]:
 
 
 def _cached() -> Iterator[Listed]:
-    """The cache has other programs' models too, so only those that open here are listed."""
+    """The models in the Hub's cache that deltafin-pipe can open. Other programs use it too."""
     for name in hub.cached_ids():
         with suppress(DeltafinError, OSError):
             if (root := hub.cached(name)) and (shards := shard_files(root)):

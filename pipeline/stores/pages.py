@@ -10,7 +10,7 @@ _CHUNK = 2**24
 
 
 def bad_pages(path: Path, tally: Tally) -> list[int]:
-    """Their offsets. Raises OSError."""
+    """The offsets of the pages that do not match their sums. Raises OSError."""
     buffer, bad = direct.aligned_buffer(_CHUNK), []
     with open(direct.open_uncached(path), "rb", buffering=0) as file:
         sums = open_checksums(str(path), file.fileno())

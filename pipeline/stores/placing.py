@@ -1,7 +1,7 @@
 """Carrying out a plan, a layer at a time.
 
 A layer's old files are deleted only when all of its new ones are safely on their drives, and a
-file gets its name only when it is whole. So at any moment the drives hold all that they held.
+file gets its name only when it is whole. So an interruption at any moment loses no weights.
 """
 
 import os
@@ -70,7 +70,7 @@ def place(
     remember: bool = True,
     stage: Stage = no_stages,
 ) -> Outcome:
-    """Stripe a model over `drives`, or over the drives that it has, and `add`, less `retire`.
+    """Stripe a model over `drives` (by default its present ones), plus `add`, less `retire`.
 
     `sources` are more folders to read from. With `remember` off, runs will need the drives named.
     """
@@ -109,13 +109,13 @@ def check_targets(paths: Sequence[Path]) -> None:
                 f"drive {path} is a checkpoint's own folder, which is never changed: give "
                 "another folder on that drive"
             )
-        find_store(path)  # a store that cannot be told from another model's is not overwritten
+        find_store(path)  # raises if the manifest is damaged: the store may be another model's
 
 
 def origin_among(
     found: StoreSet, targets: Sequence[Drive], resolve: Callable[[StoreSet], Origin]
 ) -> Origin:
-    """Stores of an earlier revision are no obstacle to placing a new one on other drives."""
+    """Resolve the origin, ignoring stores of another revision unless they are on `targets`."""
     try:
         return resolve(found)
     except OtherModelError:
@@ -165,7 +165,7 @@ def choose_targets(
             path = places.get(member.id, Path(member.path))
             if among(path, [*retire, *(drive.path for drive in add)]):
                 continue
-            if member.id not in places:  # an empty mount point is a folder of the system's disk
+            if member.id not in places:  # writing to an empty mount point fills the system disk
                 raise InputError(
                     f"drive {path} is absent or empty: mount it, name every drive with --drive "
                     "to fill it again, or give it up with --retire"
@@ -189,8 +189,8 @@ def preparing(
     """Warn of unsuitable volumes, and keep other commands off the drives.
 
     Stores that are `found` on other drives may be read, so they must not be moved or removed.
-    A rank does not lock them: they may be those of another rank on this machine, which is placing
-    its own share now. What it cannot read there, it reads from the source.
+    A rank does not lock those stores, because another rank on this machine may be placing its own
+    share in them. What a rank cannot read from them, it reads from the source.
     """
     for drive in targets:
         if problem := volume_problem(drive.path):
@@ -213,7 +213,7 @@ def preparing(
 
 
 def is_intact(path: Path, model: str) -> bool:
-    """Whole, with a good header. Only `verify` reads the data."""
+    """Whether a layer file has its full size and a good header. Its data is not read."""
     try:
         read_layer_file(path, model)
     except ModelError:
@@ -222,7 +222,7 @@ def is_intact(path: Path, model: str) -> bool:
 
 
 class Move:
-    """From whatever the drives hold to what a plan gives them."""
+    """The work of turning what the drives hold now into what a plan gives them."""
 
     def __init__(self, origin: Origin, planned: Schedule, remember: bool) -> None:
         self._origin, self._plan, self._remember = origin, planned.plan, remember
@@ -303,17 +303,21 @@ class Move:
                 store.save()
 
     def write(self, report: Report, retiring: bool = False) -> None:
-        """Where a layer loses a copy, the files that stay are read first, and mended from it."""
+        """Write each layer's missing files, and then delete its old ones.
+
+        If a layer is about to lose files or a drive, the files that stay are checked first, and any
+        damaged one is written again while the other copy still exists.
+        """
         steps = []
         for layer, lacking in zip(self.layers, self._lacking, strict=True):
             old, new = self._old_files(layer[0].layer), {number for number, _ in lacking}
             kept = [(n, file) for n, file in enumerate(layer) if len(file.pieces) and n not in new]
             steps.append((lacking, kept if old or retiring else [], old))
-        doubted = sum(file.size for _, kept, _ in steps for _, file in kept)
-        tally = Tally(report, sum(self.outcome.to_write) + doubted)
+        to_check = sum(file.size for _, kept, _ in steps for _, file in kept)
+        tally = Tally(report, sum(self.outcome.to_write) + to_check)
         with Writer(self._source) as writer:
             for lacking, kept, old in steps:
-                bad = [(n, file) for n, file in kept if not self._reads_well(n, file, tally)]
+                bad = [(n, file) for n, file in kept if not self._matches_sums(n, file, tally)]
                 tally.total += sum(file.size for _, file in bad)
                 if files := [(self.stores[n].folder, file) for n, file in (*lacking, *bad)]:
                     writer.write(files, tally.add)
@@ -330,7 +334,7 @@ class Move:
             if path.name.startswith(file_prefix(layer)) and path.name not in store.manifest.files
         ]
 
-    def _reads_well(self, drive: int, file: LayerFile, tally: Tally) -> bool:
+    def _matches_sums(self, drive: int, file: LayerFile, tally: Tally) -> bool:
         try:
             return not bad_pages(self.stores[drive].folder / file.name, tally)
         except OSError:
@@ -352,7 +356,7 @@ class Move:
 
 
 def _warn_of_unused(before: known.Known, accounted_for: Sequence[Path | str]) -> None:
-    """`models` no longer lists these stores, and they may fill their drives."""
+    """Warn of stores that left the record: they take up room, and `models` omits them."""
     for path in before.drives:
         if any(same_path(path, other) for other in accounted_for):
             continue

@@ -76,7 +76,7 @@ def verify_shards(name: str | None, folder: Path, verdict: Verdict, report: Repo
 
 
 def _published(name: str | None, folder: Path, paths: Sequence[Path]) -> dict[str, str | None]:
-    """From what the Hub's client recorded when it downloaded them, or else from the Hub."""
+    """Each shard's published SHA-256, as recorded at its download, or else from the Hub."""
     hashes = {path.name: _recorded(path) for path in paths}
     unknown = [shard for shard, digest in hashes.items() if not digest]
     if unknown and name and hub.is_hub_id(name):
@@ -96,7 +96,11 @@ def _published(name: str | None, folder: Path, paths: Sequence[Path]) -> dict[st
 
 
 def _recorded(path: Path) -> str | None:
-    """The cache names a file by its hash, and `hf download --local-dir` keeps a note of it."""
+    """The SHA-256 that the Hub's client recorded for a file that it downloaded.
+
+    The Hub's cache names a file by its hash, and `hf download --local-dir` writes the hash to a
+    metadata file.
+    """
     candidates = [path.resolve().name]
     with suppress(OSError, UnicodeError):
         note = path.parent / ".cache" / "huggingface" / "download" / f"{path.name}.metadata"

@@ -28,10 +28,10 @@ _SCRATCH = 2**28
 
 @dataclass(frozen=True)
 class Options:
-    """What is None stays as the stores have it, or else takes its default.
+    """An option that is None keeps the stores' present value, or else takes its default.
 
-    experts  those of each layer to place, with the whole trunk: one rank's share; or what chooses
-             them, given the plan as it is asked for
+    experts  one rank's share: the experts of each layer to place, beside the whole trunk; or a
+             function that chooses them, given the requested plan
     spare    the most bytes that each drive gives to extra copies of the hottest experts
     replan   measure the drives and read the usage record again
     """
@@ -58,7 +58,7 @@ def schedule(origin: Origin, plan: Plan) -> Schedule:
 def make_plan(
     origin: Origin, drives: Sequence[Drive], options: Options, retire: Sequence[Path] = ()
 ) -> Schedule:
-    """The stores' own plan is kept if it answers the request, which is what resumes a placing."""
+    """Plan the placement. The stores' own plan is kept if it fits the request, so work resumes."""
     rewritten = tuple(filter(None, (origin.found.on(drive.path) for drive in drives)))
     before = StoreSet(rewritten).newest.plan if rewritten else Plan(())
     asked = Plan(
@@ -83,13 +83,13 @@ def make_plan(
     if options.experts is not None:
         chosen = options.experts(origin, asked) if callable(options.experts) else options.experts
         asked = replace(asked, experts=_subset(origin.layout, chosen))
-    if not options.replan and _request(asked) == _request(before):
+    if not options.replan and _request_key(asked) == _request_key(before):
         paths = {member.id: member.path for member in asked.members}
         members = tuple(replace(member, path=paths[member.id]) for member in before.members)
         kept = schedule(origin, replace(before, members=members))
         if not _shortage(origin, kept):
             return kept
-    fresh = schedule(origin, _share_out(origin, asked))
+    fresh = schedule(origin, _assign_shares(origin, asked))
     if shortage := _shortage(origin, fresh):
         raise InputError(shortage)
     return fresh
@@ -106,7 +106,7 @@ def capacity(origin: Origin, plan: Plan) -> tuple[float, int]:
     return sum(rates), max(0, int((room - sum(none) - max(none)) / each))
 
 
-def _request(plan: Plan) -> object:
+def _request_key(plan: Plan) -> object:
     rates = {member.id: member.rate for member in plan.members}
     return rates, plan.copies, plan.whole_experts, plan.experts, plan.spare_bytes
 
@@ -119,9 +119,10 @@ def _subset(layout: Layout, experts: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def _members(drives: Sequence[Drive], found: StoreSet, before: Plan, replan: bool) -> list[Member]:
-    """A rate of 0 is yet to be measured. A blank drive succeeds the one that had its path.
+    """The plan's members for `drives`. A rate of 0 means that the drive is yet to be measured.
 
-    Only speeds that were measured together can be compared, so if one drive must be, all are.
+    A blank drive takes the id of the absent drive that had its path. Only speeds that were measured
+    together can be compared, so if one drive must be measured, so are all without a `limit=`.
     """
     members: list[Member] = []
     earlier = {} if replan else {member.id: member for member in before.members}
@@ -142,7 +143,7 @@ def _members(drives: Sequence[Drive], found: StoreSet, before: Plan, replan: boo
     return [member if member.stated else replace(member, rate=0.0) for member in members]
 
 
-def _share_out(origin: Origin, plan: Plan) -> Plan:
+def _assign_shares(origin: Origin, plan: Plan) -> Plan:
     layout, paths = origin.layout, [Path(member.path) for member in plan.members]
     sizes = _layer_sizes(layout, plan)
     total = sum(sizes)
@@ -173,8 +174,8 @@ def _share_out(origin: Origin, plan: Plan) -> Plan:
     hottest: list[tuple[int, int]] = []
     if most := max(member.spare for member in members):
         uses = read_usage(origin.identity.config)
-        everyone = ((layer, expert) for expert in experts for layer in layout.experts.layers)
-        hottest = sorted(everyone, key=lambda key: -uses[key])[:most]
+        candidates = ((layer, expert) for expert in experts for layer in layout.experts.layers)
+        hottest = sorted(candidates, key=lambda key: -uses[key])[:most]
     return replace(plan, members=tuple(members), hottest=tuple(hottest))
 
 
@@ -199,7 +200,7 @@ def _device(path: Path) -> int:
 def _rates(
     paths: list[Path], given: list[float], total: int, even_alone: bool = False
 ) -> list[float]:
-    """Folders on one device are measured once, and split its speed."""
+    """Each drive's rate, given or measured. Folders on one device split that device's speed."""
     unknown = [path for path, rate in zip(paths, given, strict=True) if not rate]
     if not unknown or (len(paths) == 1 and not even_alone):
         return given
@@ -213,27 +214,30 @@ def _rates(
     ]
 
 
-def _held(path: Path) -> dict[str, int]:
+def _file_sizes(path: Path) -> dict[str, int]:
     """The sizes of a store's files."""
     files = (file for file in store_folder(path).rglob("*") if file.is_file())
     return {file.name: file.stat().st_size for file in files}
 
 
 def _rooms(paths: list[Path], rates: list[float]) -> list[int]:
-    """What each store may grow to. Folders on one device split its room by their speed."""
+    """The size that each store may grow to. Folders on one device split its room by speed."""
     weights, rooms = [rate or 1 for rate in rates], []
     for path, weight in zip(paths, weights, strict=True):
         peers = [n for n, other in enumerate(paths) if _device(other) == _device(path)]
-        room = free_bytes(path) + sum(sum(_held(paths[n]).values()) for n in peers)
+        room = free_bytes(path) + sum(sum(_file_sizes(paths[n]).values()) for n in peers)
         rooms.append(int(room * weight / sum(weights[n] for n in peers)))
     return rooms
 
 
 def _shortage(origin: Origin, planned: Schedule) -> str | None:
-    """Walk through the writing, in which a layer's old files go once its new ones are there."""
+    """An error message if a device would run out of room while the plan is carried out.
+
+    The writing is simulated layer by layer: old files are deleted once the new ones are written.
+    """
     paths = [Path(member.path) for member in planned.plan.members]
     for device in dict.fromkeys(map(_device, paths)):
-        held = {n: _held(path) for n, path in enumerate(paths) if _device(path) == device}
+        held = {n: _file_sizes(path) for n, path in enumerate(paths) if _device(path) == device}
         peak = used = sum(
             (0 if origin.found.on(paths[n]) else origin.small_bytes())
             - sum(size for name, size in files.items() if name.endswith(PARTIAL))

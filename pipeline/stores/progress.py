@@ -1,4 +1,4 @@
-"""How long work tells of its progress."""
+"""Progress reports from long-running work."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ Report = Callable[[float, float], None]
 """Takes the bytes done, and the total."""
 
 Stage = Callable[[str], AbstractContextManager[Report]]
-"""Gives a stage of the work, by its name, somewhere to report."""
+"""Takes the name of a stage of the work, and opens the Report for that stage."""
 
 
 def no_stages(label: str) -> AbstractContextManager[Report]:
@@ -16,7 +16,7 @@ def no_stages(label: str) -> AbstractContextManager[Report]:
 
 
 class Tally:
-    """Bytes done by several threads, which give up when `stopped` is set."""
+    """A count of the bytes done by several threads, which give up when `stopped` is set."""
 
     def __init__(self, report: Report, total: int) -> None:
         self._report, self._lock = report, threading.Lock()

@@ -56,10 +56,10 @@ def pull(
     check_share: bool = True,
     stage: Stage = no_stages,
 ) -> Outcome:
-    """Without `revision`, stores keep the commit that they were begun with.
+    """Download `repo` into stores. Without `revision`, existing stores keep their commit.
 
-    Checking one rank's share takes a download of the other ranks' experts, unless `check_share`
-    is off.
+    Checking the hashes of one rank's share means downloading the other ranks' experts too. With
+    `check_share` off, a share is not checked.
     """
     if not hub.is_hub_id(repo):
         raise InputError(
@@ -93,7 +93,7 @@ def pull(
                 move.write(report)
             if unchecked:
                 with stage("Checking hashes") as report:
-                    _check(origin, move, layers, unchecked, report)
+                    _check_download(origin, move, layers, unchecked, report)
         move.finish()
         return move.outcome
 
@@ -142,7 +142,8 @@ def remote_origin(repository: Repository, found: StoreSet) -> Origin:
     )
     theirs = [store.manifest.identity for store in found.stores]
     for store, other in zip(found.stores, theirs, strict=True):
-        if other.revision != ours.revision:  # or else a probe that differs was damaged on its way
+        # Within one revision, a probe that differs can only have been damaged in transit.
+        if other.revision != ours.revision:
             identity.require_same(other, store.drive, ours, repo)
     settle_identity(origin, [*theirs, ours])
     return origin
@@ -151,7 +152,7 @@ def remote_origin(repository: Repository, found: StoreSet) -> Origin:
 def _shard_names(repository: Repository) -> list[str]:
     names = sorted(n for n in repository.files if fnmatch(n, "model*.safetensors") and "/" not in n)
     series = {re.sub(r"\d+-of", "", name) for name in names}
-    if len(series) != 1 and shards.INDEX in repository.files:  # K3's is 60 MB, and not needed
+    if len(series) != 1 and shards.INDEX in repository.files:  # only if needed: K3's is 60 MB
         index = parse_config(repository.small_file(shards.INDEX), shards.INDEX).get("weight_map")
         listed = set(map(str, index.values())) if isinstance(index, dict) else set()
         names = sorted(n for n in repository.files if n in listed and "/" not in n)
@@ -174,7 +175,7 @@ def layers_by_shard(origin: Origin, repository: Repository) -> dict[str, set[int
 
 
 def _require_published(origin: Origin, repository: Repository, stage: Stage) -> None:
-    """Stores that were placed from a folder get the Hub's hashes only if they match them."""
+    """Refuse stores that were placed from a folder, unless they match the Hub's hashes."""
     stores, held = origin.found.stores, repository.holdings
     names = set(origin.identity.hashes).difference(*(s.manifest.identity.hashes for s in stores))
     if not stores or not names:
@@ -204,7 +205,7 @@ def _to_check(
     return sorted(names.intersection(origin.identity.hashes))
 
 
-def _check(
+def _check_download(
     origin: Origin,
     move: Move,
     layers: dict[str, set[int | None]],

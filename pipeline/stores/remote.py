@@ -1,7 +1,7 @@
 """One revision of a Hub repository, read by byte ranges.
 
-The Hub's client supplies the endpoint, the token, proxies and time-outs. Its own downloads go to
-whole files, so transfers and their retries are ours.
+The Hub's client supplies the endpoint, the token, proxies and time-outs. It can download only
+whole files, so this module makes the transfers and retries them.
 """
 
 import hashlib
@@ -26,24 +26,25 @@ from deltafin_pipe.stores.retrying import CdnError, Retrier, is_refusal
 _RANGE = re.compile(r"bytes (\d+)-")
 _EXPIRES = re.compile(r"[?&]Expires=(\d+)")
 _MOST_REDIRECTS = 5
-_RENEW_AFTER_S = (0.25, 20, 600)  # of failures; the first ends before they are reported
+# How long requests must fail before each renewal. The first comes before the user is warned.
+_RENEW_AFTER_S = (0.25, 20, 600)
 
 
 class _Address:
-    """Where a file's bytes are served. The Hub limits how often it may be asked for one.
+    """The URL that serves a file's bytes. The Hub limits how often it may be asked for one.
 
-    A refusal may mean that the address has expired, or that the CDN is down. So it is renewed only
-    when refusals last, and ever more slowly while new addresses fare no better. Failures that are
-    not refusals say nothing about the address, and get the longest wait.
+    A refusal may mean that the URL has expired, or that the CDN is down. So the URL is renewed only
+    when refusals persist, and less often each time that a new one is refused too. Other failures
+    say nothing about the URL, and get the longest wait.
     """
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()  # held around every other member
+        self.lock = threading.Lock()  # callers hold it to use any other member
         self.url, self._expires = "", math.inf
         self._failing_since: float | None = None
         self._failed_for = 0.0  # from the first failure to the last
         self._refused = False  # whether the last failure was a refusal
-        self._renewals = 0  # because of failures, since it last expired
+        self._renewals = 0  # those caused by failures, since the URL last expired
 
     def is_due(self) -> bool:
         if not self.url or time.time() >= self._expires:
@@ -69,7 +70,7 @@ class _Address:
         if url != self.url:
             return
         self._failing_since = None
-        if self._expires == math.inf:  # no time is stated, so the refusals may have been its expiry
+        if self._expires == math.inf:  # with no stated expiry, refusals may have meant expiry
             self._renewals = 0
 
 
@@ -90,7 +91,7 @@ class _Stream:
         return part
 
     def finish(self) -> None:
-        """Reaching the end of a range lets its connection be used again."""
+        """Read to the end of the body, so that the connection can be reused, and close it."""
         next(self._chunks, None)
         self.close()
 
@@ -123,7 +124,7 @@ class Repository:
             self._whole_files.popitem()[1].close()
 
     def sha256(self, name: str) -> str | None:
-        """Mirrors may give it only in a file's own headers, or not at all."""
+        """A file's published SHA-256. Mirrors may give it only in HTTP headers, or not at all."""
         if lfs := self.files[name].lfs:
             return lfs.sha256
         found = self._retrier.run(lambda: get_hf_file_metadata(self._url(name)), name).etag
@@ -149,7 +150,7 @@ class Repository:
         return self._retrier.run(download, name)
 
     def header(self, shard: str) -> bytes:
-        """Its JSON."""
+        """The JSON of a shard's safetensors header."""
         size = self.files[shard].size or 2**62
         start = self.read(shard, 0, min(64, size))
         return self.read(shard, 8, header_length(start, size, f"{shard} of {self.repo}"))
@@ -160,13 +161,16 @@ class Repository:
         return bytes(data)
 
     def fetch(self, shard: str, parts: list[tuple[int, memoryview]]) -> None:
-        """Parts that touch are fetched by one request. A dropped one goes on where it stopped."""
+        """Fill each buffer from its offset in `shard`.
+
+        Adjacent parts share one request. A dropped transfer resumes where it stopped.
+        """
         left = sorted((part for part in parts if part[1]), key=lambda part: -part[0])
         while left:
             self._retrier.run(lambda: self._transfer(shard, left), shard, lambda: left[-1][0])
 
     def _transfer(self, shard: str, left: list[tuple[int, memoryview]]) -> None:
-        """Takes what arrives off the end of `left`."""
+        """Fetch the next adjacent parts, which are at the end of `left`, and remove them."""
         start = stop = left[-1][0]
         for offset, into in reversed(left):
             stop += len(into) if offset == stop else 0
@@ -193,7 +197,7 @@ class Repository:
             stream.finish()
 
     def _stream(self, shard: str, start: int, stop: int) -> tuple[_Stream, bool]:
-        """Also whether it is of the whole file, and so worth keeping for later offsets."""
+        """A stream that reaches `start`, and whether it is of the whole file and so reusable."""
         if stream := self._whole_files.pop(threading.get_ident(), None):
             if stream.name == shard and stream.position <= start:
                 return stream, True
@@ -226,7 +230,10 @@ class Repository:
         return response
 
     def _resolve(self, shard: str) -> str:
-        """No range is named, because the Hub would sign an address for that range alone."""
+        """Follow the Hub's redirects to the URL that serves `shard`.
+
+        The request has no Range header, because the Hub would sign a URL for that range alone.
+        """
         url = self._url(shard)
         for _ in range(_MOST_REDIRECTS):
             with ExitStack() as held:

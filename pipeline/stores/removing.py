@@ -1,4 +1,4 @@
-"""Deleting what we wrote for a model, file by file, so that whatever else is there stays."""
+"""Deleting what deltafin-pipe wrote for a model, file by file, so that other files stay."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _INT8_FILE = re.compile(r"(head|layer-\d{3,})\.(safetensors|sums(\.[0-9a-f]{8})?
 
 
 class Item(NamedTuple):
-    """Files of ours, in the order in which they are deleted."""
+    """Files that deltafin-pipe wrote, in the order in which they are deleted."""
 
     kind: str
     path: Path  # the folder that has them, or the first of them
@@ -40,7 +40,7 @@ class Item(NamedTuple):
         return size
 
     def delete(self) -> None:
-        """Folders go too, if nothing else is in them."""
+        """Delete the files, and then the folders that they leave empty."""
         for file in self.files:
             file.unlink(missing_ok=True)
         for folder in (self.path / SMALL_FILES, self.path / HEADERS, self.path):
@@ -55,12 +55,12 @@ class Removal(NamedTuple):
     name: str
     items: list[Item]
     absent: tuple[str, ...]  # drives whose stores are out of reach
-    checkpoint: Path | None  # which is not ours, and stays
-    unused: bool = False  # only stores that the model does not run from, so the model stays
+    checkpoint: Path | None  # the user's own, which is never deleted
+    unused: bool = False  # the items are only stores that the model no longer uses
 
 
 def store_item(store: Store) -> Item:
-    """The manifest goes last, so that what an interruption leaves is still known to be ours.
+    """A store's files, with the manifest last, so that a half-deleted store is still recognized.
 
     A folder inside the store that is now a link may lead to a checkpoint, so it is not followed.
     """
@@ -71,7 +71,10 @@ def store_item(store: Store) -> Item:
 
 
 def int8_item(folder: Path) -> Item:
-    """Its folder may be in a checkpoint, or a link to any other, so names alone do not decide."""
+    """The int8 trunk's files in `folder`, recognized by their content as well as their names.
+
+    Names are not enough, because the folder may be inside a checkpoint, or a link to any folder.
+    """
     files = [f for f in _matching(folder, _INT8_FILE) if f.suffix == PARTIAL or is_ours(f)]
     private = (sums_places(file)[1] for file in files if file.suffix == ".safetensors")
     lock = [path for path in [folder / ".lock"] if path.is_file() and not path.stat().st_size]
@@ -84,8 +87,11 @@ def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def remove(name: str, drives: Sequence[Path], confirm: Callable[[Removal], bool]) -> Removal | None:
-    """None if `confirm` declined. `drives` are any that the model's record does not name."""
-    if not name:  # which as a path is the current folder
+    """Delete a model's files, and return what was deleted, or None if `confirm` declined.
+
+    `drives` are any that the model's record does not name.
+    """
+    if not name:  # as a path, an empty name would mean the current folder
         raise InputError("MODEL is empty: `deltafin-pipe models` lists the names")
     folders = [item.path for item in _plan(name, drives).items if item.path.is_dir()]
     with locks.changing(folders):
@@ -115,7 +121,7 @@ def _plan(name: str, drives: Sequence[Path]) -> Removal:
         items = _weights(None, unused, ())
         return Removal(model, items, (), root, unused=True)
     items = _weights(model, found, drives if root or found.stores else ())
-    if not (absent := _out_of_reach(found, record)):
+    if not (absent := _absent_drives(found, record)):
         items += _records(found, root, record)
     return Removal(model, items, absent, root)
 
@@ -128,7 +134,7 @@ def _weights(name: str | None, found: StoreSet, drives: Sequence[Path]) -> list[
 
 
 def _unused(found: StoreSet, record: known.Known | None) -> StoreSet:
-    """Those that the model does not run from: it was placed elsewhere since, or they are copies."""
+    """The stores that the model does not run from: copies, or those of an earlier placement."""
     used = find_stores(record.name, ()) if record else found
     if not used.stores:
         return found
@@ -152,15 +158,22 @@ def _find(name: str, drives: Sequence[Path]) -> StoreSet:
     return found
 
 
-def _out_of_reach(found: StoreSet, record: known.Known | None) -> tuple[str, ...]:
-    """The manifests still name drives that an earlier removal has emptied. The record does not."""
+def _absent_drives(found: StoreSet, record: known.Known | None) -> tuple[str, ...]:
+    """The model's drives that are absent.
+
+    The record is preferred to the manifests, which still name drives that an earlier removal
+    emptied.
+    """
     if not record:
         return found.absent
     return tuple(path for path in record.drives if path in found.absent or not found.stores)
 
 
 def _records(found: StoreSet, root: Path | None, own: known.Known | None) -> Iterable[Item]:
-    """Those in the data folder. Models with one config, such as fine-tunes, share their usage."""
+    """The model's records in the data folder.
+
+    The usage record stays if another model has the same config, as a fine-tune does.
+    """
     config = found.newest.identity.config if found.stores else None
     if not config and root and (meta := meta_folder(root)):
         config = config_digest(read_json_object(meta / "config.json"))

@@ -12,22 +12,22 @@ from deltafin_pipe.readers.util.errors import ModelError
 from deltafin_pipe.readers.util.logs import log
 
 _T = TypeVar("_T")
-_PATIENCE_S = 6 * 3600  # without a byte
-_FIRST_ATTEMPTS = 4  # if the Hub has never answered, so that having no network is told soon
+_PATIENCE_S = 6 * 3600  # how long to keep trying while no byte arrives
+_FIRST_ATTEMPTS = 4  # if the Hub has never answered, so that a missing network is reported soon
 _LONGEST_PAUSE_S = 60
 _QUIET_FAILURES, _REMIND_S = 3, 300
-_PASSING = (408, 425, 429)
+_TRANSIENT_STATUSES = (408, 425, 429)
 
 
 class CdnError(Exception):
-    """The server to which the Hub redirects has refused. It knows nothing of tokens."""
+    """An HTTP error from the server to which the Hub redirects. HF_TOKEN is never the cause."""
 
     def __init__(self, response: Any) -> None:
         self.response = response
 
 
 class Retrier:
-    """It is shared by a download's threads, so that an outage is reported once."""
+    """Retries requests. A download's threads share one, so that an outage is reported once."""
 
     def __init__(self, repo: str) -> None:
         self._repo, self._lock = repo, threading.Lock()
@@ -43,7 +43,7 @@ class Retrier:
         self.stopped.wait(seconds)
 
     def run(self, action: Callable[[], _T], what: str, position: Callable[[], int] = int) -> _T:
-        """Repeat `action` until it succeeds. Patience starts anew whenever `position` moves."""
+        """Repeat `action` until it succeeds. The time limit restarts when `position` moves."""
         failures, reached, since, reported = 0, position(), self.now(), False
         while True:
             try:
@@ -51,14 +51,16 @@ class Retrier:
                 break
             except ModelError:
                 raise
-            except Exception as error:  # the client's own, its HTTP library's and the system's
+            except Exception as error:  # from the Hub's client, its HTTP library or the system
                 if position() != reached:
                     failures, reached, since = 0, position(), self.now()
                 failures += 1
                 problem = f"cannot fetch {what} of {self._repo} ({_cause(error)})"
-                if not self._may_pass(error, failures) or self.now() - since > _PATIENCE_S:
+                if not self._is_transient(error, failures) or self.now() - since > _PATIENCE_S:
                     raise ModelError(f"{problem}: {_remedy(error)}") from None
-                pause = max(min(0.05 * 2 ** min(failures, 20), _LONGEST_PAUSE_S), _asked(error))
+                pause = max(
+                    min(0.05 * 2 ** min(failures, 20), _LONGEST_PAUSE_S), _retry_after(error)
+                )
                 log.info(problem, pause=pause)
                 if self._answered and (failures > _QUIET_FAILURES or pause > 2):
                     self._report(problem, first=not reported)
@@ -71,7 +73,7 @@ class Retrier:
             self._report_end()
         return result
 
-    def _may_pass(self, error: Exception, failures: int) -> bool:
+    def _is_transient(self, error: Exception, failures: int) -> bool:
         if _status(error):
             self._answered = True
             return isinstance(error, CdnError) or not is_refusal(error)
@@ -99,7 +101,7 @@ class Retrier:
 def is_refusal(error: Exception) -> bool:
     """Whether the server turned down the request itself, and was not just busy or unreachable."""
     status = _status(error)
-    return status is not None and status < 500 and status not in _PASSING
+    return status is not None and status < 500 and status not in _TRANSIENT_STATUSES
 
 
 def _status(error: Exception) -> int | None:
@@ -114,7 +116,7 @@ def _cause(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _asked(error: Exception) -> float:
+def _retry_after(error: Exception) -> float:
     """The seconds for which the server asks us to wait."""
     headers = getattr(getattr(error, "response", None), "headers", {})
     if (after := headers.get("Retry-After", "")).isdecimal():

@@ -34,7 +34,7 @@ _AS_BYTES = Form(1, 1, Encoding("float", "U8"))
 
 
 class Want(NamedTuple):
-    """Bytes of a range from `start`, enough to fill `into`."""
+    """A request for the bytes of a range from `start`, enough to fill `into`."""
 
     range: int
     start: int
@@ -58,7 +58,7 @@ class Origin:
     """A model that is to be placed."""
 
     name: str
-    layout: Layout  # with the shards' unused tensors too, without which no hash could be checked
+    layout: Layout  # includes the shards' unused tensors, which checking a hash needs
     identity: Identity
     model: str
     dtypes: dict[str, str]
@@ -74,7 +74,7 @@ class Origin:
 
 
 def is_small_file(name: str) -> bool:
-    """Whether stores carry it."""
+    """Whether stores keep a copy of the checkpoint's file with this name."""
     kept = any(fnmatch(name, pattern) for pattern in (*hub.SMALL_FILES, "LICENSE*"))
     return kept and "/" not in name and not any(fnmatch(name, no) for no in _NOT_KEPT)
 
@@ -99,10 +99,10 @@ def parse_config(data: bytes, origin: str) -> dict[str, Any]:
 
 
 def local_origin(name: str, root: Path | None, more: Sequence[Path], found: StoreSet) -> Origin:
-    """From the checkpoint in `root`, if there is one, files in `more` folders, and stores."""
+    """An origin made of the checkpoint in `root`, if any, the folders in `more`, and stores."""
     folders, small = [*([root] if root else []), *more], {}
     if root and (meta := meta_folder(root)):
-        read_json_object(meta / "config.json")  # for its errors
+        read_json_object(meta / "config.json")  # only to raise if it is not valid
         for path in sorted(meta.iterdir()):
             if path.is_file() and is_small_file(path.name):
                 small[f"{SMALL_FILES}/{path.name}"] = path.read_bytes()
@@ -130,7 +130,7 @@ def local_origin(name: str, root: Path | None, more: Sequence[Path], found: Stor
 def describe(
     name: str, small: dict[str, bytes], headers: dict[str, Header], found: StoreSet
 ) -> Origin:
-    """From a source's small files and headers. Stores supply those that it lacks."""
+    """An origin made from a source's small files and headers. Stores supply any that it lacks."""
     inherited = found.newest.small_files if found.stores else {}
     carried = {path: found.small_file(path) for path in inherited if path not in small}
     small, headers = small | carried, headers | stored_headers(carried)
@@ -170,7 +170,10 @@ def describe(
 
 
 def settle_identity(origin: Origin, identities: list[Identity]) -> None:
-    """A new model's id rests on the probes that every kind of source gives."""
+    """Set the origin's identity and model id.
+
+    A new id depends only on the probes that every kind of source gives, so that all agree on it.
+    """
     origin.identity = identity.merge(identities)
     if origin.found.stores:
         origin.model = origin.found.newest.model
@@ -197,7 +200,7 @@ class Source:
         self.placement = Placement(origin.layout, holdings or [Holdings()])
 
     def read(self, wants: Sequence[Want], scratch: memoryview) -> None:
-        """`scratch` is aligned, and the longest read that will be made."""
+        """Fill the buffers of `wants`. `scratch` is page-aligned, and bounds each file read."""
         remote: dict[str, list[tuple[int, memoryview]]] = {}
         for index, position, into in wants:
             extents = sorted(self.placement.extents(index))  # stores first, the Hub last
@@ -238,7 +241,7 @@ class Source:
 
 
 def _read_file(path: str, offset: int, into: memoryview, scratch: memoryview) -> tuple[int, str]:
-    """How many good bytes were read, and what stopped it, if anything went wrong."""
+    """Read into `into`. Returns the number of good bytes, and the problem if there was one."""
     first = page_floor(offset)
     skip = offset - first
     pages = scratch[: page_ceil(skip + len(into))]

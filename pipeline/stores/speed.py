@@ -1,4 +1,4 @@
-"""Measuring how fast drives read, for want of a `limit=`."""
+"""Measuring how fast drives read, when no `limit=` states their speed."""
 
 import os
 import tempfile
@@ -14,20 +14,20 @@ from deltafin_pipe.readers.util import durable
 from deltafin_pipe.readers.util.errors import InputError
 
 _READ = 2**22
-_SECONDS_A_GIB = 4.0
+_SECONDS_PER_GIB = 4.0
 
 
 def measure(folders: Sequence[Path], size: int) -> list[float]:
-    """Bytes a second of each, all reading at once, since drives may share a hub.
+    """Each folder's read rate in bytes a second. All read at once: drives may share a USB hub.
 
-    Each reads a scratch file of about `size` bytes that is written and read past the page cache.
+    The reads are of a scratch file of about `size` bytes, and bypass the page cache.
     """
     blocks = max(DEFAULT_READERS, size // _READ)
     with ExitStack() as stack, ThreadPoolExecutor(len(folders) * DEFAULT_READERS) as pool:
         try:
             fds = [stack.enter_context(tempfile.TemporaryFile(dir=f)).fileno() for f in folders]
             list(pool.map(lambda fd: _fill(fd, blocks), fds))
-            seconds = _SECONDS_A_GIB * blocks * _READ / 2**30
+            seconds = _SECONDS_PER_GIB * blocks * _READ / 2**30
             runs = [
                 [pool.submit(_read, fd, n, blocks, seconds) for n in range(DEFAULT_READERS)]
                 for fd in fds

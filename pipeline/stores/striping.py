@@ -19,7 +19,7 @@ from deltafin_pipe.readers.util.units import PAGE, page_ceil
 
 _GOLDEN = 0.6180339887498949
 _MIN_STRIPE = 2**20
-"""Trunk tensors are striped in lengths of an expert, as they are streamed, but no shorter."""
+"""Trunk tensors are striped in expert-sized lengths, as they stream, but at least this long."""
 
 
 class _Part(NamedTuple):
@@ -72,7 +72,7 @@ def stripe_layer(layout: Layout, plan: Plan, model: str, layer: int | None) -> l
 
 
 def _roundings(count: int, layer: int) -> list[int]:
-    """Evenly spaced in [0, WHOLE), in an order in which neighbours are far apart."""
+    """Each slab's rounding offset: evenly spaced in [0, WHOLE), with neighbours far apart."""
     order = np.argsort(np.argsort((np.arange(count) + layer) * _GOLDEN % 1))
     spaced = (order + (layer + 1) * _GOLDEN % 1) / max(count, 1)
     return [int(fraction * WHOLE) for fraction in spaced.tolist()]

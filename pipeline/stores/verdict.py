@@ -25,7 +25,7 @@ class Finding:
 
     @property
     def repairable(self) -> bool:
-        """We never change a checkpoint's own files."""
+        """Plain shards are not repairable, because a checkpoint's own files are never changed."""
         return bool(self.drive and self.file) and self.kind != "shard"
 
 

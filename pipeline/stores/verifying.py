@@ -30,7 +30,7 @@ from deltafin_pipe.stores.striping import layers_of, stripe_layer
 from deltafin_pipe.stores.verdict import Finding, Verdict
 from deltafin_pipe.stores.writer import Writer, writing_to
 
-_THREADS_A_DRIVE = 2
+_THREADS_PER_DRIVE = 2
 
 
 def verify(
@@ -41,7 +41,7 @@ def verify(
     hashes: bool = False,
     stage: Stage = no_stages,
 ) -> Verdict:
-    """A model that has no stores is checked as plain shards."""
+    """Check a model's stores and int8 trunk. A model with no stores is checked as plain shards."""
     name = None if name is None else os.fspath(name)
     paths = [drive.path for drive in drives]
     plain = [path for path in paths if not find_store(path)]
@@ -50,7 +50,7 @@ def verify(
         raise InputError("there is nothing to verify: give the MODEL, or its drives with --drive")
     if found.stores and name is not None and not store_named(name) and not found.is_named(name):
         resolve_origin(name, (), found)  # refuses another model
-    if len(plain) == len(drives) > 0:  # they were named in place of any remembered stores
+    if len(plain) == len(drives) > 0:  # the named drives replace any remembered stores
         found = StoreSet()
     shards = shard_folders(None if found.stores else name, plain)
 
@@ -71,7 +71,7 @@ def verify(
                     raise
                 log.warning(str(error))
                 verdict.unchecked.append(str(folder))
-        if has_int8 and verdict.ok:  # or the model may not open
+        if has_int8 and verdict.ok:  # a damaged model may not open
             _verify_int8(name, verdict, repair, stage)
     return verdict
 
@@ -117,7 +117,7 @@ def _examine(found: StoreSet, report: Report) -> tuple[list[Finding], int]:
     tally = Tally(report, sum(path.stat().st_size for path, _ in files))
     for store in found.stores:
         findings += _examine_small_files(store)
-    with ThreadPoolExecutor(_THREADS_A_DRIVE * len(found.stores)) as pool:
+    with ThreadPoolExecutor(_THREADS_PER_DRIVE * len(found.stores)) as pool:
         try:
             jobs = [pool.submit(_examine_file, path, store, tally) for path, store in files]
             findings += filter(None, (job.result() for job in jobs))
@@ -159,7 +159,7 @@ def _examine_file(path: Path, store: Store, tally: Tally) -> Finding | None:
 
 
 def _repair(name: str | None, found: StoreSet, verdict: Verdict, stage: Stage) -> None:
-    """From the stores if they can, then the checkpoint, then the Hub."""
+    """Rewrite damaged files: from the other stores, or else the checkpoint, or else the Hub."""
     manifest, note = found.newest, ""
     if name is None or store_named(name):
         name = manifest.name
@@ -167,7 +167,7 @@ def _repair(name: str | None, found: StoreSet, verdict: Verdict, stage: Stage) -
         for root in dict.fromkeys([None, checkpoint_root(name, manifest.identity.revision)]):
             with suppress(ModelError):
                 if _damaged(found, verdict):
-                    _mend(local_origin(manifest.name, root, (), found), verdict, report)
+                    _repair_from(local_origin(manifest.name, root, (), found), verdict, report)
     if _damaged(found, verdict) and hub.is_hub_id(manifest.name) and manifest.identity.revision:
         try:
             _download(found, verdict, stage)
@@ -183,7 +183,7 @@ def _damaged(found: StoreSet, verdict: Verdict) -> list[tuple[Store, Finding]]:
     return [(stores[finding.drive], finding) for finding in left if finding.drive in stores]
 
 
-def _mend(origin: Origin, verdict: Verdict, report: Report) -> None:
+def _repair_from(origin: Origin, verdict: Verdict, report: Report) -> None:
     with Writer(Source(origin)) as writer:
         for store, finding in _damaged(origin.found, verdict):
             with suppress(ModelError):
@@ -192,7 +192,7 @@ def _mend(origin: Origin, verdict: Verdict, report: Report) -> None:
 
 @contextmanager
 def _on_the_hub(found: StoreSet) -> Iterator[tuple[Origin, dict[str, set[int | None]]]]:
-    """The stores' revision there, and the layers that each of its shards has bytes of."""
+    """The stores' revision on the Hub as an origin, and the layers that each shard holds."""
     from deltafin_pipe.stores.pulling import layers_by_shard, remote_origin
     from deltafin_pipe.stores.remote import Repository
 
@@ -202,7 +202,11 @@ def _on_the_hub(found: StoreSet) -> Iterator[tuple[Origin, dict[str, set[int | N
 
 
 def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
-    """What arrives gets sums of its own, so the model must not open until its shards match."""
+    """Repair from the Hub, and check the shards that were used against their published hashes.
+
+    Downloaded bytes get fresh page sums even if they are wrong, so the manifests list those shards
+    as unchecked meanwhile, which keeps the model from opening.
+    """
     damaged = _damaged(found, verdict)
     with _on_the_hub(found) as (origin, layers_of_shard):
         published = origin.identity.hashes
@@ -213,9 +217,9 @@ def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
             and (prefixes := tuple(map(file_prefix, layers)))
             and (files := [(s, f) for s, f in damaged if str(f.file).startswith(prefixes)])
         }
-        origin.found = StoreSet(tuple(_save(store, shards) for store in found.stores))
+        origin.found = StoreSet(tuple(_save_manifest(store, shards) for store in found.stores))
         with stage("Downloading") as report:
-            _mend(origin, verdict, report)
+            _repair_from(origin, verdict, report)
         fetched = [shard for shard, files in shards.items() if any(f.repaired for _, f in files)]
         with stage("Checking hashes") as report:
             digests = dict(shard_hashes(origin, fetched, report))
@@ -225,12 +229,12 @@ def _download(found: StoreSet, verdict: Verdict, stage: Stage) -> None:
             (store.folder / str(finding.file)).unlink()
             finding.repaired = False
     for store in found.stores:
-        _save(store)
+        _save_manifest(store)
     if wrong:
         raise ModelError(f"what came of {wrong[0]} did not match the Hub's SHA-256")
 
 
-def _save(store: Store, unchecked: Iterable[str] = ()) -> Store:
+def _save_manifest(store: Store, unchecked: Iterable[str] = ()) -> Store:
     shards = tuple(sorted({*store.manifest.unchecked, *unchecked}))
     store = store._replace(manifest=replace(store.manifest, unchecked=shards))
     with writing_to(store.folder):

@@ -17,7 +17,7 @@ _NETWORK = {"afpfs", "cifs", "davfs", "fuse.sshfs", "nfs", "nfs4", "smb3", "smbf
 def volume_problem(path: Path) -> tuple[str, str] | None:
     """What is wrong with the volume that holds `path`, or would hold it, and the remedy.
 
-    Only the type can tell: macOS accepts a request for direct I/O on any file system.
+    The file system's type decides. A trial would not: macOS accepts direct I/O on every type.
     """
     kind = _file_system(path)
     if kind in _FOREIGN:

@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
 
 
 class _Batch:
-    """Bytes to read into one buffer, each from a page of its own, and where they go from there."""
+    """Reads that fill one buffer, each starting on a new page, and the writes that empty it."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -62,7 +62,7 @@ class _Batch:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Turns the system's errors into advice."""
+    """Turn an OSError into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -75,7 +75,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 class _Output:
-    """A layer file under a name that nothing reads, until it is whole."""
+    """A layer file that is being written. It has a temporary name until it is whole."""
 
     def __init__(self, folder: Path, file: LayerFile) -> None:
         self.path, self._size, self._front = folder / file.name, file.size, file.front()
@@ -101,7 +101,7 @@ class _Output:
         with writing_to(self.path):
             direct.write_all(self._fd, self._sums, self._covered)
             os.ftruncate(self._fd, self._size)
-            durable.sync(self._fd)  # on the descriptor that is told of failed writes
+            durable.sync(self._fd)  # write errors are reported on this descriptor
             direct.drop_cached(self._fd)
             durable.commit(self._partial, self.path)
 
@@ -123,7 +123,7 @@ class Writer:
         self._pool.shutdown()
 
     def write(self, files: Sequence[tuple[Path, LayerFile]], done: Callable[[int], None]) -> None:
-        """Each file goes into the store folder beside it. `done` is told of bytes as they go."""
+        """Write each file into the folder that it is paired with. `done` gets byte counts."""
         outputs: list[_Output] = []
         try:
             for folder, file in files:
