@@ -12,19 +12,22 @@ from functools import partial
 from deltafin_pipe.readers.util.units import PAGE, page_ceil, page_floor
 
 REFUSALS = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOTTY)
-"""How a file system turns down direct I/O, at the open or at a read."""
+"""The errors with which a file system refuses direct I/O, at the open or at a read."""
 
 _F_RDAHEAD, _F_NOCACHE = 45, 48
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 
 def aligned_buffer(size: int) -> memoryview:
-    """Zeros, in whole pages."""
+    """A page-aligned buffer of zeros, rounded up to whole pages."""
     return memoryview(mmap.mmap(-1, page_ceil(size) or PAGE, flags=mmap.MAP_PRIVATE))
 
 
 def open_direct(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
-    """Offsets, sizes and buffers must then be aligned; macOS silently caches those that are not."""
+    """Open a file for direct I/O.
+
+    Offsets, sizes and buffers must then be aligned. macOS silently caches a transfer that is not.
+    """
     if sys.platform != "darwin":
         return os.open(path, flags | os.O_DIRECT, 0o666)
     fd = os.open(path, flags, 0o666)
@@ -37,7 +40,7 @@ def open_direct(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
 
 
 def open_uncached(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
-    """Direct where that is allowed. It is for `read_all` and `write_all`."""
+    """Open a file for `read_all` and `write_all`, with direct I/O where that is allowed."""
     fd = os.open(path, flags, 0o666)
     bypass_cache(fd)
     return fd
@@ -68,7 +71,7 @@ def read_into(fd: int, buffer: memoryview, offset: int, needed: int) -> int:
         if not count:
             break
         done = start + count
-        # After a short read, go on from a page where that still makes progress.
+        # After a short read, resume at a page boundary, unless that would repeat the same read.
         start = page_floor(done) if page_floor(done) > start else done
     return done
 
@@ -86,7 +89,10 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
 
 
 def _or_buffered(fd: int, transfer: Callable[[], int]) -> int:
-    """Some file systems accept direct I/O at first, and refuse it in use."""
+    """Run `transfer`, and if direct I/O is refused, run it again through the page cache.
+
+    Some file systems accept direct I/O at the open, and refuse it in use.
+    """
     try:
         return transfer()
     except OSError as error:

@@ -52,7 +52,7 @@ class ExpertLayout(NamedTuple):
     layers: tuple[int, ...]  # those that have experts
     per_layer: int
     runs: tuple[Run, ...]
-    planes: Mapping[str, tuple[tuple[int, int], ...]]  # gate, up, down -> (run, offset) a plane
+    planes: Mapping[str, tuple[tuple[int, int], ...]]  # gate, up, down -> each plane's run, offset
 
 
 class Range(NamedTuple):
@@ -65,7 +65,11 @@ class Range(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Bytes [start, stop) of a range. In a slot they lie at `slot_offset` plus their phase."""
+    """Bytes [start, stop) of a range.
+
+    In a slot they lie at `slot_offset` plus their phase, which is their offset within a page of the
+    file that they are read from.
+    """
 
     range: int
     start: int
@@ -89,10 +93,10 @@ def _smallest_tile(form: Form) -> Form:
 
 class Layout:
     def __init__(self, trunk: Sequence[Weight], experts: ExpertLayout) -> None:
-        """A pass uses the matrices in the order of `trunk`, a group in its first member's place.
+        """`trunk` is in the order in which a pass uses it. A group runs at its first member.
 
-        Int8 files and the identity of saved state depend on that order, so a released family's
-        must not change.
+        Int8 files and the identity of saved state depend on that order, so the order of a released
+        family must not change.
         """
         self.trunk = {weight.name: weight for weight in trunk}
         self.products: dict[str, list[Weight]] = {}  # each group or lone matrix, in order of use

@@ -32,7 +32,7 @@ class Extent(NamedTuple):
 
 
 class Holdings:
-    """What one drive holds. The formats fill it in.
+    """What one drive holds. Each format's `scan` fills it in.
 
     An extent that is less than a whole range must begin and end on a page of its file, except at
     the ends of the range, because direct reads write whole pages into a slot.
@@ -68,7 +68,7 @@ class Placement:
         self._warned: set[str] = set()
 
     def extents(self, index: int) -> list[Extent]:
-        """Those of one range, by their start."""
+        """The extents of one range, sorted by their start."""
         rows = self._extents[self._first[index] : self._first[index + 1]].tolist()
         return [Extent(*row) for row in rows]
 
@@ -127,7 +127,7 @@ class Placement:
         return bytes(data)
 
     def planes(self, weight: Weight, first: int = 0, rows: int | None = None) -> list[Bytes]:
-        """Rows of a trunk weight, by `read`."""
+        """The planes of some rows of a trunk weight, fetched with `read`."""
         spans = weight.form.spans(first, weight.form.rows - first if rows is None else rows)
         return [
             np.frombuffer(self.read(self.layout.range_of(t), *span), np.uint8)
@@ -153,7 +153,10 @@ class Placement:
         return pages[offset - first : end - first]
 
     def check_agreement(self) -> None:
-        """Sample what drives share: a base model and its fine-tune have identical headers."""
+        """Refuse drives that hold different weights, by sampling the ranges that they share.
+
+        Headers cannot show this: those of a base model and its fine-tune are identical.
+        """
         held = [np.unique(self._ranges[self._extents[:, 0] == d]) for d in range(len(self.files))]
         for one, other in combinations(range(len(self.files)), 2):
             common = np.intersect1d(held[one], held[other], assume_unique=True).tolist()

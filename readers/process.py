@@ -1,8 +1,8 @@
 """The reader process: one drive's files, and a pool of threads that read them into the ring.
 
-It serves reads in the order given, and its threads share one that is larger than the drive's
-`read_size`. Priorities, the choice of drives and cancelling are the router's, which keeps the queue
-here short. It imports neither NumPy nor MLX.
+Reads are served in the order given. A read larger than the drive's `read_size` is split among the
+threads. The router sets priorities, chooses drives and cancels reads, and so it keeps the queue
+here short. This process imports neither NumPy nor MLX.
 """
 
 import os
@@ -34,7 +34,7 @@ _WATCHED_AT_ONCE = 256  # a Deltafin installation has a file for each expert
 
 
 class Pacer:
-    """Paces as a drive does: requests queue, and idle time earns no credit."""
+    """Limits the read rate as a real drive would: requests queue, and idle time earns no credit."""
 
     def __init__(self, rate: float | None) -> None:
         self._rate, self._busy_until = rate, 0.0
@@ -47,7 +47,7 @@ class Pacer:
 
 
 def parts_of(pieces: Sequence[Piece], read_size: int | None) -> list[Sequence[Piece]]:
-    """What each thread takes. A piece is cut evenly, so that its parts end together."""
+    """Split a read into parts for the threads. A piece is cut evenly, so its parts end together."""
     if read_size is None:
         return [pieces]
     parts: list[Sequence[Piece]] = []
@@ -69,7 +69,7 @@ class _Job:
         self._left, self._lock = parts, threading.Lock()
 
     def part_ended(self, nbytes: int) -> bool:
-        """Whether that was the last."""
+        """Record that a part has ended, and return whether it was the last."""
         with self._lock:
             self.nbytes += nbytes
             self._left -= 1
@@ -80,19 +80,19 @@ _Queue = SimpleQueue[tuple[_Job, Sequence[Piece]]]
 
 
 class _OpenFile:
-    """One thread's way to the files. It keeps one open, so no limit on open files is ever near."""
+    """One thread's open file. Keeping just one open stays far below any limit on descriptors."""
 
-    direct = True  # for the whole drive, until it is refused
+    direct = True  # shared by all threads, and cleared once the drive refuses direct I/O
 
     def __init__(self, verify: bool) -> None:
         self._verify = verify
         self._open: tuple[File, bool] | None = None
         self._fd = -1
         self._sums: Checksums | None = None
-        self.checking_s = 0.0  # of the last read
+        self.checking_s = 0.0  # time spent checking the last read's sums
 
     def read(self, file: File, offset: int, size: int, buffer: memoryview) -> int:
-        """At least `size` bytes into `buffer`, which is whole pages. Returns how many."""
+        """Read at least `size` bytes into `buffer`, which is whole pages. Returns the count."""
         was_direct = _OpenFile.direct
         try:
             return self._attempt(file, offset, size, buffer, was_direct)
@@ -111,7 +111,7 @@ class _OpenFile:
         self._open, self._fd = None, -1
 
     def _is_stale(self) -> bool:
-        """Whether its path now leads to another file, as after a repair or a remount."""
+        """Whether the open file's path now leads elsewhere, as after a repair or a remount."""
         if not self._open:
             return False
         try:
@@ -135,7 +135,7 @@ class _OpenFile:
         return count
 
     def _reopen(self, file: File, bypass: bool) -> None:
-        """A file that was written again is accepted if it has the same content, and is checked."""
+        """Open `file`. If it has changed, it must have the same content id, and is verified."""
         self.close()
         self._fd = direct.open_direct(file.path) if bypass else os.open(file.path, os.O_RDONLY)
         found = os.fstat(self._fd)
@@ -155,7 +155,7 @@ class _Failure(NamedTuple):
 
 
 def _status(file: File) -> tuple[int, int, int] | None:
-    """Its size, and the times of the last change to its data and to anything of it."""
+    """The file's size, mtime and ctime, or None if `stat` fails."""
     try:
         found = os.stat(file.path)
     except OSError:
@@ -166,8 +166,8 @@ def _status(file: File) -> tuple[int, int, int] | None:
 class _Watcher:
     """Tells the router when files stop being readable, and when all can be read again.
 
-    It looks at the files' status each second, so a loss is noticed while no token is being made.
-    A read that failed is tried again when its file changes, and otherwise ever more rarely.
+    The watcher polls the files' status each second, so a loss is noticed even when the engine is
+    idle. A failed read is retried when its file changes, and otherwise with exponential backoff.
     """
 
     def __init__(self, setup: ReaderSetup, router: Channel) -> None:
@@ -178,7 +178,7 @@ class _Watcher:
         self._accepted: dict[File, object] = {}  # the status of files that were written again
 
     def failed(self, file: File, offset: int, size: int, error: OSError) -> str:
-        """Any thread may call it. Returns the failure in words."""
+        """Record a failed read, and return its message. Any thread may call this."""
         if isinstance(error, ChecksumError):
             offset, size = error.offset, 1
         failure = _Failure(offset, size, f"{file.path}: {error.strerror or error}")
@@ -241,7 +241,7 @@ class _Watcher:
 def _work(
     number: int, setup: ReaderSetup, ring: Ring, queue: _Queue, router: Channel, watcher: _Watcher
 ) -> None:
-    """One of the threads."""
+    """The loop of one reading thread."""
     opened = _OpenFile(setup.verify)
     while True:
         job, pieces = queue.get()

@@ -49,8 +49,8 @@ class Encoding(NamedTuple):
                 plane has a row for each `group` rows. Blocks at the edges may be smaller.
     transposed  values of `dtype`, column by column. It cannot be cut into rows: experts only.
 
-    An expert's matrix may have a last plane with one float of dtype `bias` a row, which is added
-    to its product.
+    An expert's matrix may have a last plane that holds a bias vector: one float of dtype `bias`
+    for each row, added to the product.
     """
 
     kind: Literal["float", "mxfp4", "affine", "fp8", "transposed"]
@@ -123,7 +123,7 @@ class Form(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _form_bytes(form: Form) -> int:
-    """A model has few forms, and a plan asks for their sizes some 100,000 times."""
+    """Cached: a model has few forms, and a plan asks for their sizes some 100,000 times."""
     return sum(form.plane_bytes)
 
 
@@ -133,7 +133,7 @@ def to_floats(data: Bytes, dtype: str) -> Floats:
 
 
 def from_floats(values: Floats, dtype: str) -> Bytes:
-    """Flat, and rounded to the nearest."""
+    """The flat bytes of `values` as `dtype`, rounded to the nearest."""
     return values.astype(FLOAT_TYPES[dtype], order="C").reshape(-1).view(np.uint8)
 
 

@@ -1,6 +1,6 @@
 """Safetensors headers, read and checked without touching the data.
 
-The safetensors library maps the file and does not give offsets, which is all that we need.
+The safetensors library is no help here: it maps the file, and does not give tensors' offsets.
 """
 
 import os

@@ -20,7 +20,7 @@ _SMALL_INDEX = 16_000_000
 
 
 def shard_files(folder: Path) -> list[Path]:
-    """The shards that are there. Whatever else Finder or a downloader left is passed over."""
+    """The shards that are present. Other files, such as a downloader's leftovers, are ignored."""
     return [folder / name for name in _shard_names(folder) if (folder / name).exists()]
 
 
@@ -81,7 +81,10 @@ def locate(header: Header, layout: Layout, origin: str) -> Iterator[tuple[int, i
 def _locate_experts(
     header: Header, layout: Layout, layer: int, origin: str
 ) -> Iterator[tuple[int, int, int]]:
-    """`Layout.layer_ranges` is too slow here: K3 has half a million expert tensors."""
+    """`locate` for one layer's experts.
+
+    `Layout.layer_ranges` is too slow for this: K3 has half a million expert tensors.
+    """
     runs = [
         (run, run.size, [t.name.replace("{layer}", str(layer)) for t in run.tensors])
         for run in layout.experts.runs

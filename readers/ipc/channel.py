@@ -30,7 +30,7 @@ class Channel:
         self.socket.close()
 
     def send(self, message: object) -> None:
-        """Blocks until it is sent. Any thread may call it."""
+        """Block until the message is sent. Any thread may call this."""
         frame = _frame(message)
         try:
             with self._sending:

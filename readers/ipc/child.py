@@ -1,11 +1,12 @@
 """Child processes that cannot outlive their parent, nor hang it by being stopped.
 
 A child is a fresh interpreter, never a fork, which Metal does not survive. Its standard input is
-a pipe that only the parent holds, and it exits when that closes: macOS has no other portable way.
+a pipe that only the parent holds, and the child exits when the pipe closes. Unlike Linux, macOS
+has no signal for a parent's death.
 
 Children are outside the terminal's process group, so Ctrl-C and Ctrl-Z reach the main process
-alone. They stay in its session: if it dies while a child is stopped, the kernel then sends that
-child SIGHUP and SIGCONT.
+alone. They stay in the main process's session, so that if the main process dies while a child is
+stopped, the kernel sends that child SIGHUP and SIGCONT.
 """
 
 import os
@@ -44,8 +45,8 @@ class Child:
     ) -> None:
         """Runs `module`, which calls `child_main`. `fds` keep their numbers there."""
         self.name, self._own_group = name, own_group
-        self.deadline = 30.0  # with its own group, it is ended if a signal stops it for so long
-        self.stopped_s: float | None = None  # set if that is why it ended
+        self.deadline = 30.0  # seconds that a child with its own group may stay stopped
+        self.stopped_s: float | None = None  # set if the child was ended for passing that deadline
         self.channel, theirs = channel_pair()
         settings = [log.settings.level, "json" if log.settings.json else "text"]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
@@ -69,7 +70,7 @@ class Child:
             threading.Thread(target=self._watch_for_stops, daemon=True).start()
 
     def ask_to_exit(self) -> None:
-        """It first runs what it gave to `exiting.before_exit`, even if it is stopped now."""
+        """Ask the child to exit. It first runs its `exiting.before_exit` hook, even if stopped."""
         self._close_input()
         self._signal(signal.SIGHUP)  # a fork of this program may hold the pipe open
         self._signal(signal.SIGCONT)
@@ -87,13 +88,13 @@ class Child:
         self.wait(2)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it is gone. One that waits on a hung drive may outlast even SIGKILL."""
+        """Whether the child exited in time. One blocked on a hung drive may outlast SIGKILL."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.returncode is not None
 
     def obituary(self) -> str:
-        """Why its channel closed."""
+        """A sentence that says how the child ended, for use once its channel has closed."""
         self.wait(0.5)
         status = self.process.returncode
         if self.stopped_s:
@@ -103,7 +104,7 @@ class Child:
         return f"{self._who} was killed by {signal.Signals(-status).name}"
 
     def _signal(self, number: int) -> None:
-        """To its whole group, if it has one."""
+        """Signal the child, or its whole process group if it has its own."""
         with suppress(ProcessLookupError, PermissionError):
             if self.process.returncode is None:
                 (os.killpg if self._own_group else os.kill)(self.process.pid, number)
@@ -113,10 +114,11 @@ class Child:
             self.process.stdin.close()
 
     def _watch_for_stops(self) -> None:
-        """Ending it closes its channels, which wakes whoever waits for it.
+        """End the child if a signal keeps it stopped past the deadline.
 
-        The kernel says whether it is stopped, so a slow child is never taken for one. Time is
-        counted in checks, so a sleep of the whole machine, or a stop of this process, adds none.
+        Its channels then close, which wakes any process that waits for it. The kernel says whether
+        the child is stopped, so a slow child is never mistaken for a stopped one. Time is counted
+        in checks, so none passes while the machine sleeps or this process is stopped.
         """
         import psutil
 

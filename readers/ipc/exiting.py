@@ -1,8 +1,8 @@
 """How a child process exits: when its parent dies or asks it to, or at a signal.
 
-macOS is reported to keep a killed process's wired memory until a restart, so compute must unwire
-on every way out that it can see. It should do that on its main thread, which owns MLX's stream.
-A signal takes it there, even out of a wait.
+macOS is reported to keep a killed process's wired memory until a restart, so the compute process
+must unwire its memory on every exit that it can detect. The main thread should do that, because it
+owns MLX's stream. Exits therefore go through a signal, which reaches that thread even in a wait.
 """
 
 import os
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
-_MAIN_THREAD_S = 5  # for a kernel or a collective to return
+_MAIN_THREAD_S = 5  # how long the main thread gets to return from a kernel or a collective
 _REPEAT_S = 0.1
 _CLEAN_UP_S = 30
 
@@ -28,7 +28,7 @@ def install() -> None:
 
 
 def before_exit(clean_up: Callable[[], None]) -> None:
-    """Call it once, however this process ends, short of SIGKILL or a crash."""
+    """Have `clean_up` called once, however this process ends, short of SIGKILL or a crash."""
     global _clean_up
     _clean_up = clean_up
     for number in _SIGNALS:
@@ -43,7 +43,7 @@ def exit_now(by_signal: int | None = None) -> NoReturn:
         if _clean_up and _exiting.acquire(timeout=_CLEAN_UP_S):
             _clean_up()
     finally:
-        if by_signal:  # so that the parent can name it
+        if by_signal:  # die by that signal, so that the parent can name it
             signal.signal(by_signal, signal.SIG_DFL)
             signal.raise_signal(by_signal)
         os._exit(0)

@@ -56,7 +56,10 @@ class Ring:
 def create_ring(
     slots: int, slot_bytes: int, mailbox_bytes: int = 0, fd: int | None = None
 ) -> RingSpec:
-    """Size `fd`, or a new object: macOS allows that once. The caller closes the descriptor."""
+    """Set the size of `fd`, or of a new object. The caller closes the descriptor.
+
+    macOS allows a shared-memory object to be sized only once.
+    """
     spec = RingSpec(
         shared_memory() if fd is None else fd, slots, slot_bytes, page_ceil(mailbox_bytes)
     )
@@ -73,10 +76,11 @@ def create_ring(
 
 
 def free_ring(fd: int) -> None:
-    """Give its memory back now, and close `fd`. Every process that maps it must have been killed.
+    """Free the ring's memory now, and close `fd`. All that map the ring must have been killed.
 
-    Otherwise the last of them would free it as it exits, which for a large ring takes seconds, and
-    the next engine would plan with less. macOS refuses a second size, so there it is just closed.
+    Left alone, the memory is freed as the last such process exits. For a large ring that takes
+    seconds, during which the next engine would plan with less memory. macOS refuses to resize the
+    object, so there `fd` is only closed.
     """
     with suppress(OSError):
         os.ftruncate(fd, 0)

@@ -42,7 +42,7 @@ class ChecksumError(OSError):
 
 
 def page_sums(data: memoryview) -> bytes:
-    """As they are stored. The last page may be short."""
+    """The sum of each page of `data`, in the stored form. The last page may be short."""
     sums = whole_page_sums(data)
     rest = range(len(sums) // SUM_BYTES * PAGE, len(data), PAGE)
     digests = (xxh3_64_intdigest(data[at : at + PAGE]) for at in rest)
@@ -50,30 +50,30 @@ def page_sums(data: memoryview) -> bytes:
 
 
 def has_sums(path: str) -> bool:
-    """Plain shards and Deltafin's files have none."""
+    """Whether this kind of file has page sums. Plain shards and Deltafin's files have none."""
     return bool(_LAYER_FILE.search(path) or _INT8_FILE.search(path))
 
 
 def open_checksums(path: str, fd: int) -> "Checksums | None":
-    """They can be used for as long as `fd` is open, and it may be direct."""
+    """The file's checksums, if it has any. `fd` may use direct I/O, and must stay open."""
     if _LAYER_FILE.search(path):
         return LayerChecksums(fd)
     return Int8Checksums(path, fd) if _INT8_FILE.search(path) else None
 
 
 class Checksums:
-    """Those of one open file, for one thread. The methods raise OSError."""
+    """The checksums of one open file, for use by one thread. The methods raise OSError."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self.covered = os.fstat(fd).st_size  # the bytes, from the first, that have sums
+        self.covered = os.fstat(fd).st_size  # how many leading bytes have sums
 
     def check(self, offset: int, data: memoryview) -> None:
         if bad := self.bad_pages(offset, data):
             raise ChecksumError(bad[0])
 
     def bad_pages(self, offset: int, data: memoryview) -> list[int]:
-        """Their offsets in the file. `data` is whole pages that were read from `offset`."""
+        """The file offsets of the bad pages in `data`: whole pages, read from `offset`."""
         found = page_sums(data[: max(0, self.covered - offset)])
         stored = self._stored(offset // PAGE, len(found) // SUM_BYTES)
         if found == stored:
@@ -85,7 +85,7 @@ class Checksums:
         ]
 
     def content_id(self) -> str:
-        """Equal for files that were written with the same weights at the same offsets."""
+        """An id that is equal for files written with the same weights at the same offsets."""
         length = 8 + int.from_bytes(self._read(0, PAGE)[:8], "little")
         try:
             return self._content_id(self._read(0, min(length, _LONGEST_HEADER)))
@@ -140,12 +140,12 @@ class Int8Checksums(Checksums):
 
 
 def sums_places(path: Path) -> tuple[Path, Path]:
-    """Where an int8 file's sums go: beside it or, if that is read-only, in the data folder."""
+    """Where an int8 file's sums go: beside it, or in the data folder if its own is read-only."""
     name = xxh3_64_hexdigest(os.fsencode(os.path.realpath(path)))
     return path.with_suffix(".sums"), home() / INT8_FOLDER / f"{name}.sums"
 
 
 def sums_file(path: Path) -> Path:
-    """The one that counts. One in the data folder overrides one that could not be replaced."""
+    """The file of sums in use. One in the data folder overrides a read-only one beside `path`."""
     beside, private = sums_places(path)
     return private if private.exists() else beside

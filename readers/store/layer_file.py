@@ -6,7 +6,6 @@ Pieces name their bytes by tensor, so a file means the same under any layout.
 """
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from deltafin_pipe.readers.util.units import PAGE, page_ceil
 Table = NDArray[np.int64]
 _LONGEST_HEADER = 2**24
 TRUNK = -1
-"""In place of an expert's number."""
+"""Stands in for the expert's number in a piece of the trunk."""
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -44,11 +43,11 @@ class LayerFile(NamedTuple):
     model: str
     layer: int | None  # None for what is outside the layers
     runs: tuple[Run, ...]
-    pieces: Table  # expert, run, start, stop; in that order, as is the data
+    pieces: Table  # sorted rows of expert, run, start, stop; the data is in the same order
 
     @property
     def name(self) -> str:
-        """It follows from the content, so a file of the right name need not be written again."""
+        """Derived from the content, so a file with the right name need not be written again."""
         return f"{file_prefix(self.layer)}{xxh3_64_hexdigest(self.front())}.safetensors"
 
     def offsets(self) -> Table:
@@ -98,7 +97,7 @@ class LayerFile(NamedTuple):
             "layer": "" if self.layer is None else str(self.layer),
             "runs": msgspec.json.encode(self.runs).decode(),
         }
-        while True:  # the sums cover the header, which counts them
+        while True:  # the header holds the number of sums, which depends on the header's length
             pages = (length + end) // PAGE
             text = msgspec.json.encode(
                 {
@@ -135,7 +134,7 @@ def expert_runs(layout: Layout, layer: int | None) -> list[Run]:
 
 
 def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
-    """Its description and offsets, checked against their sums; the data is not read."""
+    """A layer file's description and offsets, checked against its sums. The data is not read."""
     try:
         with open(path, "rb", buffering=0) as file:
             fd = file.fileno()
@@ -166,14 +165,14 @@ def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
 
 
 class RangeFinder:
-    """Gives a layout's range numbers to pieces."""
+    """Finds the number of the layout's range that each piece belongs to."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._trunk = {Run(span.tensors): index for index, span in layout.trunk_ranges()}
 
     def ranges(self, file: LayerFile) -> Table:
-        """One for each piece; negative where the layout has no such range."""
+        """The range number of each piece, or -1 where the layout has no such range."""
         ours = expert_runs(self._layout, file.layer)
         first = self._layout.first_expert(file.layer) if ours and file.layer is not None else 0
         bases = np.array(
@@ -186,12 +185,10 @@ class RangeFinder:
         return np.where(bases < 0, -1, bases + np.maximum(file.pieces[:, 0], 0) * len(ours))
 
 
-def scan(
-    store: Store, layout: Layout, holdings: Holdings, paths: Iterable[Path] | None = None
-) -> list[str]:
+def scan(store: Store, layout: Layout, holdings: Holdings) -> list[str]:
     """Add what a store holds. Returns what is wrong with the files that had to be left out."""
     finder, problems = RangeFinder(layout), []
-    for path in store.layer_files() if paths is None else paths:
+    for path in store.layer_files():
         try:
             file, offsets = read_layer_file(path, store.manifest.model)
         except ModelError as error:

@@ -86,7 +86,7 @@ class Store(NamedTuple):
         return layer_files(self.folder)
 
     def small_file(self, name: str) -> bytes | None:
-        """Its content, if that is intact."""
+        """The content of one of the store's small files, or None if it is damaged or missing."""
         with suppress(OSError):
             data = (self.folder / name).read_bytes()
             if xxh3_64_hexdigest(data) == self.manifest.small_files.get(name):
@@ -139,7 +139,7 @@ def find_store(drive: Path) -> Store | None:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None if it is absent, damaged or of another version."""
+    """The manifest at `path`, or None if it is absent, damaged or of another version."""
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
         expected = (FORMAT, VERSION, xxh3_64_hexdigest(bytes(envelope.store)))

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 
 class Awake:
-    """Does nothing on other systems. The hold also ends when this process does."""
+    """Keeps a Mac awake until released or until this process ends. Does nothing elsewhere."""
 
     def __init__(self) -> None:
         self._program = shutil.which("caffeinate") if sys.platform == "darwin" else None

@@ -19,7 +19,7 @@ _F_PREALLOCATE, _F_ALLOCATEALL, _F_PEOFPOSMODE = 42, 4, 3
 
 
 def free_bytes(folder: Path) -> int:
-    """On the disk where `folder` is, or would be."""
+    """The free space on the disk where `folder` is, or would be."""
     folder = folder.absolute()
     return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
 
@@ -27,8 +27,8 @@ def free_bytes(folder: Path) -> int:
 def preallocate(fd: int, size: int) -> None:
     """Give an empty file its blocks, so that it lies in one piece though written out of order.
 
-    Where the file system cannot, nothing happens. `os.posix_fallocate` would not do: there, glibc
-    writes a byte into every block.
+    Nothing happens on a file system that cannot preallocate. `os.posix_fallocate` is avoided
+    because, on such a file system, glibc writes a byte into every block.
     """
     if sys.platform == "darwin":
         request = struct.pack("Iiqqq", _F_ALLOCATEALL, _F_PEOFPOSMODE, 0, size, 0)
@@ -44,23 +44,27 @@ def sync(fd: int) -> None:
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
-        except OSError as error:  # not every file system has it
+        except OSError as error:  # not every file system has F_FULLFSYNC
             if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENXIO):
                 raise
     os.fsync(fd)
 
 
 def draft_of(path: Path, shared: bool = False) -> Path:
-    """Where `path` is written. Unless it is `shared`, the next draft replaces an abandoned one."""
+    """The temporary name under which `path` is written.
+
+    With `shared` the name is unique. Otherwise it is fixed, so a new draft replaces an abandoned
+    one.
+    """
     return path.with_name(path.name + (f".{secrets.token_hex(4)}" if shared else "") + PARTIAL)
 
 
 def commit(draft: Path, path: Path) -> None:
-    """Even after a power cut, `path` is then what it was or all of the draft."""
+    """Rename `draft` to `path`. After a power cut, `path` is either unchanged or complete."""
     with open(draft, "rb+") as file:
         sync(file.fileno())
     draft.replace(path)
-    with suppress(OSError):  # not every file system can
+    with suppress(OSError):  # not every file system can sync a folder
         fd = os.open(path.parent, os.O_RDONLY)
         try:
             sync(fd)
@@ -70,7 +74,7 @@ def commit(draft: Path, path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """A draft to write, which becomes `path`. If `shared`, several processes may be doing so."""
+    """Yields a draft to write, which then becomes `path`. `shared` allows concurrent writers."""
     draft = draft_of(path, shared)
     try:
         yield draft

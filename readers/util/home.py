@@ -12,6 +12,6 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def home() -> Path:
-    """It may not exist yet."""
+    """The data folder, which may not exist yet."""
     chosen = os.environ.get("DELTAFIN_PIPE_HOME")
     return user_path(chosen) if chosen else platformdirs.user_data_path("deltafin-pipe")

@@ -13,8 +13,8 @@ _RETRY_S, _MOST_RETRIES = 0.05, 100
 def defer_during_imports() -> None:
     """Raise KeyboardInterrupt only once an import is over, or has taken five more seconds.
 
-    Inside one, extension modules turn it into an ImportError, and the import system's callbacks
-    print it and go on.
+    During an import, extension modules turn KeyboardInterrupt into an ImportError, and the import
+    system's callbacks print it and go on.
     """
     retries = 0
 
@@ -31,12 +31,12 @@ def defer_during_imports() -> None:
 
 
 def exit_at_once() -> None:
-    """For the interpreter's shutdown, where KeyboardInterrupt is printed with a traceback."""
+    """Make Ctrl-C exit at once. During shutdown, KeyboardInterrupt would print a traceback."""
     _handle_with(lambda number, frame: os._exit(STATUS))
 
 
 def _handle_with(handler: "signal._HANDLER") -> None:
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a background job keeps ignoring it
         signal.signal(signal.SIGINT, handler)
 
 

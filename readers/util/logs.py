@@ -14,9 +14,9 @@ class LogSettings(NamedTuple):
 
 
 class _Log:
-    """Hands events to structlog, which a quiet process never pays to import.
+    """Passes events to structlog, which is imported only when there is something to log.
 
-    It leaves structlog's global configuration to the program that embeds us.
+    structlog's global configuration is left to the program that embeds deltafin-pipe.
     """
 
     def __init__(self) -> None:

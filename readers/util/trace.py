@@ -9,7 +9,7 @@ from deltafin_pipe.readers.util.errors import InputError
 
 
 def tagged_trace(path: Path, tag: str) -> Path:
-    """For another engine that was given the same file. A device or a pipe can be shared."""
+    """The trace path of a further engine that was given `path`. A device or pipe is shared."""
     if path.is_char_device() or path.is_fifo():
         return path
     return path.parent / f"{path.stem}.{tag}{path.suffix}"

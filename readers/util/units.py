@@ -49,7 +49,7 @@ def _amount(match: re.Match[str], examples: str) -> float:
 
 
 def _in_bits(rate: re.Match[str]) -> bool:
-    """In `200mb/s` the case tells nothing, so that is bytes, as `8gb` is."""
+    """Whether a rate is in bits. All-lowercase `200mb/s` is taken as bytes, as `8gb` is."""
     unit, per = rate["unit"] or "", rate["per"] or ""
     if unit == "b":
         return (rate["prefix"] or "").isupper() or per == "ps"
