@@ -11,7 +11,7 @@ from deltafin_pipe.cli.serving import serving_options, take_defaults
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.batch.lines import Line, read_lines
 from deltafin_pipe.serving.batch.results import Results
-from deltafin_pipe.serving.batch.running import Run, prepare
+from deltafin_pipe.serving.batch.running import BatchRunner, prepare
 from deltafin_pipe.serving.protocol.base import Request
 from deltafin_pipe.serving.served import Served
 
@@ -49,9 +49,9 @@ def command(
                 choices = sum(request.choices for _, request in requests)
                 with progress_bar("loading", in_bytes=True) as report:
                     served.load(sequences, min(_MOST_SEQUENCES, choices), report)
-                run = Run(served, results, resume=options["state_dir"] is not None)
-                _answer(run, requests, results, len(lines))
-                speed = f" {run.tokens:,} tokens at {run.speed:,.2f} a second."
+                runner = BatchRunner(served, results, resume=options["state_dir"] is not None)
+                _answer(runner, requests, results, len(lines))
+                speed = f" {runner.tokens:,} tokens at {runner.speed:,.2f} a second."
     answers = sum(results.succeeded.values())
     notice(
         f"{target}: {answers:,} answered, {len(results.succeeded) - answers:,} failed"
@@ -61,11 +61,13 @@ def command(
     return int(results.unanswered > 0)
 
 
-def _answer(run: Run, requests: list[tuple[Line, Request]], results: Results, total: int) -> None:
+def _answer(
+    runner: BatchRunner, requests: list[tuple[Line, Request]], results: Results, total: int
+) -> None:
     with progress_bar("answering") as report:
 
         def show() -> None:
             done = len(results.succeeded)
-            report(done, total, f"{done:,}/{total:,}  {run.speed:,.2f} tokens/s")
+            report(done, total, f"{done:,}/{total:,}  {runner.speed:,.2f} tokens/s")
 
-        run.answer(requests, show)
+        runner.answer(requests, show)

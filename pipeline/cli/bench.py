@@ -297,13 +297,13 @@ def _sweep(
 
 
 def _take_outputs(options: dict[str, Any]) -> Outputs:
-    """What is left of `options` is the engine's."""
+    """Remove the output options from a command's arguments, which leaves the engine's."""
     return Outputs(**{name: options.pop(name) for name in ("out", "as_json", "csv", "chart")})
 
 
 @contextmanager
 def _logged(outputs: Outputs, drives: Sequence[Drive] = ()) -> Iterator[Log]:
-    """Shows what was measured, and then fails if any run did."""
+    """Yield a new log. Afterwards, show what was measured, and raise if any run failed."""
     log = Log(outputs.out)
     for drive in drives:
         if drive.path.is_dir():

@@ -57,7 +57,7 @@ def command(
 
 
 def on_this_rank(ordinary: click.Command, name: str) -> click.Command:
-    """After rank 0, a command that generates takes the same arguments, and only follows."""
+    """On ranks other than 0, a generating command keeps its arguments but only follows rank 0."""
     if name not in _GENERATING or not (members := group()) or members.rank == 0:
         return ordinary
     following = copy.copy(ordinary)
@@ -88,7 +88,7 @@ def _find(context: click.Context, words: list[str]) -> tuple[click.Command, clic
 
 
 def _invoke(context: click.Context, words: list[str]) -> object:
-    """What the command returns, which may be its exit status."""
+    """Run the command, and return its result, which may be an exit status."""
     found, parsed = _find(context, words)
     with parsed:
         return found.invoke(parsed)

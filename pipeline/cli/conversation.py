@@ -29,7 +29,7 @@ class _File(_Header):
 
 
 def with_system(messages: list[Message], text: str | None) -> list[Message]:
-    """The conversation with this system message alone, or with none."""
+    """The conversation with its system messages replaced by `text`, or removed if that is None."""
     system = [] if text is None else [Message("system", text)]
     return [*system, *(message for message in messages if message.role != "system")]
 
@@ -45,7 +45,7 @@ def load_conversation(path: Path) -> list[Message]:
 
 
 def save_conversation(path: Path, messages: list[Message]) -> None:
-    """All at once, and readable by the user alone."""
+    """Replace the file atomically. Only its owner can read it."""
     data = msgspec.json.encode(_File("deltafin-pipe conversation", VERSION, messages))
     try:
         with replacing(Path(os.path.realpath(path)), shared=True) as draft:

@@ -55,7 +55,7 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
-    _mend_streams()
+    _prepare_streams()
     try:
         status = cli.main(prog_name="deltafin-pipe", standalone_mode=False)
         sys.stdout.flush()
@@ -79,10 +79,10 @@ def main() -> NoReturn:
     sys.exit(status if isinstance(status, int) else 0)
 
 
-def _mend_streams() -> None:
-    """Open the standard streams that are closed, or the ring would get one of their descriptors.
+def _prepare_streams() -> None:
+    """Open /dev/null for each closed standard stream, so that the ring cannot get its descriptor.
 
-    Also replace the characters that the locale cannot encode, in place of failing on them.
+    Also make standard output replace characters that the locale cannot encode, instead of raising.
     """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:

@@ -1,4 +1,4 @@
-"""What the commands that generate do first."""
+"""Turning the options of `run`, `chat`, `serve` and `batch` into an engine and its settings."""
 
 from dataclasses import fields
 from typing import Any
@@ -20,19 +20,15 @@ def take_sampling_flags(options: dict[str, Any]) -> SamplingFlags:
     return SamplingFlags(options.pop("sampling"), given)
 
 
-def take_sampling(options: dict[str, Any]) -> Sampling:
-    return take_sampling_flags(options).resolve({})
-
-
 def chat_options(thinking: str | None) -> ChatOptions:
-    """From `--thinking`."""
+    """The chat options for a value of `--thinking`."""
     if thinking == "off":
         return ChatOptions(thinking=False)
     return ChatOptions(thinking_effort=thinking or "max")
 
 
 def open_engine(**options: Any) -> Engine:
-    """From `engine_options`, saying what the user should know about the model."""
+    """Make an engine from `engine_options`, with a notice for the demo model or an int8 trunk."""
     if options["model"] is None and not options["drives"]:
         notice(f"No MODEL was given: using {hub.DEMO_MODEL}, a small demonstration model (2.7 GB).")
     engine = Engine(**options)

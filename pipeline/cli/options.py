@@ -33,7 +33,7 @@ DRIVE = Parsed("drive", Drive.parse)
 
 
 def list_of(name: str, parse: Callable[[str], object], auto: bool = False) -> Parsed:
-    """Repeated values count once. With `auto`, that word is allowed, and gives None."""
+    """A comma-separated list, without repeats. If `auto` is set, the word "auto" gives None."""
 
     def parse_all(text: str) -> list[object]:
         words = (word.strip() for word in text.split(","))

@@ -98,7 +98,7 @@ def command(
 
 
 def planning_options(options: dict[str, Any]) -> "Options":
-    """One of several ranks writes only its share."""
+    """The options for planning a placement. In a cluster, each rank writes only its share."""
     from deltafin_pipe.stores.planning import Options
 
     if not (members := cluster.group()):

@@ -147,7 +147,7 @@ def command(
         )
 
     lists = {"ram": ram, "memory": memory, "gpu_memory": gpu_memory, "drives": drive_count}
-    setup = _with(
+    setup = _with_values(
         setup, {name: values[0] for name, values in lists.items() if values and not values[1:]}
     )
     if swept := {name: values for name, values in lists.items() if values and values[1:]}:
@@ -176,7 +176,7 @@ def _machine(name: str | None, device: str, backend: str, dtype: str, drives: Dr
     )
 
 
-def _with(setup: Setup, values: Mapping[str, int]) -> Setup:
+def _with_values(setup: Setup, values: Mapping[str, int]) -> Setup:
     changes: dict[str, Any] = dict(values)
     if "drives" in values:
         changes["drives"] = setup.drives.first(values["drives"])
@@ -193,7 +193,7 @@ def _sweep(
     for combination in product(*swept.values()):
         values = dict(zip(swept, combination, strict=True))
         try:
-            found = facts(family, outlook(family, _with(setup, values), work), work)
+            found = facts(family, outlook(family, _with_values(setup, values), work), work)
         except InputError as error:
             found = {"error": str(error)}
         points.append({"swept": values, **found})

@@ -38,7 +38,7 @@ def command(model: str, drives: tuple[Drive, ...], yes: bool) -> None:
             click.echo(f"Not deleted: {about_checkpoint(removal)}.")
         elif any(item.kind == "store" for item in removal.items):
             click.echo("No checkpoint of it was found here, so this may be your only copy.")
-        return yes or _agreed()
+        return yes or _ask_to_delete()
 
     if not (removal := remove(model, [drive.path for drive in drives], confirm)):
         raise InputError("nothing was deleted: answer y, or give --yes")
@@ -50,8 +50,8 @@ def command(model: str, drives: tuple[Drive, ...], yes: bool) -> None:
     click.echo("Deleted.")
 
 
-def _agreed() -> bool:
-    """The end of input is a no."""
+def _ask_to_delete() -> bool:
+    """Ask whether to delete. The end of input counts as no."""
     click.echo("Delete? [y/N] ", nl=False)
     answer = sys.stdin.readline()
     if not (sys.stdin.isatty() and answer):

@@ -1,4 +1,4 @@
-"""Statistics for people."""
+"""A request's statistics as text, for `--stats`."""
 
 from typing import Any
 

@@ -28,7 +28,7 @@ class Screen(ExitStack):
         self._generation: Generation | None = None
         self._reading: tuple[float, dict[str, Any]] | None = None
         self._status, self._status_shown, self._column = "", False, 0
-        self._open_line = {False: False, True: False}  # by whether it is standard error's
+        self._open_line = {False: False, True: False}  # keyed by `err`: a line is unfinished
         self.callback(self._finish)
 
     def follow(self, generation: Generation) -> None:

@@ -85,9 +85,9 @@ def command(
         restarts = count(1)
 
         def reload() -> Served:
-            # Planned anew: fixing the first plan's context would reserve it for every sequence.
+            # Plan again: passing the first plan's context would reserve it for every sequence.
             changed: dict[str, Any] = {}
-            if options["trace"]:  # the last one may show why the engine stopped
+            if options["trace"]:  # keep the previous trace, which may show why the engine stopped
                 changed["trace"] = tagged_trace(options["trace"], f"restart{next(restarts)}")
             again = Served(Engine(**options | changed), served.name)
             again.load(sequences, _MOST_SEQUENCES)

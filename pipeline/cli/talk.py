@@ -86,7 +86,7 @@ class Talk:
     def run(self, lines: Iterator[str]) -> None:
         if self.interactive:
             _note("/help lists the commands.")
-        self._attempt(self._take_up)
+        self._attempt(self._resume_conversation)
         for line in lines:
             if line.strip() in ("/exit", "/quit"):
                 return
@@ -96,7 +96,7 @@ class Talk:
                 self._attempt(self._ask, line.removeprefix("/"))
 
     def _attempt(self, action: Callable[..., None], *args: str) -> None:
-        """At a terminal, a refusal ends only its own turn."""
+        """Run the action. At a terminal, log an input or model error, and let the chat go on."""
         try:
             action(*args)
         except (InputError, ModelError) as error:
@@ -118,7 +118,7 @@ class Talk:
             case ["/load", name]:
                 self.messages, self.file = load_conversation(user_path(name)), user_path(name)
                 self.saved = list(self.messages)
-                self._take_up()
+                self._resume_conversation()
             case ["/undo"]:
                 del self.messages[self._last_question("take back") :]
                 self._save()
@@ -165,7 +165,7 @@ class Talk:
         return asked[-1]
 
     def _retry(self) -> None:
-        """The old answer stays until the new one has said something."""
+        """Answer the last question again. Keep the old answer if stopped before any output."""
         asked = self.messages[: self._last_question("answer again") + 1]
         result = self._generate(self._encode(asked), resume=False)
         if _is_empty(result):
@@ -173,12 +173,12 @@ class Talk:
             return
         self.messages = [*asked, Message("assistant", result.text, result.reasoning)]
         self._save()
-        self._explain(result)
+        self._report_ending(result)
         if self.settings.is_repeatable:
             _note("With this sampling, a retry gives the same answer: see /sampling.")
 
-    def _take_up(self) -> None:
-        """Show where a saved conversation stands, and answer its last question if that is open."""
+    def _resume_conversation(self) -> None:
+        """Show the end of a saved conversation, and answer its last question if unanswered."""
         said = [message for message in self.messages if message.role != "system"]
         if said and self.interactive:
             _note(f"Going on with {self.file}, after {len(said)} messages:")
@@ -197,13 +197,13 @@ class Talk:
     def _encode(self, messages: list[Message]) -> list[int]:
         ids = self.engine.encode(msgspec.to_builtins(messages), self.settings.chat)
         if (context := self.engine.context) and len(ids) >= context:
-            raise InputError(f"with this question the conversation has {len(ids):,} {self._full()}")
+            raise InputError(f"with this question the conversation has {self._overflow(len(ids))}")
         return ids
 
-    def _full(self) -> str:
+    def _overflow(self, tokens: int) -> str:
         return (
-            f"tokens, and there is room for {self.engine.context:,}: /undo, /clear, or /save it "
-            "and start again with a larger --context"
+            f"{tokens:,} tokens, and there is room for {self.engine.context:,}: /undo, /clear, or "
+            "/save it and start again with a larger --context"
         )
 
     def _generate(self, ids: list[int], resume: bool) -> Result:
@@ -230,15 +230,15 @@ class Talk:
         else:
             self.messages.append(Message("assistant", result.text, result.reasoning))
         self._save()
-        self._explain(result)
+        self._report_ending(result)
 
-    def _explain(self, result: Result) -> None:
+    def _report_ending(self, result: Result) -> None:
         tokens = len(result.prompt_ids) + len(result.ids)
         if result.finish_reason == "cancelled":
             kept = result.text or result.reasoning
             _note("Stopped." if kept else "Stopped before the answer; Up brings the question back.")
         elif result.finish_reason == "length" and tokens == self.engine.context:
-            _note(f"The answer was cut off. The conversation has {tokens:,} {self._full()}.")
+            _note(f"The answer was cut off. The conversation has {self._overflow(tokens)}.")
         elif result.finish_reason == "length":
             _note(f"The answer was cut off at --max-new {self.max_new}.")
         if self.settings.stats:
@@ -248,7 +248,7 @@ class Talk:
 
     @contextmanager
     def _stoppable(self, generation: Generation) -> Iterator[None]:
-        """Ctrl-C cancels, and the tokens on their way still arrive. A second one leaves."""
+        """The first Ctrl-C cancels the answer, keeping the tokens in flight. A second exits."""
 
         def stop(*_: object) -> None:
             signal.signal(signal.SIGINT, usual)
@@ -283,7 +283,7 @@ class Talk:
 
 
 def _is_empty(result: Result) -> bool:
-    """It was stopped before it said anything."""
+    """Whether the answer was cancelled before it had any text or thinking."""
     return result.finish_reason == "cancelled" and not (result.text or result.reasoning)
 
 

@@ -20,7 +20,7 @@ class TalkSettings:
 
     chat: ChatOptions
     flags: SamplingFlags
-    recommended: Mapping[str, Any]  # The model's advice on sampling.
+    recommended: Mapping[str, Any]  # the sampling that the model recommends
     stats: bool
 
     @property

@@ -65,7 +65,7 @@ def agree_on_work(
         predict=work.predict,
         drives=work.drives,
         drafts=drafts_on(first.draft, backends),
-        # A state's size differs by backend, so unlike ranks would evict different ones.
+        # A state's size depends on the backend, so mixed ranks would evict different states.
         state_memory=work.state_memory if len(backends) == 1 else 0,
     )
 
@@ -84,5 +84,5 @@ def _read_rate(model: Model) -> float:
     some = (model.experts or range(experts.per_layer))[: model.family.top_k]
     layers = cycle((layer, some) for layer in experts.layers)
     with readers_alone(model) as readers:
-        readers.read(layers, 0)  # the first includes their start-up
+        readers.read(layers, 0)  # a warm-up, so that the readers' start-up is not timed
         return readers.read(layers, _MEASURE_S).rate

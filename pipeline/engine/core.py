@@ -39,7 +39,7 @@ _RECORD_USAGE_S = 600
 
 
 class EngineCore:
-    """The processes end with `close`, or when this and its generations have been dropped."""
+    """The processes end with `close`, or when the core and its generations are all collected."""
 
     def __init__(
         self,
@@ -83,11 +83,11 @@ class EngineCore:
 
     @property
     def drives(self) -> tuple[DriveState, ...]:
-        """Their state now, also between requests. Empty until the model is loaded."""
+        """Each drive's current state, also between requests. Empty until the model is loaded."""
         return self.running[0].drives if self.running else ()
 
     def workload(self) -> Workload:
-        """What the settings alone say of the requests to come."""
+        """The workload that the settings imply, before any request is known."""
         return Workload(context=self.settings.context, sequences=self.settings.sequences)
 
     def load(self, work: Workload, progress: Progress | None = None) -> tuple[Supervisor, Setup]:
@@ -96,7 +96,7 @@ class EngineCore:
             if self.running is None and not self._closed:
                 self.running = self._start(work, progress or (lambda done, total: None))
             if self.running is None or self._closed:
-                self._shut_down()  # another thread may have closed it while it loaded
+                self._shut_down()  # another thread may have closed the engine during the load
                 raise EngineError("the engine was closed: make a new one")
             return self.running
 

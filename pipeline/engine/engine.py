@@ -193,7 +193,7 @@ class Engine:
         return [logprob for logprob, _ in result.prompt_logprobs or ()]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """The whole of `stream`, which lists the options."""
+        """Run a request to its end, and return the result. `stream` lists the options."""
         with self.stream(prompt, **options) as generation:
             return generation.result()
 
@@ -222,8 +222,8 @@ class Engine:
         schema           a JSON schema that the answer must match, after any thinking
         logprobs         report this many of the best tokens at each step
         prompt_logprobs  score the prompt too, with this many of the best tokens at each position
-        chat             send text as a user's message, and part the thinking from the answer
-        progress         is told how far the prefill is
+        chat             send text as a user's message, and separate thinking from the answer
+        progress         is called with how much of the prefill is done, and the total
         resume           replay what the same request left unfinished in `state_dir`, and go on
         """
         _check_kind("chat", chat, ChatOptions)
@@ -260,7 +260,7 @@ class Engine:
         return self._core.submit(submit, reply, progress)
 
     def _keep_at(self, ids: Sequence[int], chat: ChatOptions | None) -> KeepAt:
-        """Only a recurrent state needs this: a KV cache can be cut back to any position."""
+        """Where to checkpoint a recurrent state. A KV cache can be cut back to any position."""
         keeps = self._core.settings.state_memory != 0 or self._core.settings.state_dir
         if chat is None or not keeps or not self._model.family.state_bytes(0, 4):
             return KeepAt()
@@ -330,7 +330,7 @@ def _size(size: int | str | None) -> int | None:
 
 
 def _trace_file(trace: str | os.PathLike[str], rank: int) -> Path:
-    """Ranks get the same arguments, and may share a file system."""
+    """Each rank needs its own file: ranks get the same arguments, and may share a file system."""
     path = user_path(trace)
     return tagged_trace(path, f"rank{rank}") if rank else path
 

@@ -1,4 +1,4 @@
-"""A fork of the user's program shares an engine's sockets, and must not end it by exiting."""
+"""A fork of the user's program shares the engine's sockets. Its exit must not stop the engine."""
 
 import os
 from collections.abc import Callable

@@ -44,7 +44,7 @@ class Piece:
     tool_calls: tuple[ToolCall, ...]
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
-    call_fragments: tuple[CallFragment, ...] = ()  # a call as it is written; they join to its whole
+    call_fragments: tuple[CallFragment, ...] = ()  # parts of tool calls, as they are generated
     prompt_logprobs: list[Score] | None = None
 
 
@@ -80,7 +80,9 @@ class Generation:
         self._supervisor, self._setup, self._submit = supervisor, setup, submit
         self._reply, self._progress = reply, progress
         self._messages: SimpleQueue[_Message] = SimpleQueue()
-        self._taking = threading.RLock()  # or a second reader would wait for an end that has come
+        self._taking = (
+            threading.RLock()
+        )  # else a second consumer could block after the last message
         self._pieces: list[Piece] = []
         self._times: list[float] = []
         self._replayed = 0
@@ -115,7 +117,7 @@ class Generation:
                 yield piece
 
     def result(self) -> Result:
-        """Waits for the end."""
+        """Wait for the request to end, and return all that it generated."""
         for _ in self:
             pass
         pieces, tokens = self._pieces, [p for p in self._pieces if p.token is not None]
@@ -146,7 +148,7 @@ class Generation:
 
     def _take(self, message: _Message) -> Piece | None:
         if isinstance(message, Failed):
-            self._messages.put(message)  # for whoever asks again
+            self._messages.put(message)  # so that a later call raises too
             raise EngineError(message.reason)
         if isinstance(message, Finished) and message.error and not self._reply.stopped:
             self._messages.put(message)

@@ -1,4 +1,4 @@
-"""Setting up kept state: its folder, and where in a chat prompt it is kept."""
+"""Setting up the prefix cache: its folder on disk, and where to checkpoint a chat prompt."""
 
 import os
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _ANSWER = {"role": "assistant", "content": "!"}
 
 
 def prepare_root(root: Path) -> None:
-    """A folder that the user made keeps its mode: what we write lies in private ones inside it."""
+    """Make the state folder. An existing one keeps its mode: states go in private subfolders."""
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:

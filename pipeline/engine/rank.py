@@ -21,7 +21,7 @@ _NO_REQUEST = -1
 
 
 class Rank:
-    """Returns from its constructor when the others have joined with the same model."""
+    """The constructor returns once all the other ranks have joined with the same model."""
 
     def __init__(self, members: Membership, model: Model, settings: Settings) -> None:
         if settings.state_dir:
@@ -70,7 +70,7 @@ class _RankSupervisor(Supervisor):
         self._rank, self._control = rank, rank.control
         super().__init__(model, settings, work, report)
 
-    def _settle(self, work: Workload) -> Workload:
+    def _complete_workload(self, work: Workload) -> Workload:
         control, owners = self._control, self._rank.owners
         self.share = Share(control.rank, control.members.size, owners, control.silence + 2)
         work = agree_on_work(control, self._settings, self.hardware, work)

@@ -27,13 +27,13 @@ def check_count(name: str, value: object, least: int) -> None:
 
 
 def drafts_on(draft: str, backends: Collection[str]) -> bool:
-    """MLX's rounding depends on the rows in a pass, so there drafts could change the text."""
+    """Whether to draft. On MLX "auto" does not, since rounding depends on the rows in a pass."""
     return draft == "lookup" or (draft == "auto" and set(backends) == {"native"})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """See `Engine` for their meanings."""
+    """`Engine` documents each field."""
 
     memory: int | None
     cache: int | None
@@ -77,6 +77,6 @@ class SamplingFlags:
         Sampling(**self.given)  # a bad value is refused before a model is fetched
 
     def resolve(self, recommended: Mapping[str, Any], usual: str = "greedy") -> Sampling:
-        """`usual` is the preset where none was given."""
+        """The given fields on top of the preset. `usual` is the preset if none was given."""
         base = recommended if (self.preset or usual) == "model" else {}
         return Sampling(**{**base, **self.given})

@@ -21,11 +21,11 @@ class Setup(NamedTuple):
     plan: MemoryPlan
     drives: Sequence[Drive]
     load_s: float
-    owners: Sequence[int] = ()  # the rank of each expert, where there are several
+    owners: Sequence[int] = ()  # in a cluster, the rank that owns each expert
 
 
 class Timing(NamedTuple):
-    """By `time.monotonic`."""
+    """Readings of `time.monotonic`."""
 
     process_started: float
     submitted: float

@@ -53,7 +53,7 @@ _UNWIRE_S = 30  # on Metal, the longest wait for compute to unwire and exit befo
 
 
 class Supervisor:
-    """Returns from its constructor with the model loaded."""
+    """Owns the compute and router processes. The constructor returns once the model is loaded."""
 
     hardware: Hardware
     plan: MemoryPlan
@@ -128,14 +128,14 @@ class Supervisor:
             report(message.done, message.total)
         self.device = message.device
 
-    def _settle(self, work: Workload) -> Workload:
+    def _complete_workload(self, work: Workload) -> Workload:
         """Add to the workload what depends on the hardware."""
         return replace(work, drafts=drafts_on(self._settings.draft, [self.hardware.backend]))
 
     def _plan(self, model: Model, budget: int, work: Workload) -> MemoryPlan:
         family = model.family
         plan = plan_memory(family, self.hardware, budget, work)
-        _note_plan(plan, work, family.layout.slot_bytes, owned_slabs(family, work))
+        _log_plan(plan, work, family.layout.slot_bytes, owned_slabs(family, work))
         return plan
 
     def _start(self, model: Model, work: Workload) -> None:
@@ -153,7 +153,7 @@ class Supervisor:
             self.hardware = self._choose_hardware()
             self._is_wired = self.hardware.device == "metal"
             budget = _budget(settings.memory, usable_memory(available, self.hardware))
-            work = self._settle(work)
+            work = self._complete_workload(work)
             plan = self._plan(model, budget, work)
             self.plan, self.drafts = plan, work.drafts
             saved = open_saved_state(model, self.hardware, settings)
@@ -205,7 +205,7 @@ class Supervisor:
         try:
             answer: Hardware | Failed = self._compute.channel.receive()
         except EOFError:
-            raise EngineError(_death(self._compute)) from None
+            raise EngineError(_describe_death(self._compute)) from None
         if isinstance(answer, Failed):
             raise EngineError(answer.reason)
         return answer
@@ -230,7 +230,7 @@ class Supervisor:
         try:
             messages = child.channel.drain()
         except EOFError:
-            messages = [] if self.failure else [Failed(_death(child))]
+            messages = [] if self.failure else [Failed(_describe_death(child))]
         for message in messages:
             if isinstance(message, Failed):
                 self._fail(message.reason)
@@ -267,7 +267,7 @@ class Supervisor:
                 child.stop()
 
 
-def _death(child: Child) -> str:
+def _describe_death(child: Child) -> str:
     obituary = child.obituary()
     if child.stopped_s or child.process.returncode in (-signal.SIGINT, -signal.SIGTERM):
         return f"{obituary}: run again"
@@ -280,7 +280,7 @@ def _budget(asked: int | None, available: int) -> int:
     return run_budget(asked, available)
 
 
-def _note_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:
+def _log_plan(plan: MemoryPlan, work: Workload, slot_bytes: int, experts: int) -> None:
     log.info("memory plan", budget=plan.budget, streamed=plan.streamed_bytes, **plan.parts)
     if plan.card:
         log.info("GPU memory plan", **plan.card)

@@ -1,1 +1,1 @@
-"""The HTTP server, and batches. `protocol`, `served` and `job` know no HTTP, so both use them."""
+"""The HTTP server and the batch runner. Both use `protocol`, `served` and `job`."""

@@ -1,7 +1,7 @@
 """Who may use the server: where it listens, its key, and the Host and Origin headers.
 
-Any web page can send requests to loopback. A page on another site gives itself away by Origin;
-one whose name was re-pointed at this machine does so by Host.
+Any web page can send requests to loopback. The Origin check refuses cross-site requests, and the
+Host check refuses DNS rebinding, in which a site's name is pointed at this machine.
 """
 
 import hmac
@@ -23,13 +23,13 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s]+")
 @dataclass(frozen=True, kw_only=True)
 class Access:
     key: str | None
-    exposed: bool  # it listens beyond loopback
+    exposed: bool  # the server listens beyond loopback
     hosts: frozenset[str]
     origins: frozenset[str]
 
     def check_source(self, headers: Mapping[str, str]) -> None:
         host = headers.get("host", "").lower()
-        if not self._knows(_host_name(host)):
+        if not self._allows_host(_host_name(host)):
             raise ApiError(
                 f"the Host header {host[:100]!r} is not this server's name: add it with "
                 "--allow-host",
@@ -46,7 +46,7 @@ class Access:
             )
 
     def has_key(self, headers: Mapping[str, str]) -> bool:
-        """Or needs none."""
+        """Whether the request has the right API key, or the server requires none."""
         if self.key is None:
             return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -61,10 +61,10 @@ class Access:
             )
             raise ApiError(problem, 401, "invalid_api_key")
 
-    def _knows(self, name: str) -> bool:
+    def _allows_host(self, name: str) -> bool:
         if name in self.hosts or "*" in self.hosts:
             return True
-        try:  # an address cannot be re-pointed, and behind NAT ours is not known
+        try:  # an IP address cannot be rebound, and behind NAT the server does not know its own
             return ipaddress.ip_address(name).is_loopback or self.exposed
         except ValueError:
             return False
@@ -78,7 +78,7 @@ def plan_access(
     hosts: tuple[str, ...] = (),
     origins: tuple[str, ...] = (),
 ) -> Access:
-    """`address` is what `host` resolved to."""
+    """Check the access options. `host` resolved to `address`, and `waived` is --allow-no-key."""
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise InputError(
             "the API key is empty, or is not printable ASCII without spaces: change it"

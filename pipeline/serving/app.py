@@ -1,4 +1,4 @@
-"""The routes."""
+"""The ASGI application: its routes, its access checks and its error responses."""
 
 import asyncio
 import time
@@ -51,16 +51,16 @@ class App:
     def __init__(self, service: Service, settings: HttpSettings) -> None:
         self._service, self._settings = service, settings
         self._created = int(time.time())
-        self._intake = ThreadPoolExecutor(2, "intake")  # parses and tokenizes, off the loop
+        self._intake = ThreadPoolExecutor(2, "intake")  # parses and tokenizes off the event loop
         self._uploads = Uploads(settings.max_request_bytes)
         posts = {path: partial(self._generate, api) for path, api in APIS.items()}
         posts |= {
-            api.count_path: partial(self._look_up, partial(count_tokens, api))
+            api.count_path: partial(self._answer_json, partial(count_tokens, api))
             for api in APIS.values()
             if api.count_path
         }
-        posts["/tokenize"] = partial(self._look_up, tokenize)
-        posts["/detokenize"] = partial(self._look_up, detokenize)
+        posts["/tokenize"] = partial(self._answer_json, tokenize)
+        posts["/detokenize"] = partial(self._answer_json, detokenize)
         routes = [
             *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
             Route(_MODELS, self._models),
@@ -76,7 +76,7 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] = scope["path"].rstrip("/") or "/"
-        scope["app"] = self  # makes Starlette raise its errors
+        scope["app"] = self  # makes Starlette raise its 404 and 405, so that we can word them
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -119,11 +119,11 @@ class App:
             job = self._service.start(api, request, events.post)
             return Delivery(api, job, events, request.stream, self._settings.keep_alive_s)
 
-        self._service.check_room()  # before a body is read in vain
+        self._service.check_room()  # a full server refuses before it reads the body
         events = Events()
         return await self._with_body(http, start)
 
-    async def _look_up(
+    async def _answer_json(
         self, answer: Callable[[Served, Json, Defaults], Json], http: HttpRequest
     ) -> Response:
         served, defaults = self._service.served, self._settings.defaults
@@ -173,7 +173,7 @@ class App:
         lost = [drive for drive in service.served.core.drives if drive.problem]
         if lost and state == "ok":
             body["status"] = "degraded"
-            if self._settings.access.has_key(http.headers):  # paths are not for strangers
+            if self._settings.access.has_key(http.headers):  # /health itself needs no key
                 body["drives"] = [{"path": d.path, "problem": d.problem} for d in lost]
         return json_response(body, 200 if state == "ok" else 503)
 
@@ -183,7 +183,10 @@ class App:
 
 
 def _api_of(scope: Scope) -> Api:
-    """Whose form an answer takes. On routes that they share, Anthropic's clients send a header."""
+    """The API whose format the response takes.
+
+    On a route that the APIs share, the `anthropic-version` header identifies Anthropic's clients.
+    """
     for path, api in APIS.items():
         if scope["path"].startswith(path):
             return api

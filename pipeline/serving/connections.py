@@ -1,7 +1,7 @@
 """Accepting connections, but never more than the limit on open files allows.
 
-A connection that sends no request is dropped after a few seconds. At the limit, each new one takes
-the place of the one that has been silent for longest, unless that is waiting for its answer.
+A connection that sends no request is dropped after a few seconds. At the limit, a new connection
+replaces the one that has been silent for longest, among those that are not awaiting a response.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from deltafin_pipe.readers.util.logs import log
 
 _FIRST_REQUEST_S = 5
 _SPARE_FILES = 64  # for an engine that restarts, and for the files that requests open
-_FEWEST, _MOST = 8, 4096
+_FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 8, 4096
 _RETRY_S = 0.05
 
 
@@ -36,7 +36,7 @@ class Connection(H11Protocol):
 
     @property
     def awaits_answer(self) -> bool:
-        """Its request has arrived whole, and it reads what is sent to it."""
+        """Whether a complete request is being answered, and the client is reading the response."""
         cycle = self.cycle
         under_way = bool(cycle) and not (cycle.more_body or cycle.response_complete)
         return under_way and not self.flow.write_paused
@@ -69,12 +69,12 @@ async def accept_forever(
             await _drop_one(connections)
         try:
             await loop.connect_accepted_socket(make, accepted)
-        except OSError:  # it was reset meanwhile
+        except OSError:  # the client reset the connection meanwhile
             accepted.close()
 
 
 async def _drop_one(connections: set[Connection]) -> None:
-    """Or wait a moment, if all have requests under way."""
+    """Drop the longest-silent connection, or wait a moment if all are awaiting responses."""
     silent = [connection for connection in connections if not connection.awaits_answer]
     if silent:
         min(silent, key=lambda connection: connection.last_heard).transport.abort()
@@ -84,5 +84,6 @@ async def _drop_one(connections: set[Connection]) -> None:
 def _most_connections() -> int:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if allowed == resource.RLIM_INFINITY:
-        return _MOST
-    return max(_FEWEST, min(_MOST, allowed - psutil.Process().num_fds() - _SPARE_FILES))
+        return _MOST_CONNECTIONS
+    free = allowed - psutil.Process().num_fds() - _SPARE_FILES
+    return max(_FEWEST_CONNECTIONS, min(_MOST_CONNECTIONS, free))

@@ -1,7 +1,7 @@
 """Sending a job's response while it runs, and cancelling the job if the client leaves.
 
-A prefill can outlast any idle limit, so something is written by the clock: an event that adds
-nothing on a stream, and otherwise white space ahead of the JSON.
+A prefill can outlast any idle timeout, so a keep-alive is written after each interval of silence.
+A stream gets an event that adds nothing, and any other response gets white space before its JSON.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ class Events:
             self._loop.call_soon_threadsafe(self._queue.put_nowait, event)
 
     async def next(self, deadline: float) -> Event | None:
-        """None at the deadline, even if more events wait."""
+        """The next event, or None once the deadline has passed, even if events are queued."""
         if self._loop.time() < deadline:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
@@ -65,7 +65,7 @@ class Delivery(Response):
         self._send = send
         self._reset_deadline()
         sending = self._send_stream() if self._stream else self._send_whole(scope, receive)
-        tasks = [asyncio.create_task(sending), asyncio.create_task(_departure(receive))]
+        tasks = [asyncio.create_task(sending), asyncio.create_task(_wait_for_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -96,7 +96,7 @@ class Delivery(Response):
             elif not isinstance(event, ApiError):
                 response.take(event)
             elif self._begun:
-                # It is too late for a status. A body that never ends cannot pass for success.
+                # Status 200 is already sent, so signal the failure by leaving the body unfinished.
                 await self._write(_encode(self._api.error_body(event)))
                 return
             else:
@@ -115,7 +115,7 @@ class Delivery(Response):
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._reset_deadline()
-        await asyncio.sleep(0)  # a backlog of events must not keep the loop from seeing a departure
+        await asyncio.sleep(0)  # let the loop notice a disconnect during a backlog of events
 
     def _frames(self, events: list[Json]) -> bytes:
         named = self._job.response.names_events
@@ -129,11 +129,11 @@ class Delivery(Response):
         self._deadline = asyncio.get_running_loop().time() + self._keep_alive_s
 
 
-async def _departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 def _encode(body: Any) -> bytes:
-    """ASCII, since some clients split a stream at U+2028 and its like."""
+    """JSON in ASCII, because some clients split a stream at Unicode line ends such as U+2028."""
     return json.dumps(body, separators=(",", ":")).encode()

@@ -16,7 +16,10 @@ Event = Update | ApiError
 
 
 class Job:
-    """Raises ApiError, or runs. `post` is called on a thread of each choice's own."""
+    """The constructor starts the request, or raises ApiError.
+
+    Each choice has a thread of its own, which calls `post` with the choice's events.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Job:
                 self._generations.append(served.generate(request, choice, ids, resume))
         except (InputError, EngineError) as error:
             self.cancel()
-            raise self._explain(error) from None
+            raise self._as_api_error(error) from None
         for choice in range(request.choices):
             threading.Thread(target=self._follow, args=(choice,), daemon=True).start()
 
@@ -51,17 +54,17 @@ class Job:
                 for piece in generation:
                     self._post(Update(choice, piece))
                 last = Update(choice, generation.result())
-        except Exception as error:  # whoever waits must hear of it
-            last = self._explain(error)
+        except Exception as error:  # the consumer waits for a last event, whatever went wrong
+            last = self._as_api_error(error)
         self._post(last)
 
-    def _explain(self, error: Exception) -> ApiError:
-        """A schema can turn out to be at fault in the middle of a reply."""
+    def _as_api_error(self, error: Exception) -> ApiError:
+        """An InputError is the request's fault even in mid-reply, where a schema can still fail."""
         return refusal(error, self._request) if isinstance(error, InputError) else failure(error)
 
 
 def failure(error: Exception) -> ApiError:
-    """An error that is no fault of the request's."""
+    """The 5xx error for an exception that the request did not cause."""
     if isinstance(error, EngineError):
         return ApiError(f"the engine stopped: {error}", 503, "engine_stopped")
     if isinstance(error, ModelError):

@@ -1,4 +1,4 @@
-"""The socket, and uvicorn's life from the first request to a signal."""
+"""Opening the listening socket, and running uvicorn on it until a signal stops the server."""
 
 import asyncio
 import errno
@@ -19,7 +19,7 @@ from deltafin_pipe.serving.service import Service
 
 _GRACE_S = 2  # for clients to read their errors
 _BACKLOG = 2048
-_IDLE_CONNECTION_S = 75  # longer than clients keep theirs, so that none reuses one as it closes
+_IDLE_CONNECTION_S = 75  # longer than clients' idle timeouts, so none reuses a closing connection
 
 
 class Address(NamedTuple):
@@ -28,7 +28,7 @@ class Address(NamedTuple):
 
 
 def resolve(host: str, port: int) -> Address:
-    """IPv4, if the name has both."""
+    """The address to bind. IPv4 is preferred if the name also has an IPv6 address."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -46,7 +46,7 @@ def listen(address: Address) -> socket.socket:
             f"cannot listen on {_authority(address.place)} "
             f"({os.strerror(error.errno or 0)}): choose another {option}"
         ) from None
-    # Connections inherit it. Without it, a small write can wait 40 ms for the last one's receipt.
+    # Connections inherit TCP_NODELAY. Without it, a small write can wait 40 ms for a delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -76,7 +76,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def run_until_stopped(self, listener: socket.socket) -> None:
-        """Returns after SIGINT or SIGTERM. Raises if the engine died and cannot be revived."""
+        """Returns after SIGINT or SIGTERM. Raises if the engine died and cannot restart."""
         try:
             self._listener = listener
             self.run()
@@ -89,13 +89,13 @@ class Server(uvicorn.Server):
         def connect() -> Connection:
             return Connection(self.config, self.server_state, self.lifespan.state)
 
-        await super().startup([])  # its own accept loop cannot be held to a number of files
+        await super().startup([])  # no sockets: uvicorn's accept loop cannot limit open files
         accepting = accept_forever(self._listener, connect, self.server_state.connections)
         self._accepting = asyncio.create_task(accepting)
         self._ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, this does not raise the signal again: being stopped is no failure."""
+        """Unlike uvicorn's handler, do not raise the signal again: a stop is not a failure."""
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
@@ -108,7 +108,7 @@ class Server(uvicorn.Server):
 
 
 class _ToOurLog(logging.Handler):
-    """What uvicorn reports is a client's fault, or a response that was cut off on purpose."""
+    """Logs at debug level: uvicorn reports clients' faults and responses cut off on purpose."""
 
     def emit(self, record: logging.LogRecord) -> None:
         log.debug(self.format(record))

@@ -65,7 +65,7 @@ class Metrics:
         self.finished.labels(result.finish_reason).inc()
         self._proposed.inc(result.stats["draft"]["proposed"])
         self._accepted.inc(result.stats["draft"]["accepted"])
-        if result.ids or result.finish_reason == "length":  # its prefill was finished
+        if result.ids or result.finish_reason == "length":  # the request finished its prefill
             self._prompt.inc(len(result.prompt_ids))
             self._cached.inc(cached_tokens(result))
         if result.ids:

@@ -1,4 +1,4 @@
-"""An engine that is set up for many requests, and a request's way into it."""
+"""An engine that is set up for many requests, and how a request is tokenized and submitted."""
 
 import json
 import re
@@ -38,15 +38,16 @@ class Served:
         self.context = self._reserved or self.core.model.family.context
 
     def narrow(self, longest: int) -> None:
-        """Before `load`: no sequence will be longer, so more of them fit.
+        """Before `load`: reserve only `longest` tokens for each sequence, so that more fit.
 
-        A long one is left to the plan. If it does not fit, only that request fails.
+        If `longest` is large and no context was set, the memory plan chooses the context. A request
+        that does not fit then fails alone.
         """
         if longest < (self._reserved or min(self.context, _SHORT_CONTEXT)):
             self.context = self._reserved = longest
 
     def load(self, sequences: int | None, most: int, progress: Progress | None = None) -> None:
-        """Without `sequences`, as many as the memory plan allows, up to `most`."""
+        """Load the model. If `sequences` is None, plan for as many as fit, up to `most`."""
         work = replace(
             self.core.workload(),
             context=self._reserved,
@@ -57,7 +58,7 @@ class Served:
         self.sequences, self.context = setup.plan.sequences, setup.plan.context
 
     def tokenize(self, request: Request, prompt: Prompt) -> list[int]:
-        """The ids of one of its prompts, even if they are somewhat more than the context."""
+        """The ids of one prompt. Only text that is far longer than the context is refused."""
         codec, chat = self.core.codec, request.chat
         given: Any = prompt
         try:
@@ -73,7 +74,7 @@ class Served:
         return list(given)
 
     def encode(self, request: Request) -> list[list[int]]:
-        """The ids of each prompt, which the model can take."""
+        """The ids of each prompt, checked against the context and the vocabulary."""
         prompts = []
         for prompt in request.prompts:
             if len(ids := self.tokenize(request, prompt)) >= self.context:
@@ -111,10 +112,10 @@ class Served:
         )
 
     def _check_size(self, request: Request, text: str) -> None:
-        """Tokenizing megabytes at once takes seconds, and memory that the engine has taken.
+        """Refuse text that is clearly too long, without tokenizing all of it at once.
 
-        So long text is first counted in slices, until it is clearly too much. A chat's count is
-        rough, since it includes the JSON around the messages.
+        Tokenizing megabytes takes seconds, and needs memory that the engine is using. So long text
+        is counted in slices. A chat's count is rough: it includes the JSON around the messages.
         """
         if len(text) <= _SLICE:
             return
@@ -135,7 +136,10 @@ class Served:
 
 
 def refusal(error: InputError, request: Request) -> ApiError:
-    """The engine's messages begin with the field at fault, where there is one."""
+    """The 400 error for an InputError, with the field at fault named as the client named it.
+
+    The engine's messages begin with that field, where there is one.
+    """
     message = str(error)
     if not (named := _FIELD.match(message)):
         return ApiError(message, code="invalid_value", param=_prompt_field(request))

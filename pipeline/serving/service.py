@@ -1,4 +1,4 @@
-"""The engine behind the routes: who is let in, and what happens when it dies."""
+"""The engine behind the routes: admitting requests, and restarting the engine when it dies."""
 
 import threading
 import time
@@ -50,7 +50,7 @@ class Service:
     def check_room(self, choices: int = 1) -> None:
         if self.state != "ok":
             raise self._unavailable()
-        if self._admitted + choices > self._places:
+        if self._admitted + choices > self._capacity:
             raise ApiError(
                 f"the server is full, with {self.running} running and {self.waiting} waiting: "
                 "try again later, or raise --queue",
@@ -59,7 +59,7 @@ class Service:
             )
 
     def start(self, api: Api, request: Request, post: Callable[[Event], None]) -> Job:
-        """A place is held until the engine is done with it, even if the client has left."""
+        """Each choice counts against the capacity until it ends, even if the client has left."""
 
         def relay(event: Event) -> None:
             if isinstance(event, ApiError):
@@ -81,28 +81,28 @@ class Service:
             raise
 
     def close(self) -> None:
-        """Requests that still run get errors."""
+        """Stop the engine. Requests that are still running get errors."""
         self._stopping.set()
         self.served.engine.close()
 
     @property
-    def _places(self) -> int:
+    def _capacity(self) -> int:
         return self.served.sequences + self._queue
 
     def _admit(self, request: Request) -> None:
-        if request.choices > self._places:
+        if request.choices > self._capacity:
             raise bad_field(
                 "n" if request.n > 1 else "prompt",
-                f"asks for {request.choices} choices, and the server has {self._places} places: "
+                f"asks for {request.choices} choices, and the server has {self._capacity} places: "
                 "split the request, or raise --queue",
             )
         with self._lock:
             self.check_room(request.choices)
             self._admitted += request.choices
 
-    def _release(self, places: int) -> None:
+    def _release(self, choices: int) -> None:
         with self._lock:
-            self._admitted -= places
+            self._admitted -= choices
 
     def _unavailable(self) -> ApiError:
         if self.state == "stopping":

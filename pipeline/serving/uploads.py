@@ -1,7 +1,7 @@
 """Reading requests' bodies, within one memory budget for them all.
 
-An upload costs only the bytes that it has sent, so clients that stall keep nobody out. When the
-budget is spent, the upload that has been silent for longest is given up.
+An upload is charged only for the bytes received so far, so a stalled client blocks no other. When
+the budget is spent, the upload that has been silent for longest is aborted.
 """
 
 import asyncio

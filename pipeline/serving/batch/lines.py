@@ -21,7 +21,7 @@ CustomId = str | int | None
 
 class Line(NamedTuple):
     number: int
-    id: str  # from what it says and not where it stands, so lines can be added and moved
+    id: str  # a hash of the line's content, not its position, so lines can be added and moved
     custom_id: CustomId
     api: Api
     request: Request | ApiError

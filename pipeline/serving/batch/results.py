@@ -2,7 +2,7 @@
 
 A record is appended when its request ends. So a kill can leave only a torn last line, which the
 next run cuts off. Syncing follows on another thread, since a busy disk can take seconds. Nothing is
-changed before the file is known to be this batch's.
+changed until the file is known to belong to this batch.
 """
 
 import fcntl
@@ -30,7 +30,7 @@ class _Record(NamedTuple):
     id: str
     custom_id: object
     model: str | None  # None in an error record
-    unanswered: bool  # an error that was no fault of the line's
+    unanswered: bool  # a 5xx error, which the line did not cause
     data: bytes
 
 
@@ -53,7 +53,7 @@ class Results:
         try:
             self.succeeded = self._resume(lines, model, retry_errors)
         except BaseException:
-            with suppress(OSError):  # it would try the failed write again
+            with suppress(OSError):  # closing tries the failed write again
                 self._file.close()
             raise
 
@@ -94,7 +94,7 @@ class Results:
             self._file.flush()
             while self._syncs and self._syncs[0].done():
                 self._syncs.pop(0).result()
-            if self._syncs and self._syncs[-1].cancel():  # it had not begun: the next covers it
+            if self._syncs and self._syncs[-1].cancel():  # the new sync replaces a queued one
                 self._syncs.pop()
             self._syncs.append(self._syncer.submit(sync, self._file.fileno()))
 
@@ -115,7 +115,7 @@ class Results:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                raise BlockingIOError  # the other run has just replaced it
+                raise BlockingIOError  # another run has just replaced the file
         except BlockingIOError:
             file.close()
             raise InputError(f"another run is writing {self._path}: wait for it") from None
@@ -127,7 +127,7 @@ class Results:
         records, tail = self._read()
         ids = {line.id for line in lines}
         self._check_ours(records, tail, lines, model)
-        # An error goes when its line was corrected or removed, or was never at fault.
+        # Drop an error record if its line was corrected or removed, or is to be tried again.
         kept = [
             r for r in records if r.model or (r.id in ids and not (retry_errors or r.unanswered))
         ]

@@ -26,7 +26,7 @@ def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tup
         if isinstance(request := line.request, ApiError):
             results.add_error(line, request)
             continue
-        if later := answered.get(line.custom_id):  # this one was added above it
+        if later := answered.get(line.custom_id):  # added above an answered line with its id
             problem = f"is also that of line {later}: give each request its own"
             results.add_error(line, bad_field("custom_id", problem, "duplicate_custom_id"))
             continue
@@ -43,7 +43,7 @@ def prepare(served: Served, lines: Sequence[Line], results: Results) -> list[tup
     return requests
 
 
-class Run:
+class BatchRunner:
     """With `resume`, an answer that was interrupted goes on from the engine's saved state."""
 
     def __init__(self, served: Served, results: Results, resume: bool) -> None:
@@ -59,14 +59,14 @@ class Run:
 
     @property
     def under_way(self) -> int:
-        """Choices, each of which has a thread."""
+        """The number of unfinished choices, each of which has a thread."""
         return sum(job.response.choices_left for job in self._jobs.values())
 
     def answer(self, requests: Sequence[tuple[Line, Request]], report: Callable[[], None]) -> None:
         waiting = deque(requests)
         stopped: ApiError | None = None
         while self._jobs or (waiting and not stopped):
-            # Spare requests wait in the engine, so that a freed place joins the very next pass.
+            # Queue extra requests in the engine, so that one joins the pass after a sequence ends.
             if waiting and not stopped and self.under_way < 2 * self._served.sequences:
                 stopped = self._start(*waiting.popleft())
             else:
@@ -99,7 +99,7 @@ class Run:
         return None
 
     def _fail(self, line: Line, error: ApiError) -> ApiError | None:
-        """The engine's death is no fault of the line's, which stays for the next run."""
+        """Record the error. If the engine stopped, return it instead: the next run retries."""
         if error.code == "engine_stopped":
             return error
         self._results.add_error(line, error)

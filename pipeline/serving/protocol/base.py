@@ -15,9 +15,9 @@ from deltafin_pipe.text import ChatOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """What the command line says of every request."""
+    """The command line's defaults for every request."""
 
-    max_tokens: int | None = None  # also a ceiling
+    max_tokens: int | None = None  # also caps a request's own limit
     sampling: SamplingFlags = field(default_factory=SamplingFlags)
     thinking: str = "max"  # or off, low, high
 
@@ -91,7 +91,7 @@ class Response(ABC):
         return not self.choices_left
 
     def take(self, update: Update) -> list[Json]:
-        """The events that it adds to a stream."""
+        """Record the update, and return the events that it adds to a stream."""
         choice, outcome = update
         if isinstance(outcome, Piece):
             self._generated[choice] += outcome.token is not None
@@ -111,7 +111,7 @@ class Response(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Json:
-        """An event that adds nothing. Clients that time events would overlook a comment."""
+        """An event that adds nothing. An SSE comment would not reset a client's event timeout."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> list[Json]:

@@ -22,7 +22,7 @@ class Block:
 
 
 class Step(NamedTuple):
-    """Use it before taking the next, because its block goes on changing."""
+    """One change to a block. Use each step before taking the next, which may change the block."""
 
     action: Literal["open", "add", "close"]
     block: Block
@@ -36,7 +36,7 @@ class Blocks:
 
     @property
     def kept(self) -> list[Block]:
-        """Without calls that broke off: the reply parser repeats those as text."""
+        """All blocks but incomplete tool calls, which the reply parser repeats as text."""
         return [block for block in self._all if block.whole]
 
     @property

@@ -1,4 +1,4 @@
-"""JSON from a stranger: parsed within bounds, then checked against a msgspec type."""
+"""Untrusted JSON: parsed within bounds, then checked against a msgspec type."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import msgspec
 from deltafin_pipe.serving.protocol.errors import ApiError, Json, bad_field
 
 _DEEPEST = 100
-# Parsed, `[],` takes 25 times its size. These keep any body's objects under about 80 MB.
+# `[],` takes 25 times its size once parsed. These limits keep a parsed body under about 80 MB.
 _MOST_OBJECTS = 250_000  # strings, lists and objects
 _MOST_VALUES = 1_200_000  # of any kind: enough for the token ids of a million-token context
 
@@ -50,9 +50,9 @@ def parse_object(data: bytes, what: str) -> Json:
 
 
 def convert(values: Json, kind: type[_T], path: str = "") -> _T:
-    """`values` as a `kind`, or an error that names the field. `path` is where `values` stands.
+    """Convert `values` to a `kind`, or raise an error that names the field, starting with `path`.
 
-    Among its own fields, null is the same as absent, and 6.0 the same as 6.
+    At the top level of `values`, null is the same as absent, and 6.0 the same as 6.
     """
     given = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -74,7 +74,7 @@ def convert(values: Json, kind: type[_T], path: str = "") -> _T:
 
 
 def _check_counts(data: bytes, what: str) -> None:
-    """Counts the punctuation outside strings, which takes little memory, before parsing."""
+    """Refuse too many values before parsing. Counting punctuation takes little memory."""
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, "surrogatepass").encode(errors="replace")
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -2,7 +2,8 @@
 
 from deltafin_pipe.serving.protocol.errors import Json
 
-# A 400 for a tool's picture would end an agent's session, as every later request repeats it.
+# Stands in for a tool's image. A 400 would end an agent's session, since every later request
+# repeats the image.
 NOT_TEXT = "[The tool returned something that is not text, which this model cannot read.]"
 
 

@@ -42,7 +42,7 @@ def openai_error(error: ApiError) -> Json:
 
 def anthropic_error(error: ApiError) -> Json:
     message = str(error)
-    if error.code == "context_length_exceeded":  # clients know it by these words, having no code
+    if error.code == "context_length_exceeded":  # this API has no codes: clients match the words
         message = f"prompt is too long: {message}"
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}

@@ -19,8 +19,8 @@ _Factor = Annotated[float, Meta(ge=0.01, le=100)]
 
 _LARGEST = 2**64 - 1
 
-# Fields of these APIs and of other servers that would change the answer, with the values at which
-# they would not. Null and empty values change nothing.
+# Unsupported fields, of these APIs and of other servers, that would change the answer. Each has the
+# values that change nothing and so are accepted. Null and empty values are always accepted.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # Sampling rules
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "length_penalty", "best_of"), (1,)),
@@ -47,7 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "web_search_options", "mcp_servers", "container"), ()),
     "function_call": ("none", "auto"),
 }
-# The same, where something else does the job.
+# Unsupported fields that have a substitute, with the advice that the error gives.
 _REPLACED = {
     "functions": "use tools",
     "prompt_logprobs": "use echo and logprobs on /v1/completions",

@@ -38,7 +38,7 @@ def chat_entry(scores: Scores) -> Json:
 
 
 def spelling(data: bytes) -> str:
-    """Part of a character is written as OpenAI does, so that different tokens stay different."""
+    """A token's text. Invalid UTF-8 is escaped in OpenAI's way, so that tokens stay distinct."""
     try:
         return data.decode()
     except UnicodeDecodeError:

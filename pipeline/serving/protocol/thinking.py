@@ -52,8 +52,8 @@ class _Fields(Struct):
 def thinking_options(values: Json, defaults: Defaults, own_effort: Effort | None = None) -> Json:
     """The arguments of `ChatOptions` for thinking. The chat format picks its nearest level.
 
-    Where a request says a thing in several ways, the first in each list wins. `own_effort` is from
-    a field that only one API has.
+    If a request sets several of these fields, the earliest in `switches` or `efforts` wins.
+    `own_effort` comes from a field that only one API has.
     """
     body = convert(values, _Fields)
     for name, value in body.chat_template_kwargs.items():

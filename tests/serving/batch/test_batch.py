@@ -21,7 +21,7 @@ from deltafin_pipe import Engine, Sampling
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.serving.batch.lines import read_lines
 from deltafin_pipe.serving.batch.results import Results
-from deltafin_pipe.serving.batch.running import Run, prepare
+from deltafin_pipe.serving.batch.running import BatchRunner, prepare
 from deltafin_pipe.serving.protocol.base import Defaults
 from deltafin_pipe.serving.served import Served
 from support.checkpoints import make_granite
@@ -236,7 +236,7 @@ def test_lines_with_many_choices_do_not_all_start_at_once(model, tmp_path):
         served = Served(engine)
         requests = prepare(served, lines, results)
         served.load(2, 2)
-        run = Run(served, results, resume=False)
+        run = BatchRunner(served, results, resume=False)
         run.answer(requests, lambda: started.append(run.under_way))
     assert max(started) < 8 and recorded(tmp_path / "out") == 4
 

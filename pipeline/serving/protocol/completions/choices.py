@@ -28,7 +28,7 @@ class Choice(ABC):
 
     @abstractmethod
     def add(self, piece: Piece) -> Json | None:
-        """Its part of a stream, if it adds anything."""
+        """Record the piece, and return its part of a stream, or None if it adds nothing."""
 
     @abstractmethod
     def empty(self) -> Json:
@@ -145,7 +145,7 @@ class TextChoice(Choice):
 
     def _add_prompt_rows(self, piece: Piece) -> None:
         first, *others = self._prompt
-        self._add_row(self._model.token_bytes(first), None, None)  # nothing predicts it
+        self._add_row(self._model.token_bytes(first), None, None)  # the first token has no score
         for token, (logprob, best) in zip(others, piece.prompt_logprobs or (), strict=True):
             self._add_scores(spelled(self._model, ((token, logprob), *best)))
         self._decoder.reset()

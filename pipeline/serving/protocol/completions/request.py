@@ -120,7 +120,7 @@ def read_completion(values: Json, defaults: Defaults) -> Request:
 
 
 def _prompts(prompt: Any) -> list[Prompt]:
-    """msgspec cannot tell one kind of list from another."""
+    """Check `prompt` by hand, because a msgspec union cannot hold several kinds of list."""
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts: list[Prompt] = prompt if several else [prompt]
     for one in prompts:

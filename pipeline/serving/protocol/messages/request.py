@@ -31,7 +31,7 @@ class _Thought(Struct, tag="thinking"):
 
 
 class _Redacted(Struct, tag="redacted_thinking"):
-    """Only Anthropic can read it."""
+    """Encrypted thinking, which only Anthropic can read, so it is ignored."""
 
 
 class _Image(Struct, tag="image"):

@@ -13,7 +13,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # some clients send back only thinking that has one
+_SIGNATURE = "unsigned"  # some clients send thinking back only if it has a signature
 
 
 class MessagesResponse(Response):

@@ -25,7 +25,7 @@ _WHOLE_CHARACTERS = re.compile(  # of a JSON string: no half of an escape or of 
 
 
 class Tool(NamedTuple):
-    """As the client knows it."""
+    """A tool as the client declared it."""
 
     name: str
     namespace: str | None = None
@@ -33,7 +33,7 @@ class Tool(NamedTuple):
 
     @property
     def function(self) -> str:
-        """As the model knows it."""
+        """The function name by which the model calls the tool."""
         return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
 
 
@@ -66,7 +66,7 @@ class _Allowed(Struct):
 def add_tools(
     chat: Conversation, tools: list[Json], path: str = "tools", namespace: str | None = None
 ) -> dict[str, Tool]:
-    """Returns them by the names that the model will call."""
+    """Add the tools to `chat`, and return them by the names that the model will call."""
     added: dict[str, Tool] = {}
     for number, values in enumerate(tools):
         source, kind = f"{path}[{number}]", values.get("type")
@@ -107,7 +107,7 @@ def check_distinct(chat: Conversation) -> None:
 
 
 def custom_input(arguments: str) -> str:
-    """The text of a finished call. A model that misnames the one argument is understood."""
+    """The text of a finished custom call. A sole argument counts, even if it is misnamed."""
     values = json.loads(arguments)
     text = values.get("input", next(iter(values.values())) if len(values) == 1 else None)
     return text if isinstance(text, str) else arguments
