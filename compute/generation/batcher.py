@@ -73,7 +73,7 @@ class Batcher:
         self._retire()  # the cancelled ones, to make room
         self._admit()
         running = self._share_pool()
-        self._retire()  # those that needed no pass, because their logits were cached
+        self._retire()  # those that finished without a pass, from cached logits
         if not (running := [sequence for sequence in running if not sequence.finish_reason]):
             return None
         return self._paused.resume() or self._new_batch(running)
@@ -85,7 +85,7 @@ class Batcher:
             self._admitted.append(sequence)
             for token in self._states.begin(sequence):
                 self._send(token)
-            self._retire()  # if the saved answer that it resumes was long enough already
+            self._retire()  # a resumed answer may be complete already
 
     def _share_pool(self) -> list[Sequence]:
         """Start the sequences that the KV cache's pool has room for, and preempt the others."""
@@ -100,7 +100,7 @@ class Batcher:
         return self._admitted[:count]
 
     def _start(self, sequence: Sequence) -> None:
-        """Give it the work that is already done: a paused prefill, or else a cached prefix."""
+        """Start a sequence from work already done: a paused prefill, or else a cached prefix."""
         if not any(other.started and other.prefilling for other in self._admitted):
             self._ledger.begin_prefill()
         sequence.started = True
@@ -112,9 +112,9 @@ class Batcher:
             self._emit(sequence, tokens)
 
     def _new_batch(self, running: list[Sequence]) -> Batch:
-        """A row for each sequence that decodes, and prompts up to the limit of rows a pass.
+        """One row for each decoding sequence, plus up to `rows_per_pass` rows of prompts.
 
-        Only a pass without prompts has drafts.
+        Drafts are tried only when no sequence is prefilling.
         """
         drafts: dict[Sequence, list[int]] = {}
         if not any(sequence.prefilling for sequence in running):
@@ -148,9 +148,9 @@ class Batcher:
         """Report each prefill's progress, and answer the requests that were cancelled."""
         for sequence, feed in zip(batch.members, batch.forward.feeds, strict=True):
             if sequence.finish_reason and sequence in self._admitted:
-                self._dismiss(sequence)  # its rows stay in the pass, and `_postprocess` keeps them
+                self._finish(sequence)  # its rows stay in the pass; `_postprocess` saves its state
             elif not (sequence.finish_reason or feed.decodes or sequence.preempted):
-                self._report(sequence, len(feed.ids), layers_done)
+                self._report_progress(sequence, len(feed.ids), layers_done)
         self._retire()
 
     def _abandon(self, batch: Batch) -> None:
@@ -177,7 +177,7 @@ class Batcher:
             self._emit(sequence, tokens)
         self._drafter.observe(batch)
         for sequence in batch.members:
-            if sequence not in self._admitted:  # it was dismissed during the pass
+            if sequence not in self._admitted:  # it was cancelled during the pass
                 self._states.end(sequence, whole=True)
         self._retire()
         self._states.save_if_due(self._admitted)
@@ -188,10 +188,13 @@ class Batcher:
             self._states.prefilled(sequence, output.forks, last)
 
     def _retire(self) -> None:
-        """End the finished sequences. State is saved first: once answered, a user may close."""
+        """End the finished sequences.
+
+        State is saved before Finished is sent, because the caller may then close the engine.
+        """
         for sequence in [s for s in self._admitted if s.finish_reason]:
             self._states.end(sequence, whole=True)
-            self._dismiss(sequence)
+            self._finish(sequence)
 
     # Messages
 
@@ -217,13 +220,13 @@ class Batcher:
         for token in tokens:
             self._send(token._replace(counts=counts))
 
-    def _report(self, sequence: Sequence, rows: int, layers_done: int) -> None:
+    def _report_progress(self, sequence: Sequence, rows: int, layers_done: int) -> None:
         layers, cached = self._runtime.family.layers, sequence.cached_tokens
         done = (sequence.state.length - cached) * layers + rows * layers_done
         total = (len(sequence.tokens) - cached) * layers
         self._send(Progress(sequence.submit.request, done, total, self._live_counts(sequence)))
 
-    def _dismiss(self, sequence: Sequence) -> None:
+    def _finish(self, sequence: Sequence) -> None:
         self._admitted.remove(sequence)
         request, reason = sequence.submit.request, sequence.finish_reason or "cancelled"
         counts, usage = self._counts(sequence), self._ledger.take_usage()

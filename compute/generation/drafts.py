@@ -2,7 +2,7 @@
 
 A draft is what a grammar forces, or what followed the same tokens earlier in the sequence. A pass
 over the last token and a draft is a *block*. The sequence keeps a drafted token only if sampling
-picks that token anyway, so what is decided here changes the speed alone.
+picks that token anyway, so the choice of drafts affects only the speed.
 """
 
 import time
@@ -17,8 +17,8 @@ from deltafin_pipe.compute.generation.lookup import Lookup
 from deltafin_pipe.compute.generation.sequence import Agree, Batch, Sequence
 
 MOST_DRAFTED = 31  # drafted tokens in a pass, for all sequences together
-MOST_ROLLBACKS = 2  # sequences that may draft in one pass, where each copies a recurrent state
-_LEAST_GAIN = 1.05  # a smaller one is within the error of the estimates
+MOST_ROLLBACKS = 2  # sequences that may draft in one pass, if each must copy a recurrent state
+_MIN_SPEEDUP = 1.05  # a smaller speedup is within the error of the estimates
 
 
 class _Candidates:
@@ -31,10 +31,10 @@ class _Candidates:
         self._position = 0
 
     def refresh(self, sequence: Sequence, most: int) -> list[float]:
-        """Find new tokens. Returns for each the chance that the draft is right up to it."""
+        """Find new candidate tokens. Returns the chance that each prefix of them is right."""
         # Learn from the last candidates, even if no pass tried them: the true tokens are known.
-        came = sequence.tokens[self._position :]
-        for token, kind, actual in zip(self.tokens, self._kinds, came, strict=False):
+        actual_tokens = sequence.tokens[self._position :]
+        for token, kind, actual in zip(self.tokens, self._kinds, actual_tokens, strict=False):
             self._acceptance.observe(kind, token == actual)
             if token != actual:
                 break
@@ -63,13 +63,13 @@ class Drafter:
         return agreed
 
     def observe(self, batch: Batch) -> None:
-        """Learn from a pass that has just ended what its rows cost."""
+        """Update the cost estimates with the time of the pass that has just ended."""
         if batch.forward.account == "decode":
             size, seconds = len(batch.members), time.monotonic() - batch.began
             self._cost.observe(size, len(batch.forward.decoding) - size, seconds)
 
     def _best(self, drafting: list[Sequence], batch: int, room: int) -> dict[Sequence, list[int]]:
-        """The likeliest tokens of all the sequences, as many as give the most tokens a second."""
+        """Draft the likeliest tokens of all sequences, as many as maximize tokens per second."""
         chances = {}
         for sequence in drafting:
             if sequence not in self._candidates:
@@ -80,7 +80,7 @@ class Drafter:
             drafting = sorted(drafting, key=lambda s: -sum(chances[s]))[:MOST_ROLLBACKS]
         ranked = [(chance, s) for s in drafting for chance in chances[s]]
         ranked = sorted(ranked, key=lambda pair: -pair[0])[: max(0, room)]
-        count, best_gain = 0, _LEAST_GAIN
+        count, best_gain = 0, _MIN_SPEEDUP
         for drafted, expected in enumerate(accumulate(chance for chance, _ in ranked), 1):
             gain = (1 + expected / batch) / (1 + self._cost.extra(batch, drafted))
             if gain > best_gain:
@@ -89,6 +89,6 @@ class Drafter:
         return {s: self._candidates[s].tokens[:length] for s, length in lengths.items()}
 
     def _agreed(self, draft: list[int]) -> list[int]:
-        """Rank 0's draft, since the ranks' clocks differ and only it has the grammar."""
+        """Rank 0's draft, since the ranks' clocks differ and only rank 0 has the grammar."""
         length = self._agree(len(draft))
         return [self._agree(token) for token in (draft + [0] * length)[:length]]

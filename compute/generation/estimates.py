@@ -6,19 +6,19 @@ from collections import defaultdict
 FORCED = 0
 """A drafted token's *kind* is FORCED if a grammar forces it, or else the length of its match."""
 
-# The chance of being right that is assumed at first. Each entry holds for the kinds up to the next.
-_FIRST_CHANCES = {FORCED: 0.9, 1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9, 32: 0.96}
-_KINDS = list(_FIRST_CHANCES)
+# The prior acceptance rate by kind. Each entry covers the kinds below the next entry's.
+_PRIORS = {FORCED: 0.9, 1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9, 32: 0.96}
+_KINDS = list(_PRIORS)
 
 
 class _Average:
-    """A running mean that forgets, and that leans on a prior until it has seen enough."""
+    """An exponentially weighted mean, which stays near a prior until it has enough samples."""
 
     def __init__(self) -> None:
         self._sum = self.weight = 0.0
 
     def add(self, value: float, memory: int) -> None:
-        """About the last `memory` values count."""
+        """Add a sample. Roughly the last `memory` samples count towards the mean."""
         self.fade(1 - 1 / memory)
         self._sum, self.weight = self._sum + value, self.weight + 1
 
@@ -32,8 +32,8 @@ class _Average:
 class Acceptance:
     """The chance that a drafted token is right, given that those before it were.
 
-    A sequence has its own, since one answer copies and the next does not. It starts from that of
-    the whole engine, its `parent`.
+    Each sequence has its own estimate, since some answers copy from their prompt and others do not.
+    Its prior is the whole engine's estimate, its `parent`.
     """
 
     def __init__(self, parent: "Acceptance | None" = None) -> None:
@@ -49,7 +49,7 @@ class Acceptance:
         band = _band(kind)
         if self._parent:
             return self._seen[band].value(self._parent.chance(band), 8)
-        return self._seen[band].value(_FIRST_CHANCES[band], 50)
+        return self._seen[band].value(_PRIORS[band], 50)
 
 
 def _band(kind: int) -> int:
@@ -65,12 +65,12 @@ class BlockCost:
 
     def __init__(self, experts: int, top_k: int) -> None:
         self._unused = 1 - top_k / experts  # the chance that a row does not use a given expert
-        self._plain: dict[int, _Average] = defaultdict(_Average)  # seconds, by sequences
+        self._plain: dict[int, _Average] = defaultdict(_Average)  # seconds, by batch size
         self._overall = _Average()
         self._factors: dict[int, _Average] = defaultdict(_Average)
 
     def extra(self, sequences: int, drafted: int) -> float:
-        """As a share of the plain pass."""
+        """The extra time, as a fraction of the time of a pass without drafts."""
         return self._factor(drafted) * self._first_estimate(sequences, drafted)
 
     def observe(self, sequences: int, drafted: int, seconds: float) -> None:
@@ -79,7 +79,7 @@ class BlockCost:
         if not drafted:
             plain.add(min(seconds, 2 * usual), 8)  # a stall says little about the next pass
             for factor in (self._overall, *self._factors.values()):
-                factor.fade(0.998)  # or blocks that once were slow would never be tried again
+                factor.fade(0.998)  # so that block sizes that once were slow are tried again
         elif plain.weight:
             seen = (seconds / usual - 1) / self._first_estimate(sequences, drafted)
             seen = min(max(seen, 0.02), 4 * self._factor(drafted))

@@ -21,11 +21,11 @@ class Ledger:
         self._prefilled = np.zeros(layout.expert_slabs, bool)
 
     def begin_prefill(self) -> None:
-        """Distinct experts are counted from here, over however many passes it takes."""
+        """Restart the count of distinct experts, which spans all the passes of a prefill."""
         self._prefilled[:] = False
 
     def count_pass(self, routes: Ids, decoding: Sequence[int]) -> None:
-        """`routes` is [layers, T, K]. A pass with rows of both kinds counts for both."""
+        """`routes` is [layers, T, K]. A mixed pass counts as both a prefill and a decode."""
         decodes = np.zeros(routes.shape[1], bool)
         decodes[list(decoding)] = True
         if decodes.any():
@@ -52,7 +52,10 @@ class Ledger:
         return Counts(change, now.direct)
 
     def take_usage(self) -> dict[int, int]:
-        """Decode's uses of each expert since the last call. A prefill would count nearly all."""
+        """Each expert's uses in decode since the last call.
+
+        Prefill is left out, because it uses nearly every expert.
+        """
         used = np.flatnonzero(self._usage)
         usage = dict(zip(used.tolist(), self._usage[used].tolist(), strict=True))
         self._usage[:] = 0

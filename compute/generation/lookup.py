@@ -1,10 +1,10 @@
-"""Prompt lookup: what followed the sequence's last tokens where they stood before."""
+"""Prompt lookup: find a sequence's last tokens earlier in it, and draft what followed them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-LONGEST_MATCH = 32  # a longer one is no surer
+LONGEST_MATCH = 32  # a longer match predicts no better
 
 
 class Lookup:

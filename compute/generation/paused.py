@@ -9,7 +9,7 @@ from deltafin_pipe.compute.state.prefix_cache import PrefixCache
 
 
 class PausedPrefill:
-    """Holds one pass's sequences at most: a later cancellation replaces them."""
+    """Holds the sequences of at most one pass. A later cancellation replaces them."""
 
     def __init__(self, prefix_cache: PrefixCache) -> None:
         self._prefix_cache = prefix_cache

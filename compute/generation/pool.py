@@ -1,13 +1,13 @@
 """Sharing one pool of KV-cache tokens among the sequences.
 
 A sequence takes room for the tokens that it has, not for those that `max_new` would allow, so a
-generous limit keeps nobody waiting. If the answers then outgrow the pool, the youngest sequences
+large limit delays no other request. If the answers then outgrow the pool, the youngest sequences
 are preempted: they give up their state, and prefill it again when there is room.
 """
 
 from deltafin_pipe.compute.generation.sequence import Sequence
 
-_HEADROOM = 256  # tokens that every sequence must have room to grow by, before another one starts
+_HEADROOM = 256  # a sequence starts only if every sequence can then grow by this many tokens
 
 
 def how_many_fit(sequences: list[Sequence], pool: int) -> int:

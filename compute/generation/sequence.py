@@ -35,8 +35,8 @@ class Sequence:
         self.state = State()
         self.keep_at = submit.keep_at  # positions at which the state is kept for other requests
         self.cached_tokens = 0
-        self.started = False  # it holds room in the pool of KV-cache tokens
-        self.preempted = False  # it has had to give that room up at some time
+        self.started = False  # the sequence holds room in the pool of KV-cache tokens
+        self.preempted = False  # the sequence has been preempted at least once
         self.finish_reason: str | None = None
         self.error: DeltafinError | None = None
         self._grammar = GrammarProcessor(submit.grammar) if submit.grammar else None
@@ -44,7 +44,7 @@ class Sequence:
         if self.sampler.seed is None:
             self.sampler.seed = submit.spare_seed
         self._accepted = 0  # how many of the choices the sampler has been told of
-        self._given = len(self.tokens)  # how many tokens the prefill covers
+        self._prefill_length = len(self.tokens)  # how many tokens to prefill
         self._digest = hashlib.sha256()
         self._drafted: Counter[str] = Counter()
         self._scores: list[Choice] | None = None if submit.prompt_logprobs is None else []
@@ -53,7 +53,7 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        return self.state.length < self._given
+        return self.state.length < self._prefill_length
 
     @property
     def unanswered(self) -> bool:
@@ -65,7 +65,7 @@ class Sequence:
 
     @property
     def own_totals(self) -> dict[str, int]:
-        """The statistics of this request alone. The others cover the whole engine."""
+        """The statistics of this request alone. All other statistics cover the whole engine."""
         drafted = {f"draft.{name}": count for name, count in self._drafted.items()}
         return {"prefill.cached_tokens": self.cached_tokens, **drafted}
 
@@ -75,7 +75,7 @@ class Sequence:
         """Take over what an earlier run of the same request had generated."""
         self.sampler.seed = seed
         tokens = [self._append(choice) for choice in choices[: self.submit.max_new]]
-        self._given = len(self.tokens)
+        self._prefill_length = len(self.tokens)
         return [token._replace(replayed=True) for token in tokens]
 
     def start_from(self, state: State) -> None:
@@ -85,7 +85,7 @@ class Sequence:
 
     def preempt(self) -> None:
         """Drop the state. The next prefill covers the answer so far as well."""
-        self.state, self._given = State(), len(self.tokens)
+        self.state, self._prefill_length = State(), len(self.tokens)
         self.started, self.preempted = False, True
         for partial in (self._scores or [], self._routes, self._logits):
             partial.clear()
@@ -106,17 +106,17 @@ class Sequence:
         return Feed(self.state, [self.tokens[-1], *draft], 1 + len(draft), decodes=True)
 
     def forced_tokens(self) -> list[int]:
-        """The next tokens, as far as its grammar leaves no choice."""
+        """The next tokens, as far as the grammar leaves no choice."""
         try:
             self._update_sampler()
             return self._grammar.forced() if self._grammar else []
-        except InputError:  # the next choice meets it again, and reports it
+        except InputError:  # `_sample` will get the same error, and report it
             return []
 
     # After a pass
 
     def score(self, blocks: abc.Iterable[Floats]) -> Scores | None:
-        """Score the rows of a prefill pass, if that was asked for. The last pass returns all."""
+        """Collect a prefill pass's prompt logprobs, if asked for. The last pass returns all."""
         scores, prompt, count = self._scores, self.submit.prompt, self.submit.prompt_logprobs or 0
         if scores is None or self.finish_reason:
             return None
@@ -194,7 +194,7 @@ class Sequence:
             return _FAILED
 
     def _update_sampler(self) -> None:
-        """Tell it of new tokens. This is done late, so that `_sample` gets a grammar's errors."""
+        """Give the sampler the new tokens. Deferred, so that `_sample` catches grammar errors."""
         for choice in self.choices[self._accepted :]:
             self.sampler.accept(choice.token)
             self._accepted += 1

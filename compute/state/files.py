@@ -48,7 +48,7 @@ def write_state(path: Path, identity: str, snapshot: Snapshot) -> None:
 
 
 def read_label(path: Path, identity: str) -> Label:
-    """Without reading the state itself, or checking its sum."""
+    """Read a state's label without reading its arrays or verifying its checksum."""
     with _opened(path, identity) as file:
         names = file.keys()
         rewindable = not any(name.startswith("fixed/") for name in names)

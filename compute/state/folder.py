@@ -1,6 +1,6 @@
 """States and unfinished answers on disk. Several engines may share a folder.
 
-Trouble here costs a warning and some repeated work, and never a request.
+A disk error costs a warning and some repeated work, and never fails a request.
 """
 
 import os
@@ -20,9 +20,9 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import format_size
 
 _T = TypeVar("_T")
-_MOST_FILES = 2000
+_MAX_FILES = 2000
 _ABANDONED_S = 600
-_LEAST_SHARE = 64  # a file is read only if at least 1/64 of its tokens would be gained
+_MAX_READ_RATIO = 64  # a file is read only if it saves prefilling at least 1/64 of its tokens
 
 
 class StateFolder:
@@ -37,7 +37,7 @@ class StateFolder:
         """The state that covers the most of `tokens`, and how many, if that is more than `beat`."""
         found = [(label.reach(tokens), path) for path, label in self._scan().items()]
         for reach, path in sorted(found, reverse=True):
-            worth_it = (reach - beat) * _LEAST_SHARE >= len(self._labels[path].tokens)
+            worth_it = (reach - beat) * _MAX_READ_RATIO >= len(self._labels[path].tokens)
             if worth_it and (snapshot := self._read(files.read_state, path)):
                 self.touch(snapshot.tokens)
                 return snapshot.label.reach(tokens), snapshot
@@ -45,11 +45,11 @@ class StateFolder:
 
     @property
     def labels(self) -> list[Label]:
-        """Of the states that were in the folder at the last search."""
+        """The labels of the states that were in the folder at the last search."""
         return list(self._labels.values())
 
     def touch(self, tokens: Tokens) -> None:
-        """Count that state as just used, so that `trim` takes others first."""
+        """Mark a state as just used, so that `trim` removes others first."""
         with suppress(OSError):
             os.utime(self._state_path(tokens))
 
@@ -90,7 +90,7 @@ class StateFolder:
         _unlink(self._answer_path(name))
 
     def trim(self) -> None:
-        """Remove the files unused for longest, of any model, down to the limits."""
+        """Remove the least recently used files, of any model, until the folder fits its limits."""
         found = []
         # The safetensors library writes through a hidden file, which a kill leaves behind.
         for pattern in ("state-*.safetensors*", "answer-*.safetensors*", ".tmp??????"):
@@ -103,7 +103,7 @@ class StateFolder:
             if path.suffix == PARTIAL or path.name.startswith(".tmp"):
                 if time.time() - stat.st_mtime > _ABANDONED_S:
                     _unlink(path)
-            elif count >= _MOST_FILES or size + stat.st_size > self._limit:
+            elif count >= _MAX_FILES or size + stat.st_size > self._limit:
                 _unlink(path)
             else:
                 size, count = size + stat.st_size, count + 1

@@ -1,7 +1,7 @@
 """When a sequence's state is kept, and which kept state a new sequence starts from.
 
 Without a state folder, every decision follows from the calls alone, so several ranks decide alike.
-With one, the clock decides when files are written, and the files decide what is found.
+With a folder, the clock decides when files are written, and the files decide what is found.
 """
 
 import secrets
@@ -31,23 +31,23 @@ from deltafin_pipe.readers.tensors import Floats
 
 _WORK_PER_SAVE = 50  # so that saving takes 2% of the time
 _WRITE_RATE = 2_000_000  # bytes a second on average, to spare the SSD
-_LEAST_SHARED = 128  # tokens: a shorter prefix is not worth a copy of the recurrent state
+_MIN_SHARED = 128  # tokens: a shorter prefix is not worth a copy of the recurrent state
 
 
 @dataclass
 class _Kept:
     """The states that have been kept for a running sequence. Each is known by its tokens."""
 
-    answer: str  # the name of its file
-    turn: Tokens | None = None  # the state that its next turn is most likely to start from
+    answer: str  # the name of the sequence's answer file
+    turn: Tokens | None = None  # the state that the conversation's next turn likely starts from
     shared: Tokens | None = None  # the state that other conversations start from
-    # Intermediate states, each of which the next one replaces.
+    # The latest intermediate state in each place. The sequence's next state there replaces it.
     in_memory: Tokens | None = None
     in_folder: Tokens | None = None
 
     @property
-    def valued(self) -> list[Tokens]:
-        """The states that the sequence's later ones must not push out of the prefix cache."""
+    def protected(self) -> list[Tokens]:
+        """The states that the sequence's later states must not evict from the prefix cache."""
         return [tokens for tokens in (self.shared, self.turn) if tokens is not None]
 
 
@@ -59,7 +59,7 @@ class StateManager:
         self._next_save = 0.0
 
     def begin(self, sequence: Sequence) -> list[Token]:
-        """Take a new sequence on. If it resumes an answer, these are its tokens so far."""
+        """Register a new sequence. If it resumes a saved answer, return that answer's tokens."""
         submit = sequence.submit
         if submit.records or not (self._folder or self.prefix_cache.budget):
             return []
@@ -71,7 +71,10 @@ class StateManager:
         return []
 
     def recall(self, sequence: Sequence) -> Floats | None:
-        """Give it the longest kept state. If that leaves nothing to feed, these are its logits."""
+        """Start a sequence from its longest kept prefix.
+
+        Returns the kept logits if the prefix covers all of the sequence's tokens.
+        """
         if not (kept := self._kept.get(sequence)):
             sequence.keep_at = KeepAt()
             return None
@@ -92,21 +95,21 @@ class StateManager:
         return snapshot.logits if reach == len(tokens) else None
 
     def _shared_length(self, sequence: Sequence, reach: int) -> int:
-        """Where to keep its recurrent state for other conversations, beyond `reach`, or 0.
+        """The position beyond `reach` at which to keep a state for other conversations, or 0.
 
-        That is the end of a chat's system prompt and tools. But if an earlier prompt had much more
-        in common with this one, later ones probably will too.
+        The position is normally the end of a chat's system prompt and tools. If an earlier prompt
+        shares a much longer prefix, later ones probably will too, so that prefix's end is used.
         """
         prompt, preamble = as_tokens(sequence.submit.prompt), sequence.submit.keep_at.shared
         labels = [*self.prefix_cache.labels, *(self._folder.labels if self._folder else ())]
         lengths = [common_prefix(old.tokens, prompt) for old in labels if not old.rewindable]
         common = max((length for length in lengths if length < len(prompt)), default=0)
-        if common >= max(reach, preamble) + _LEAST_SHARED:
+        if common >= max(reach, preamble) + _MIN_SHARED:
             return common
-        return preamble if preamble >= reach + _LEAST_SHARED else 0
+        return preamble if preamble >= reach + _MIN_SHARED else 0
 
     def prefilled(self, sequence: Sequence, forks: Iterable[State], logits: Floats | None) -> None:
-        """After a pass over part of its prompt, or with `logits` over the last of it."""
+        """Keep a sequence's states after a prefill pass. Only the last pass has `logits`."""
         if not (kept := self._kept.get(sequence)):
             return
         state, prompt = sequence.state, len(sequence.submit.prompt)
@@ -132,12 +135,15 @@ class StateManager:
         self._next_save = ended + max(_WORK_PER_SAVE * (ended - began), size / _WRITE_RATE)
 
     def set_aside(self, sequence: Sequence) -> None:
-        """Cache its state before it is preempted, which may spare it a second prefill."""
+        """Cache a sequence's state before preemption, which may spare it a second prefill."""
         if sequence in self._kept and sequence.state.length:
             self._keep(sequence, sequence.state, in_folder=False)
 
     def end(self, sequence: Sequence, whole: bool) -> None:
-        """`whole` is false in the middle of a pass, when a recurrent state is of no use."""
+        """Keep a sequence's final state, and forget the sequence.
+
+        `whole` is false in the middle of a pass, when a recurrent state is unusable.
+        """
         if not (kept := self._kept.get(sequence)):
             return
         state = sequence.state
@@ -166,7 +172,7 @@ class StateManager:
         is_shared = lasting and state.length == sequence.keep_at.shared != sequence.keep_at.turn
         is_turn = lasting and not is_shared and kept.turn is None
         if snapshot and cache:
-            self._cache(kept, snapshot, lasting, protected=[] if is_turn else kept.valued)
+            self._cache(kept, snapshot, lasting, protected=[] if is_turn else kept.protected)
         if is_shared:
             kept.shared = tokens
         elif is_turn:
@@ -192,11 +198,11 @@ class StateManager:
 
 
 def _request_key(submit: Submit) -> str:
-    """A hash of all that decides the answer, apart from its length."""
+    """A hash of everything that decides the answer, apart from its length."""
     s = submit.sampling
     filters = [float(value) for value in (s.temperature, s.top_p, s.top_k, s.min_p)]
     facts = list(submit.prompt), filters, s.seed, sorted(submit.stop_ids)
-    # Saved answers have this in their names, so a rule that is not in use must not change it.
+    # Saved answers are named by this hash, so a rule that is not in use must not change the hash.
     rules = penalties(s), sorted(s.logit_bias.items()), submit.grammar and submit.grammar.source
     key = (facts, submit.logprobs, rules) if any(rules) else (facts, submit.logprobs)
     return xxh3_128_hexdigest(repr(key).encode())

@@ -8,7 +8,7 @@ from deltafin_pipe.compute.state.snapshot import Label, Snapshot, Tokens
 class PrefixCache:
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._lent = 0
+        self._reserved = 0
         self._snapshots: dict[bytes, Snapshot] = {}  # the oldest first
 
     @property
@@ -29,11 +29,11 @@ class PrefixCache:
         return self.budget > 0 and not any(s.label.covers(label) for s in self._snapshots.values())
 
     def put(self, snapshot: Snapshot, protected: Sequence[Tokens] = ()) -> None:
-        """Nothing is stored if it does not fit beside the snapshots of the `protected` tokens."""
+        """Store a snapshot, unless it does not fit beside the snapshots of `protected`."""
         covered = [key for key, s in self._snapshots.items() if snapshot.label.covers(s.label)]
         keys = dict.fromkeys(tokens.tobytes() for tokens in protected)
         staying = [self._snapshots[k] for k in keys if k in self._snapshots and k not in covered]
-        if sum(s.nbytes for s in (snapshot, *staying)) > self.budget - self._lent:
+        if sum(s.nbytes for s in (snapshot, *staying)) > self.budget - self._reserved:
             return
         for key in covered:
             del self._snapshots[key]
@@ -48,7 +48,7 @@ class PrefixCache:
         """Reserve `size` bytes of the budget for a paused prefill, replacing any earlier amount."""
         if size > self.budget:
             return False
-        self._lent = size
+        self._reserved = size
         self._evict()
         return True
 
@@ -57,6 +57,6 @@ class PrefixCache:
         self._snapshots[snapshot.tokens.tobytes()] = snapshot
 
     def _evict(self) -> None:
-        excess = sum(s.nbytes for s in self._snapshots.values()) + self._lent - self.budget
+        excess = sum(s.nbytes for s in self._snapshots.values()) + self._reserved - self.budget
         while excess > 0:
             excess -= self._snapshots.pop(next(iter(self._snapshots))).nbytes

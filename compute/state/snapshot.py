@@ -34,7 +34,7 @@ class Label(NamedTuple):
     has_logits: bool
 
     def reach(self, tokens: Tokens) -> int:
-        """How many of `tokens` need no prefill. The last does, unless its logits were kept."""
+        """How many of `tokens` need no prefill. The last token counts only with its logits."""
         common = common_prefix(self.tokens, tokens)
         whole = common == len(self.tokens)
         if common == len(tokens) and not (whole and self.has_logits):
@@ -42,7 +42,7 @@ class Label(NamedTuple):
         return common if whole or self.rewindable else 0
 
     def covers(self, other: "Label") -> bool:
-        """Whether this serves nearly every prompt that the other does, so the other can go."""
+        """Whether this snapshot can replace `other`, by serving nearly all the same prompts."""
         if common_prefix(self.tokens, other.tokens) < len(other.tokens):
             return False
         if len(self.tokens) > len(other.tokens):
@@ -54,7 +54,7 @@ class Snapshot(NamedTuple):
     tokens: Tokens
     growing: dict[str, Packed]  # the KV caches
     fixed: dict[str, Packed]  # the recurrent arrays
-    logits: Floats | None  # that follow the last token
+    logits: Floats | None  # the logits after the last token
 
     @property
     def label(self) -> Label:
@@ -91,7 +91,10 @@ class _NotFiniteError(Exception):
 
 
 def capture(ops: Backend, state: State, tokens: Tokens, logits: Floats | None) -> Snapshot | None:
-    """None if the state is not finite: a bad read must not spoil later requests too."""
+    """Copy a state to the host, or return None if it is not finite.
+
+    A state that a bad read has spoiled must not reach later requests.
+    """
     try:
         growing = {name: _pack(ops, c.buffer[: state.length]) for name, c in state.caches.items()}
         fixed = _pack_recurrent(ops, state)
@@ -124,5 +127,5 @@ def _unpack(ops: Backend, packed: Packed) -> Array:
     if packed.dtype != np.uint16:
         return ops.vector(packed)
     array = ops.activations((packed.astype(np.uint32) << 16).view(np.float32))
-    ops.start(array)  # so that the wide copy is freed
+    ops.start(array)  # so that the float32 copy is freed
     return array
