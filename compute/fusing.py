@@ -11,7 +11,7 @@ from deltafin_pipe.compute.backends.base import Array, Backend, Matrix
 from deltafin_pipe.compute.products import Part, side_by_side
 
 Step = Callable[..., Any]
-"""Takes the trunk and then arrays, and has no effects."""
+"""A function of the trunk and some arrays, with no side effects."""
 
 
 class _GivenWeights:
@@ -38,7 +38,7 @@ class _GivenWeights:
 
 
 class FusedStep:
-    """Call `run(matrices, vectors, *args)` with the matrix of each of `parts`."""
+    """A compiled step. Call `run(matrices, vectors, *args)`, with a matrix for each of `parts`."""
 
     def __init__(
         self,

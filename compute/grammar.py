@@ -70,7 +70,7 @@ class GrammarProcessor:
             self._ended = token in self._grammar.stop_ids
 
     def forced(self) -> list[int]:
-        """The tokens that must come next, whatever the model prefers. They make sure drafts."""
+        """The tokens that must come next, whatever the model prefers. They serve as drafts."""
         tokens = self._matcher.compute_ff_tokens()
         self._check()
         return tokens
@@ -110,7 +110,7 @@ class _WrappedTokens:
 
 @functools.lru_cache(maxsize=1)
 def _build_tokenizer(source: TokenizerSource, stop_ids: frozenset[int]) -> "llguidance.LLTokenizer":
-    """It takes about a second for a large vocabulary, so all requests share one."""
+    """Building takes about a second for a large vocabulary, so all requests share the result."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     wrapper = TokenizerWrapper(_WrappedTokens(source.load(), stop_ids))

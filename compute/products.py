@@ -15,7 +15,7 @@ class Part:
 
     weights: tuple[Weight, ...]
     form: Form
-    after_gate: bool  # it is used between its layer's gate and the end of the layer
+    after_gate: bool  # used between its layer's gate and the end of the layer
 
     @property
     def names(self) -> list[str]:
@@ -31,7 +31,7 @@ class Part:
 
 
 def trunk_products(family: Family) -> dict[str, list[Part]]:
-    """The parts of each product, in order of use. There are several only if encodings differ."""
+    """Each product's parts, in order of use. A product has several only if its encodings differ."""
     layout, products = family.layout, {}
     gates = {family.gate(layer).matrix for layer in layout.experts.layers}
     gated: set[int | None] = set()

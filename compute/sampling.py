@@ -1,4 +1,4 @@
-"""Choosing a token from float32 logits, on the host, so that a seed means one thing everywhere."""
+"""Choosing a token from float32 logits, on the host, so that all backends sample alike."""
 
 import sys
 from collections import Counter
@@ -16,7 +16,7 @@ from deltafin_pipe.readers.util.errors import InputError
 
 _Weights = NDArray[np.float64]
 _BANDS = 4096
-_NEGLIGIBLE = 40.0  # e to the minus this is below float64's precision
+_NEGLIGIBLE = 40.0  # exp(-_NEGLIGIBLE) is below float64's precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,8 @@ class Sampling:
     min_p               keep tokens at least this share as likely as the best
     logit_bias          by token id, a number to add to its logit
     repetition_penalty  above 1, makes the tokens of the prompt and the answer less likely
-    presence_penalty    is taken from the logit of each token in the answer so far
-    frequency_penalty   is taken once for each time that the token is there
+    presence_penalty    is subtracted from the logit of each token in the answer so far
+    frequency_penalty   is subtracted once for each occurrence of the token in the answer
     """
 
     temperature: float = 0.0
@@ -81,11 +81,11 @@ def _within(value: Any, least: float, most: float) -> bool:
 class LogitProcessor(Protocol):
     """A rule that changes the logits before a token is chosen.
 
-    It hears only of tokens that are final, so a rejected draft leaves nothing to roll back.
+    `accept` is called only with final tokens, so a rejected draft leaves nothing to roll back.
     """
 
     def apply(self, logits: Floats) -> Floats:
-        """Leaves its argument as it is. Minus infinity forbids a token."""
+        """Return new logits, leaving the argument unchanged. Minus infinity forbids a token."""
 
     def accept(self, token: int) -> None: ...
 
@@ -133,7 +133,10 @@ def penalties(settings: Sampling) -> list[float]:
 
 
 class Sampler:
-    """Lasts for a sequence. A draw depends on the seed and its position alone, so it can resume."""
+    """One sequence's sampler.
+
+    Each random number depends only on the seed and the position, so an answer can be resumed.
+    """
 
     def __init__(
         self, settings: Sampling, prompt: Sequence[int] = (), grammar: LogitProcessor | None = None
@@ -188,7 +191,7 @@ def _draw(logits: Floats, s: Sampling, share: float) -> int:
 class _Ranking:
     """The tokens from the best down, found without sorting them all.
 
-    They are put in bands by logit, and only a band in which a running sum ends is sorted.
+    Tokens are put in bands by logit, and `reach` sorts only the band that holds its goal.
     """
 
     def __init__(self, logits: Floats, scaled: _Weights, weights: _Weights) -> None:
@@ -218,7 +221,7 @@ def best(logits: Floats, count: int) -> Ids:
 def log_probabilities(
     logits: Floats, token: int, count: int
 ) -> tuple[float, list[tuple[int, float]]]:
-    """That of `token`, and the best `count`. They are the model's own, before any sampling rule."""
+    """The log-probabilities of `token` and of the best `count` tokens, before any sampling rule."""
     shifted = logits.astype(np.float64) - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     top = best(logits, count).tolist() if count else []

@@ -9,9 +9,9 @@ A result may depend on its operands' values and shapes, and on nothing else: not
 addresses, or how tiles and experts were grouped as they arrived.
 
 Weights arrive in *waves*, lists of what has landed in the ring, in no fixed order. Asking for the
-next wave (or finding that there is none) hands the last one's slots back, so a backend must have
-finished reading them by then. The exception is a `lazy` backend's experts: it may go on reading
-their slots, and even leave their waves untaken, until `settle` or `to_host` returns. Offsets in a
+next wave (or finding that there is none) releases the previous wave's slots, so a backend must have
+finished reading them by then. The exception is experts on a `lazy` backend, which may go on reading
+their slots, and even put off taking their waves, until `settle` or `to_host` returns. Offsets in a
 slot need not be aligned, even to their element size.
 """
 
@@ -32,9 +32,9 @@ Matrix = Any
 """A whole matrix in the backend's memory, still in its encoding. It has `.nbytes`."""
 Ids = NDArray[np.intp]
 Download = Callable[[], list[Floats]]
-"""Waits for values that are on their way to the host. One may be under way at a time."""
+"""Waits for values that are being copied to the host. Only one download may run at a time."""
 FEW_ROWS = 32
-"""Up to so many rows, a pass costs launches more than arithmetic, and so is compiled."""
+"""A pass of up to this many rows is compiled, as kernel launches cost more than its arithmetic."""
 
 
 class Tile(NamedTuple):
@@ -50,13 +50,13 @@ class Tile(NamedTuple):
 class Expert:
     """One expert lying in a slot, and the work routed to it."""
 
-    slab: int  # names these weights for as long as the backend lives
+    slab: int  # the slab's id, which identifies these weights for the backend's lifetime
     slot: int
     gate: tuple[int, ...]  # offsets of each plane, from the start of the slot
     up: tuple[int, ...]
     down: tuple[int, ...]
-    picks: Ids  # ascending values of row * K + k, for each row whose k-th choice this is
-    frame: int = -1  # where a CUDA card keeps it; if it is there already, `slot` is -1
+    picks: Ids  # row * K + k, ascending, for each row whose k-th choice is this expert
+    frame: int = -1  # its frame on a CUDA card; `slot` is -1 if the frame is already filled
 
 
 class Situ(NamedTuple):
@@ -94,7 +94,7 @@ class ExpertForm(NamedTuple):
 class Rotation(NamedTuple):
     """Rotary positions. Channel i pairs with i + d/2, or if `interleaved` 2i with 2i + 1."""
 
-    frequencies: tuple[float, ...]  # radians a position, for each pair
+    frequencies: tuple[float, ...]  # radians per position, for each pair
     interleaved: bool = False
 
 
@@ -104,12 +104,12 @@ class Backend(AttentionOps):
     device: str  # for reports: "avx2", "metal" and so on
     wave: int  # how many slabs are worth waiting for before a wave starts
     longest_wave: int | None = None  # for a backend that gains nothing from holding more slots
-    lazy = False  # its work runs after its operations return
+    lazy = False  # operations only queue their work, which runs after they return
     compiles = False  # `compile` makes a step faster
     unpacks = False  # a packed matrix must go through `unpack` before each use
 
     def close(self) -> None:
-        """Give back what the system would not reclaim from a killed process."""
+        """Release resources that the system would not reclaim from a killed process."""
 
     # Moving data
 
@@ -123,14 +123,14 @@ class Backend(AttentionOps):
 
     @abstractmethod
     def to_host(self, *arrays: Array) -> list[Floats]:
-        """Float32 values, in one evaluation. They may share memory with the arrays."""
+        """The arrays' values as float32, in one evaluation. They may be views of the arrays."""
 
     def start_download(self, *arrays: Array) -> Download:
         """`to_host` in two steps. Other work may be started between them, but not experts."""
         return partial(self.to_host, *arrays)
 
     def start(self, *arrays: Array) -> None:
-        """Begin computing these, if the backend is lazy, without waiting for them."""
+        """On a lazy backend, begin computing the arrays without waiting for them."""
 
     def settle(self, keep: int = 0) -> None:
         """Wait until no slot is being read, except those of the last `keep` waves of experts."""
@@ -160,11 +160,11 @@ class Backend(AttentionOps):
         return self.gather(form, waves)
 
     def unpack(self, matrix: Matrix) -> Matrix:
-        """Begin to make the plain form of what `gather_packed` gave."""
+        """Start unpacking a matrix from `gather_packed`, and return the plain matrix."""
         return matrix
 
     def keep_buffers(self, nbytes: int) -> None:
-        """Keep so many bytes of freed matrices for reuse, as each pass makes the same ones."""
+        """Keep `nbytes` of freed matrix buffers for reuse, as each pass allocates the same ones."""
 
     @abstractmethod
     def lookup(self, matrix: Matrix, rows: Ids) -> Array:
@@ -197,7 +197,7 @@ class Backend(AttentionOps):
         raise NotImplementedError
 
     def compile(self, step: Callable[..., Any], forms: Sequence[Form]) -> Callable[..., Any]:
-        """Of a pure function whose first argument is a list of matrices of these forms."""
+        """Compile a pure function whose first argument is a list of matrices of these forms."""
         return step
 
     # Experts
@@ -256,8 +256,8 @@ class Backend(AttentionOps):
 
         The first, [T, 1, n], is σ(a) + eps and makes a sublayer's input. The second, [T, n, n + 1],
         makes the new streams from the old ones and the sublayer's output: it is Cᵀ beside 2·σ(b).
-        C is softmax(c as [n, n]) + eps, with its columns and rows in turn divided by their sums
-        plus eps, beginning and ending with the columns, which it does `iterations` times.
+        C is softmax(c as [n, n]) + eps after Sinkhorn normalization: its columns are divided by
+        their sums plus eps `iterations` times, and its rows likewise between those times.
         """
 
     @abstractmethod

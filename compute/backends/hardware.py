@@ -13,5 +13,5 @@ class Hardware(NamedTuple):
 
     @property
     def item(self) -> int:
-        """The bytes of one activation."""
+        """The size of one activation, in bytes."""
         return 2 if self.dtype == "bfloat16" else 4

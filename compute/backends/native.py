@@ -40,7 +40,7 @@ def _describe_activation(activation: Activation) -> tuple[int, float, float, flo
 
 @functools.cache
 def _describe_experts(form: ExpertForm) -> _ExpertDescription | None:
-    """None for those that the one kernel cannot run."""
+    """The form as the `experts` kernel takes it, or None if that kernel cannot run it."""
     encodings = form.gate.encoding, form.up.encoding, form.down.encoding
     if form.interleaved or any(e.bias or e.kind == "transposed" for e in encodings):
         return None
@@ -57,7 +57,7 @@ def _empty(*shape: int) -> Floats:
 
 
 def _dense_rows(x: Floats) -> Floats:
-    """Keys or values as attention reads them, which for a slice of a cache takes no copy."""
+    """Keys or values with a contiguous last axis. A slice of a KV cache needs no copy."""
     return x if x.strides[-1] == x.itemsize and min(x.strides) >= 0 else _dense(x)
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class AttentionOps(ABC):
     @abstractmethod
     def add_bias(self, x: Array, bias: Array) -> Array:
-        """In x's dtype, which a plain sum with a parameter would not keep."""
+        """x + bias in x's dtype. A plain sum with a float32 parameter would be promoted."""
 
     @abstractmethod
     def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
@@ -23,7 +23,7 @@ class AttentionOps(ABC):
 
     @abstractmethod
     def rotate(self, x: Array, position: int, rotation: Rotation) -> Array:
-        """Of [T, H, d], whose row 0 stands at `position`."""
+        """Apply rotary positions to x [T, H, d], whose row 0 is at `position`."""
 
     @abstractmethod
     def attention(
@@ -32,8 +32,8 @@ class AttentionOps(ABC):
         """Causal attention, in memory that is linear in S.
 
         q [T, H, d], k [S, G, d], v [S, G, e] -> [T, H, e]. Head h uses group h // (H / G).
-        With a `window`, a row sees only so many positions, its own included. `sinks` [H] is one
-        more score in each softmax, which is not scaled and has no value.
+        A row sees only the last `window` positions, its own included, unless `window` is 0.
+        `sinks` [H] adds one score to each softmax; that score is not scaled and has no value.
         """
 
     @abstractmethod
@@ -49,9 +49,9 @@ class AttentionOps(ABC):
 
         q [T, H, d], weights [T, H], keys [S, d]. Positions form pools of `pool`, and a pool's key
         is that of its last position. Row t scores the whole pools that it sees, by
-        Σ_h weights[t, h] · max(0, q[t, h] · key). It takes the best `count / pool` of them, and
-        the positions that it sees of an unfinished one. A row that sees no more pools than that
-        has no choice to make, and gets only −1.
+        Σ_h weights[t, h] · max(0, q[t, h] · key). The row takes the best `count / pool` pools,
+        plus its visible positions in the last, incomplete pool. A row that sees at most
+        `count / pool` whole pools has no choice to make, and gets only −1.
         """
 
     @abstractmethod

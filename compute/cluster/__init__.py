@@ -1,1 +1,1 @@
-"""One rank's part in a pass that several machines share. Only a rank imports it."""
+"""One rank's part in a pass that several machines share. Imported only in a cluster."""

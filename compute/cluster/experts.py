@@ -1,4 +1,4 @@
-"""A layer's experts, shared out: rank 0 routes, each rank runs its own, and all get the outputs."""
+"""Expert parallelism: rank 0 routes, each rank runs its own experts, and all get the outputs."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from deltafin_pipe.compute.experts import StreamingExperts, Waves
 from deltafin_pipe.compute.messages import Share
 from deltafin_pipe.readers.tensors import Floats
 
-_BLOCK_BYTES = 1 << 22  # of one rank's outputs at a time, so that a prefill needs little room
+_BLOCK_BYTES = 1 << 22  # of outputs that a rank sends at once, to bound a prefill's memory
 
 
 class SharedExperts(StreamingExperts):
@@ -34,10 +34,10 @@ class SharedExperts(StreamingExperts):
 
     def _mixture(self, x: Array, chosen: Ids, weights: Floats, waves: Waves) -> Array:
         outputs = self._ops.experts(x, chosen.shape[1], self._family.expert_form, waves)
-        return self._ops.combine(self._complete(outputs, chosen), weights)
+        return self._ops.combine(self._gather_outputs(outputs, chosen), weights)
 
-    def _complete(self, outputs: Array, chosen: Ids) -> Array:
-        """Outputs are copied and never added, so they keep every bit."""
+    def _gather_outputs(self, outputs: Array, chosen: Ids) -> Array:
+        """Fill in the other ranks' outputs. They are copied, never summed, so no bit changes."""
         whole = np.require(self._ops.to_host(outputs)[0], np.float32, ["C", "W"])
         rows = whole.reshape(chosen.size, -1)
         # A bfloat16 is the upper half of its float32.
@@ -46,11 +46,11 @@ class SharedExperts(StreamingExperts):
         places = [np.flatnonzero(owners == rank) for rank in range(self._share.size)]
         step = max(1, _BLOCK_BYTES // bits[0].nbytes)
         for start in range(0, max(map(len, places)), step):
-            self._swap(bits, [some[start : start + step] for some in places])
+            self._exchange(bits, [some[start : start + step] for some in places])
         return self._ops.activations(whole)
 
-    def _swap(self, rows: Array, places: list[Ids]) -> None:
-        """Fill in the rows that each rank has."""
+    def _exchange(self, rows: Array, places: list[Ids]) -> None:
+        """Send this rank's rows and receive the others'. `places` lists the rows of each rank."""
         ours = places[self._share.rank]
         block = np.zeros((max(map(len, places)), rows.shape[1]), rows.dtype)
         block[: len(ours)] = rows[ours]

@@ -15,7 +15,7 @@ from deltafin_pipe.compute.messages import Share
 def join(
     share: Share, inbox: "SimpleQueue[Any]"
 ) -> tuple[Lockstep, Callable[..., StreamingExperts]]:
-    """What takes the place of the inbox, and of `StreamingExperts`."""
+    """Connect, and return the cluster's replacements for the inbox and for `StreamingExperts`."""
     transport = Transport(share)
     lockstep = Lockstep(transport, share.rank, inbox)
     return lockstep, partial(SharedExperts, share, transport, lockstep)

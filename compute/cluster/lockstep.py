@@ -18,7 +18,7 @@ from deltafin_pipe.readers.tensors import Bytes
 
 
 class _Request(msgspec.Struct, tag=True):
-    """What of a Submit steers the batcher. Only rank 0's sampling counts, so it is left out."""
+    """The fields of a Submit that steer the batcher. Sampling is left out: rank 0 decides it."""
 
     request: int
     prompt: list[int]
@@ -37,10 +37,13 @@ class _Cancel(msgspec.Struct, tag=True):
 
 
 class Lockstep:
-    """The batcher's inbox. On the ranks after the first, the real one holds a Wake a message."""
+    """The batcher's inbox in a cluster.
+
+    Rank 0's own queue holds the messages. Every other rank's queue gets one Wake per message.
+    """
 
     def __init__(self, transport: Transport, rank: int, inbox: "SimpleQueue[Any]") -> None:
-        self._transport, self._leads, self._inbox = transport, rank == 0, inbox
+        self._transport, self._is_rank_0, self._inbox = transport, rank == 0, inbox
         self._announced = 0
 
     def broadcast(self, data: Bytes) -> Bytes:
@@ -59,7 +62,7 @@ class Lockstep:
 
     def get(self) -> Submit | Cancel:
         ours: Submit | Cancel = self._inbox.get()  # an idle rank sleeps here; a collective spins
-        if self._leads:
+        if self._is_rank_0:
             data = np.frombuffer(_encode(ours), np.uint8)
             self.agree(len(data))
             self.broadcast(data)
@@ -68,7 +71,7 @@ class Lockstep:
 
 
 def _encode(message: Submit | Cancel) -> bytes:
-    """Never by pickle: the link is not authenticated."""
+    """Uses MessagePack and never pickle, because the link is not authenticated."""
     if isinstance(message, Cancel):
         return msgspec.msgpack.encode(_Cancel(*message))
     fields = {name: getattr(message, name) for name in _Request.__struct_fields__}

@@ -15,8 +15,8 @@ from deltafin_pipe.readers.tensors import Bytes
 from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.readers.util.logs import log
 
-_CONNECT_S = 30
-_SUM_BYTES = 8
+_CONNECT_TIMEOUT_S = 30
+_CHECKSUM_BYTES = 8
 
 
 class Transport:
@@ -25,8 +25,8 @@ class Transport:
         name = _backend()
         self._device = mx.gpu if name == "nccl" else mx.cpu
         _silence_mlx()
-        # MLX waits for its peers without a limit and with the GIL, so no thread could end this.
-        signal.alarm(_CONNECT_S)
+        # MLX waits for its peers forever and holds the GIL, so only a signal can time it out.
+        signal.alarm(_CONNECT_TIMEOUT_S)
         try:
             self._group = mx.distributed.init(strict=True, backend=name)
         except (RuntimeError, ValueError) as error:
@@ -44,42 +44,43 @@ class Transport:
             )
 
     def gather(self, ours: Bytes) -> Bytes:
-        """Every rank's bytes, of which each gives as many: [n] -> [ranks, n].
+        """All-gather: [n] -> [ranks, n]. Every rank must pass the same number of bytes.
 
         When a peer is lost, MLX's ring may return whatever was in its buffer and raise nothing.
-        So each part has a checksum, which the count of calls seeds.
+        So each part has a checksum, seeded with the number of calls so far.
         """
         self._serial += 1
-        sealed = np.concatenate([ours, np.frombuffer(self._sum(ours), np.uint8)])
+        sealed = np.concatenate([ours, np.frombuffer(self._checksum(ours), np.uint8)])
         try:
             result = mx.distributed.all_gather(
                 mx.array(sealed[None]), group=self._group, stream=self._device
             )
             mx.eval(result)
         except RuntimeError:
-            self._broken()
+            self._raise_link_failure()
         parts: Bytes = np.asarray(result)
-        if any(self._sum(part[:-_SUM_BYTES]) != part[-_SUM_BYTES:].tobytes() for part in parts):
-            self._broken()
-        return parts[:, :-_SUM_BYTES]
+        for part in parts:
+            if self._checksum(part[:-_CHECKSUM_BYTES]) != part[-_CHECKSUM_BYTES:].tobytes():
+                self._raise_link_failure()
+        return parts[:, :-_CHECKSUM_BYTES]
 
-    def _sum(self, data: Bytes) -> bytes:
+    def _checksum(self, data: Bytes) -> bytes:
         return xxh3_64_digest(data.data, self._serial)
 
-    def _broken(self) -> NoReturn:
-        time.sleep(self._patience)  # if a rank was lost, the heartbeat can say which
+    def _raise_link_failure(self) -> NoReturn:
+        time.sleep(self._patience)  # give the main process time to name a lost rank
         raise EngineError("MLX's link between the ranks failed: check the cables, and run again")
 
 
 def _backend() -> str:
-    """MLX's own choice would be the ring whenever there is a host file."""
+    """The transport to ask for. Left to itself, MLX picks the ring whenever a host file exists."""
     if "MLX_JACCL_COORDINATOR" in os.environ:
         return "jaccl"
     return "nccl" if "NCCL_HOST_IP" in os.environ else "ring"
 
 
 def _silence_mlx() -> None:
-    """It prints a dozen lines for each closed socket. Our own log keeps standard error."""
+    """Hide the dozen lines that MLX prints per closed socket. Our log still goes to stderr."""
     if log.settings.level != "debug":
         sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
         with open(os.devnull, "w") as nowhere:

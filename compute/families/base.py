@@ -19,7 +19,7 @@ from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.tensors import Floats
 
 Dtypes = Callable[[], Mapping[str, str]]
-"""Reads the dtype of each of a checkpoint's tensors that is at hand, by name. There may be none."""
+"""Reads each tensor's dtype, by name, from the available headers. The result may be empty."""
 
 
 class DecoderArgs(msgspec.Struct, kw_only=True):
@@ -75,7 +75,7 @@ class Family(ABC):
         self._preparers, self._widest = w.preparers, w.widest_sublayer()
         self._state = w.cached_values, w.recurrent_values, w.recurrent_floats
 
-    # Composing. Each part declares its weights as it is made, so they are made in order of use.
+    # Composing. A part declares its weights when it is built, so parts are built in order of use.
 
     @abstractmethod
     def _attention(self, w: Declarations, index: int, at: str) -> Attention: ...
@@ -101,10 +101,10 @@ class Family(ABC):
     def gate(self, layer: int) -> Gate:
         return self._gates[layer]
 
-    # The forward pass. Between layers, the hidden state is a list of arrays with a row a token.
+    # The forward pass. Between layers, the hidden state is a list of arrays, one row per token.
 
     def prepare(self, vectors: dict[str, Floats]) -> dict[str, Floats]:
-        """The vectors as the pass uses them, from the flat ones in the checkpoint."""
+        """Convert the checkpoint's flat vectors to the forms that the pass uses."""
         prepared = dict(vectors)
         for prepare in self._preparers:
             prepare(prepared)
@@ -129,7 +129,7 @@ class Family(ABC):
         return layout.trunk_bytes + layout.expert_slabs * layout.expert_bytes + self._unused_bytes
 
     def state_bytes(self, tokens: int, item: int) -> int:
-        """The state of one sequence of that length."""
+        """The size of the state of one sequence of that length."""
         cached, recurrent, floats = self._state
         return (tokens * cached + recurrent) * item + 4 * floats
 
@@ -137,10 +137,10 @@ class Family(ABC):
         """The peak of working space for each row of a pass."""
         form = self.expert_form
         hidden = (self._head.readout.arrays + 3) * self.hidden_size
-        products = 2 * self._widest  # each output, and what is made of it
+        products = 2 * self._widest  # each product's output, and one array computed from it
         experts = (self.top_k + 2) * form.down.rows + 3 * form.gate.rows
         return (hidden + max(products, experts)) * item + 6 * 4 * self.layout.experts.per_layer
 
     def attention_heads(self) -> int:
-        """How many rows of scores one query has."""
+        """The largest number of attention heads in any layer."""
         return max(layer.attention.heads for layer in self._layers)

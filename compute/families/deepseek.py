@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and its line: MLA with rotation, and a sigmoid gate over groups of experts.
+"""DeepSeek-V3 and its relatives: MLA with RoPE, and a sigmoid gate over groups of experts.
 
 Kimi K2 is the same. V3.2 adds an indexer to each layer, and GLM-5 lets several layers share one.
 """
@@ -59,7 +59,7 @@ class IndexerArgs(msgspec.Struct):
     index_n_heads: Size
     index_head_dim: Size
     index_topk: Size
-    # Three ways to say which layers have an indexer, and which use the last one's choice.
+    # Three ways to say which layers have an indexer, and which reuse the previous indexer's choice.
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: Annotated[str, msgspec.Meta(pattern="^[FS]*$")] | list[str] | None = None
     index_topk_freq: Size = 1
@@ -73,7 +73,7 @@ class IndexerArgs(msgspec.Struct):
 
 
 class DeepSeekMixture(Family):
-    """The feed-forward half of this line's layers, which other families have too."""
+    """DeepSeek's feed-forward half of a layer, which other families share."""
 
     def __init__(
         self,

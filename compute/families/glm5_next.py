@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash's text model: KDA and sparse MLA between hyper-connections, with no rotation."""
+"""GLM-5.3-Flash's text model: KDA and sparse MLA between hyper-connections, with no RoPE."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from deltafin_pipe.compute.layers.residuals import Readout
 from deltafin_pipe.compute.layers.storage import Storage, unsupported
 from deltafin_pipe.compute.layers.weights import Declarations
 
-# transformers' own names, which it saves if asked not to keep the published ones.
+# The names that transformers saves under when it is asked not to keep the published ones.
 _SPELLINGS = (
     ("model.language_model.", "model."),
     ("hc_attn_", "attn_hc."),

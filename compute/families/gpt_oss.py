@@ -77,7 +77,7 @@ def _find_experts(e: Experts) -> RoutedExperts:
 
 
 def _matrix(e: Experts, name: str, rows: int, cols: int) -> Stored:
-    """In MXFP4 as published, or in floats, which transformers stores column by column."""
+    """An expert matrix: MXFP4 as published, or floats, which transformers stores transposed."""
     name = f"experts.{name}"
     if e.has(name) or not (e.has(f"{name}_blocks") or e.storage.method):
         tensor = e.floats(name, cols, rows)

@@ -1,6 +1,6 @@
 """Kimi K3's text model: KDA, gated MLA, attention residuals and a latent mixture of experts.
 
-Nothing encodes position.
+The model has no positional encoding.
 """
 
 from typing import Any
@@ -73,7 +73,7 @@ class KimiK3(Family):
         require(text["linear_attn_config"], use_full_rank_gate=True)
         self._situ = Situ(a.activation_situ_beta, a.activation_situ_linear_beta)
         self._arrays = -(-a.num_hidden_layers // a.attn_res_block_size) + 1
-        # The published form is known, and its 500,000 tensors' headers are slow to read.
+        # The published layout is known, so skip its headers: 500,000 tensors are slow to look up.
         found, first_mixture = dtypes(), max(0, a.first_k_dense_replace)
         storage = Storage(
             {"quantization": config.get("quantization")},
@@ -111,7 +111,7 @@ class KimiK3(Family):
     def _attention(self, w: Declarations, index: int, at: str) -> Attention:
         kda = self._args.linear_attn_config
         if index + 1 in kda.kda_layers:
-            padded = not w.storage.has(f"{at}.qkv_proj")  # mlx-lm joins those, and trims `A_log`
+            padded = not w.storage.has(f"{at}.qkv_proj")  # mlx-lm joins q, k, v and trims `A_log`
             return DeltaAttention(w, at, kda, self.hidden_size, self._eps, padded_rates=padded)
         return LatentAttention(w, at, self._mla, gated=True, sparsity=self._sparsity(index))
 

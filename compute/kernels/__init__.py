@@ -18,7 +18,7 @@ _FASTER_PACKED = {"avx512", "avx2"}
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, best first. Empty if the extension is missing or cannot load."""
+    """The instruction sets that this CPU runs, best first. Empty if the extension cannot load."""
     try:
         from deltafin_pipe.compute.kernels import _native
     except ImportError:
@@ -31,7 +31,7 @@ def available() -> bool:
 
 
 def choose_isa(isa: str | None = None) -> str:
-    """`isa` if this CPU runs it; by default, the best that it does."""
+    """Check that this CPU runs `isa`, and return it. The default is the CPU's best one."""
     names = instruction_sets()
     if not names:
         raise InputError(
@@ -44,7 +44,7 @@ def choose_isa(isa: str | None = None) -> str:
 
 
 def start(threads: int, isa: str | None = None) -> "Kernels":
-    """Kernels with a pool of `threads`, the caller's included, that lasts as long as they do."""
+    """Kernels with their own thread pool. `threads` includes the calling thread."""
     isa = choose_isa(isa)
     if threads < 1:
         raise InputError(f"cannot compute on {threads} threads: ask for at least 1")
@@ -59,7 +59,7 @@ def start(threads: int, isa: str | None = None) -> "Kernels":
 def packing_is_faster(isa: str | None = None) -> bool:
     """Whether a product with one row is faster on packed weights than on plain bfloat16.
 
-    Memory limits that product, so fewer bytes win wherever a core unpacks faster than it reads.
+    That product is memory-bound, so packing wins wherever a core unpacks faster than it reads.
     """
     return choose_isa(isa) in _FASTER_PACKED
 
@@ -79,7 +79,7 @@ def matmul(x: Floats, form: Form, planes: Sequence[Bytes]) -> Floats:
 def read_bandwidth(buffer: Bytes | memoryview, threads: int, isa: str | None = None) -> float:
     """Bytes a second at which `threads` read the buffer once.
 
-    To measure memory, pass one that has been written to and is far larger than the caches.
+    To measure memory, pass a buffer that has been written to and is far larger than the caches.
     """
     kernels = start(threads, isa)
     began = time.perf_counter()

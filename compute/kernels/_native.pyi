@@ -1,6 +1,6 @@
 """The compiled kernels. Each writes into its last argument, and checks every size first.
 
-Arrays are dense float32, but for attention's keys and values, which need only a dense last axis.
+Arrays are dense float32, except attention's keys and values, which need only a dense last axis.
 """
 
 from collections.abc import Sequence
@@ -31,9 +31,9 @@ class Kernels:
     def pack(
         self, form: _Form, tiles: Sequence[_Tile], escapes: int, planes: Sequence[Bytes], /
     ) -> int:
-        """Pack tiles of bfloat16 into `planes`, whose list has `escapes` entries so far.
+        """Pack tiles of bfloat16 into `planes`, whose escape list has `escapes` entries so far.
 
-        Returns the new number. If the list has no room for them, the tiles' rows are not valid.
+        Returns the new count. If that exceeds the list's capacity, the tiles' rows are not valid.
         """
     def head_linear(
         self,

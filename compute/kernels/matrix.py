@@ -25,7 +25,7 @@ _QUANTIZED_KINDS = {("mxfp4", 4): 3, ("affine", 4): 4, ("affine", 8): 5, ("fp8",
 _PACKED = 7
 # The layout in src/ops/packed.h.
 _BLOCK, _BLOCK_BYTES, _HEADER_BYTES, _ESCAPE_BYTES = 32, 48, 8, 4
-_MOST_ESCAPES = 2**32 - 1
+_MAX_ESCAPES = 2**32 - 1
 _UNPACKED_AT_ONCE = 2**18  # weights
 
 
@@ -77,7 +77,7 @@ def pack_tiles(
     saved = form.nbytes - form.rows * (row_bytes + _HEADER_BYTES)
     if describe(form)[2] != _FLOAT_KINDS["BF16"] or form.cols % _BLOCK or saved <= 0:
         return copy_tiles(form, waves)
-    capacity = min((saved - 1) // _ESCAPE_BYTES, _MOST_ESCAPES)
+    capacity = min((saved - 1) // _ESCAPE_BYTES, _MAX_ESCAPES)
     codes = np.empty((form.rows, row_bytes), np.uint8)
     headers = np.empty((form.rows, _HEADER_BYTES), np.uint8)
     escapes = np.empty(capacity * _ESCAPE_BYTES, np.uint8)  # costs memory only where it is written

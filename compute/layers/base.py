@@ -25,7 +25,7 @@ class Trunk(Protocol):
     def embed(self, ids: Ids) -> Array: ...
 
     def linear(self, x: Array, name: str, precise: bool = False) -> Array:
-        """`name` is a matrix's, or a group's for its members' outputs side by side."""
+        """`name` names a matrix or a group. A group gives its matrices' outputs side by side."""
 
     def fused(self, step: Callable[..., _Result], *args: Any) -> _Result:
         """`step(trunk, *args)`, for a bound method that always uses the same weights."""
@@ -35,7 +35,8 @@ class Experts(Protocol):
     def route(self, layer: int, x: Array) -> Callable[[Array], Array]:
         """Run the gate on x and start the reads.
 
-        The result takes the experts' input, waits for them, and gives their weighted sum.
+        Returns a function that takes the experts' input, waits for the reads, and returns the
+        weighted sum of the experts' outputs.
         """
 
 
@@ -55,7 +56,7 @@ class Pass(NamedTuple):
     segments: Sequence[Segment]
 
     def by_sequence(self, attend: Callable[..., Array], inputs: Sequence[Array]) -> Array:
-        """`attend(state, *its rows of inputs)` for each sequence, packed again."""
+        """Call `attend(state, *inputs)` on each sequence's rows, and concatenate the results."""
         if len(self.segments) == 1:
             return attend(self.segments[0].state, *inputs)
         return self.ops.concat(

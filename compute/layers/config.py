@@ -17,7 +17,7 @@ _Args = TypeVar("_Args")
 
 
 def parse_args(config: Any, kind: type[_Args], **spellings: str) -> _Args:
-    """A null counts as absent. `spellings` maps other names of a key to its usual one."""
+    """Parse `config` as `kind`. A null counts as absent; `spellings` maps aliases to keys."""
     if isinstance(config, Mapping):
         given = {key: value for key, value in config.items() if value is not None}
         config = {key: given[other] for other, key in spellings.items() if other in given} | given
@@ -44,7 +44,7 @@ def require(config: Config, **values: Any) -> None:
 
 
 def per_layer(key: str, values: Sequence[str], layers: int) -> Sequence[str]:
-    """A config's list with an entry for each layer. Any more are of layers that are not run."""
+    """Cut a config's list to one entry per layer. Extra entries are for layers that are not run."""
     if len(values) < layers:
         raise invalid(f"{key} has {len(values)} entries for {layers} layers")
     return values[:layers]

@@ -1,4 +1,4 @@
-"""A decoder layer and the output head, which put their parts' work into few fused steps."""
+"""A decoder layer and the output head, each of which runs as a few fused steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from deltafin_pipe.compute.layers.residuals import Readout, Residual
 
 
 class Attention(ABC):
-    """A sublayer that mixes positions. Only `attend` sees a sequence; the others are steps."""
+    """A sublayer that mixes positions. Only `attend` uses sequence state; the rest are steps."""
 
     heads: int
 
     @abstractmethod
     def project(self, trunk: Trunk, x: Array) -> tuple[Sequence[Array], Array | None]:
-        """The inputs of `attend`, each with a row a token, and the output's gate if it has one."""
+        """The inputs of `attend`, with one row per token, and the output gate if there is one."""
 
     @abstractmethod
     def attend(self, p: Pass, inputs: Sequence[Array]) -> Array:

@@ -24,7 +24,7 @@ class Experts:
     """The shape of a model's experts. Each method describes one way of storing them."""
 
     storage: Storage
-    at: str  # a layer's mixture, with `{layer}` in it
+    at: str  # the name of a layer's MoE module, with `{layer}` in it
     layers: Sequence[int]
     count: int  # in a layer
     size: int  # of an expert's input and output
@@ -39,7 +39,7 @@ class Experts:
         return any(self.storage.has(f"{self.at}.{name}", layer) for layer in self.layers)
 
     def find(self, published: Callable[["Experts"], RoutedExperts]) -> RoutedExperts:
-        """As mlx-lm or transformers saves them, if they are so stored, or else as `published`."""
+        """Detect the layout that mlx-lm or transformers saves, or else use the `published` one."""
         if self.has("switch_mlp.gate_proj"):
             return self.stacked()
         if self.has("experts.gate_up_proj"):
@@ -57,25 +57,25 @@ class Experts:
     def fused(
         self, gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
     ) -> RoutedExperts:
-        """Stacked, with each expert's gate above its up in one tensor."""
+        """Stacked, with each expert's gate rows and then its up rows in one tensor."""
         both = self.matrix(gate_up, 2 * self.width, self.size, (self.count,))
         outward = self.matrix(down, self.size, self.width, (self.count,))
         inward = both.form._replace(rows=self.width)
         if not inward.can_precede(inward):
             raise unsupported("this checkpoint's experts have FP8 blocks that span gate and up")
         planes = {
-            "gate": _starts(0, both),
+            "gate": _plane_places(0, both),
             "up": tuple(enumerate(inward.plane_bytes)),
-            "down": _starts(len(both.tensors), outward),
+            "down": _plane_places(len(both.tensors), outward),
         }
         runs = tuple(Run((tensor,), stacked=True) for tensor in (*both.tensors, *outward.tensors))
         form = ExpertForm(inward, inward, outward.form, self.activation)
         return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
 
     def interleaved(self, both: Stored, down: Stored) -> RoutedExperts:
-        """Stacked, with the rows of gate and up taking turns in one matrix."""
-        inward = _starts(0, both)
-        planes = {"gate": inward, "up": inward, "down": _starts(len(both.tensors), down)}
+        """Stacked, with the rows of gate and up alternating in one matrix."""
+        inward = _plane_places(0, both)
+        planes = {"gate": inward, "up": inward, "down": _plane_places(len(both.tensors), down)}
         runs = tuple(Run((tensor,), stacked=True) for tensor in (*both.tensors, *down.tensors))
         form = ExpertForm(both.form, both.form, down.form, self.activation, interleaved=True)
         return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
@@ -97,10 +97,10 @@ class Experts:
         return RoutedExperts(ExpertForm(inward, inward, outward, self.activation), layout)
 
     def by_role(self, matrices: Sequence[Stored], stacked: bool) -> RoutedExperts:
-        """Of gate, up and down, each in tensors of its own."""
+        """`matrices` are gate, up and down, each stored in tensors of its own."""
         gate, up, down = matrices
         firsts = accumulate((len(matrix.tensors) for matrix in matrices), initial=0)
-        planes = dict(zip(_ROLES, map(_starts, firsts, matrices), strict=True))
+        planes = dict(zip(_ROLES, map(_plane_places, firsts, matrices), strict=True))
         runs = tuple(Run((tensor,), stacked) for matrix in matrices for tensor in matrix.tensors)
         form = ExpertForm(gate.form, up.form, down.form, self.activation)
         return RoutedExperts(form, ExpertLayout(tuple(self.layers), self.count, runs, planes))
@@ -111,10 +111,10 @@ class Experts:
         return [self.matrix(f"{module}.{role}_proj", *shape, stack) for role, shape in shapes]
 
     def matrix(self, name: str, rows: int, cols: int, stack: tuple[int, ...]) -> Stored:
-        """Every layer must store it alike, since any expert may be read into any slot."""
+        """How a matrix is stored. All layers must agree, as any slot may hold any expert."""
         found = {
             self.storage.matrix(f"{self.at}.{name}", rows, cols, stack, layer=layer)
-            for layer in self._layers_at_hand(name)
+            for layer in self._layers_with(name)
         }
         if len(found) > 1:
             raise unsupported("this checkpoint stores its experts differently from layer to layer")
@@ -122,14 +122,14 @@ class Experts:
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """A tensor of floats, with that shape for each of a layer's experts."""
-        shape, layer = (self.count, *shape), self._layers_at_hand(name)[0]
+        shape, layer = (self.count, *shape), self._layers_with(name)[0]
         return self.storage.vector(f"{self.at}.{name}", shape, suffix="", layer=layer)
 
-    def _layers_at_hand(self, name: str) -> Sequence[int]:
-        """Those whose header shows that tensor, or all if none does."""
+    def _layers_with(self, name: str) -> Sequence[int]:
+        """The layers for which a header lists that tensor, or all layers if there are none."""
         return [n for n in self.layers if self.storage.has(f"{self.at}.{name}", n)] or self.layers
 
 
-def _starts(first_run: int, matrix: Stored) -> tuple[tuple[int, int], ...]:
-    """The places of planes that are each a run of their own."""
+def _plane_places(first_run: int, matrix: Stored) -> tuple[tuple[int, int], ...]:
+    """The (run, offset) of each plane, for a matrix whose planes are each a run of their own."""
     return tuple((first_run + plane, 0) for plane in range(len(matrix.tensors)))

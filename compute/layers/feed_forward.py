@@ -39,7 +39,7 @@ class Mlp:
         activation: Activation = None,
         group: str | None = None,
     ) -> None:
-        """With `group`, gate and up join other matrices, and the caller applies them."""
+        """With `group`, gate and up join that group: the caller applies it, then calls `finish`."""
         self._width, self._activation, self._group = width, activation, group or f"{at}.gate_up"
         w.matrix(f"{at}.gate_proj", width, size, group=self._group)
         w.matrix(f"{at}.up_proj", width, size, group=self._group)
@@ -59,7 +59,7 @@ class Mixture:
         self._layer, self.gate, self._shared = layer, gate, shared
 
     def run_experts(self, p: Pass, x: Array) -> tuple[Array, ...]:
-        """The inputs of `output`."""
+        """Run the routed and shared experts, and return the inputs of `output`."""
         run = p.experts.route(self._layer, x)
         if self._shared is None:
             return (run(x),)
@@ -72,7 +72,7 @@ class Mixture:
 
 
 class LatentMixture(Mixture):
-    """Its routed experts work in a narrower space than the hidden state and the shared expert."""
+    """A mixture whose routed experts work in a latent space, narrower than the hidden state."""
 
     def __init__(
         self,

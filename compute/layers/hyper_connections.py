@@ -1,4 +1,4 @@
-"""Hyper-connections: several residual streams, which each row mixes by weights of its own.
+"""Hyper-connections: several residual streams, mixed by weights computed for each row.
 
 The hidden state is one array, with the streams side by side.
 """
@@ -13,7 +13,7 @@ from deltafin_pipe.compute.layers.residuals import Readout, Residual, RmsNorm
 from deltafin_pipe.compute.layers.weights import Declarations
 from deltafin_pipe.readers.tensors import Floats
 
-_ONES = "hyper_connections.ones"  # the weight of a norm that has none
+_ONES = "hyper_connections.ones"  # stands in for the weight of an unweighted norm
 
 
 class HyperArgs(msgspec.Struct):
@@ -53,7 +53,7 @@ class HyperConnection(Residual):
 class StreamMean(Readout):
     def __init__(self, a: HyperArgs, norm: RmsNorm) -> None:
         self._widths, self._norm = [a.hidden_size] * a.hc_mult, norm
-        self.arrays = 4 * a.hc_mult  # a write holds the streams up to four times
+        self.arrays = 4 * a.hc_mult  # `write` holds up to four copies of the streams
 
     def read(self, trunk: Trunk, hidden: list[Array]) -> tuple[Array, list[Array]]:
         first, *others = split(hidden[0], self._widths)

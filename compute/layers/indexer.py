@@ -18,17 +18,17 @@ class Sparsity(NamedTuple):
     head_dim: int
     top_k: int  # positions, in whole pools
     eps: float = 1e-6
-    rope: Rope | None = None  # for the first channels of its queries and keys
-    pool: int | None = None  # so many positions share one key, and are chosen together
+    rope: Rope | None = None  # for the first channels of the indexer's queries and keys
+    pool: int | None = None  # this many positions share one key, and are chosen together
 
     @property
     def dense_positions(self) -> int:
-        """The rows at the first so many positions have no choice, and attend to all they see."""
+        """The number of leading positions whose rows attend densely, having nothing to drop."""
         return self.top_k + (self.pool or 1) - 1
 
 
 class Indexer:
-    """Its matrices join two groups of its attention: `inputs` and `queries`."""
+    """The indexer's matrices join its attention layer's groups `inputs` and `queries`."""
 
     def __init__(self, w: Declarations, attention: str, a: Sparsity, size: int, rank: int) -> None:
         at, inputs = f"{attention}.indexer", f"{attention}.inputs"
@@ -54,7 +54,7 @@ class Indexer:
     def project(
         self, trunk: Trunk, q: Array, k: Array, weights: Array, *pool_gate: Array
     ) -> Sequence[Array]:
-        """The inputs of `choose`, from its matrices' outputs."""
+        """The inputs of `choose`, from the outputs of the indexer's matrices."""
         a, norm = self._args, f"{self._at}.k_norm"
         k = trunk.ops.layer_norm(k, trunk.vector(norm), trunk.vector(f"{norm}.bias"), a.eps)
         k = trunk.ops.concat([k, *pool_gate], 1) if pool_gate else k
@@ -71,7 +71,7 @@ class Indexer:
                 queries = self._rotated(ops, q[rows], state.length)
                 chosen.append(ops.top_positions(queries, weights[rows], keys, a.top_k, a.pool or 1))
             else:
-                ops.start(keys)  # nothing reads them yet, so a lazy backend would keep their inputs
+                ops.start(keys)  # a lazy backend would keep the inputs of keys that nothing reads
         return ops.concat(chosen) if chosen else None
 
     def _keys(self, p: Pass, state: State, k: Array) -> Array:

@@ -35,7 +35,7 @@ class DeltaAttention(Attention):
         low_rank_gate: bool = False,
         padded_rates: bool = False,
     ) -> None:
-        """With `padded_rates`, `A_log` has zeros after its one value a head, up to `head_dim`."""
+        """With `padded_rates`, `A_log` (one value per head) is zero-padded to `head_dim`."""
         self._at, self._args, self._eps, self.heads = at, a, eps, a.num_heads
         width, self._low_rank_gate = a.num_heads * a.head_dim, low_rank_gate
         self._widths = (3 * width, a.head_dim, a.num_heads, a.head_dim if low_rank_gate else width)
@@ -61,7 +61,10 @@ class DeltaAttention(Attention):
     def _declare_qkv(
         self, w: Declarations, projection: Callable[[str, int], str], width: int
     ) -> list[str]:
-        """Returns the convolutions. transformers may save them joined, and mlx-lm both."""
+        """Declare the q, k and v projections and convolutions, and return the convolutions' names.
+
+        transformers may save the convolutions as one tensor. mlx-lm joins the projections too.
+        """
         at, taps = self._at, self._args.short_conv_kernel_size
         if w.storage.has(f"{at}.qkv_proj"):
             projection(f"{at}.qkv_proj", 3 * width)

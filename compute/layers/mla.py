@@ -1,6 +1,6 @@
 """Multi-head latent attention, dense or sparse.
 
-It runs in the absorbed form: queries move into the latent space, and only latents are cached.
+MLA runs in the absorbed form: queries move into the latent space, and only latents are cached.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from deltafin_pipe.compute.layers.rope import Rope
 from deltafin_pipe.compute.layers.state import State
 from deltafin_pipe.compute.layers.weights import Declarations
 
-_BLOCK = 128  # rows of absorbed queries at a time: each of K3's is 55,000 values
+_BLOCK = 128  # rows of absorbed queries at a time: one such row of K3 has 55,000 values
 
 
 class MlaArgs(msgspec.Struct):
@@ -44,9 +44,9 @@ class LatentAttention(Attention):
         sparsity: Sparsity | None = None,
         has_indexer: bool = True,
     ) -> None:
-        """Without `rope`, the channels that the config calls so still count in the score.
+        """Without `rope`, the `qk_rope_head_dim` channels still count in the score, unrotated.
 
-        `eps` is that of the two inner norms. A sparse layer that has no indexer belongs in a
+        `eps` is for the two inner norms. A sparse layer that has no indexer belongs in a
         `SharedIndexLayer`.
         """
         self._at, self._args, self._rope, self._gated = at, a, rope, gated
@@ -78,7 +78,7 @@ class LatentAttention(Attention):
             self._query_widths.append(self.indexer.query_width)
 
     def _declare_expansion(self, w: Declarations) -> list[str]:
-        """From latents to each head's keys and values: one matrix, which mlx-lm saves as two."""
+        """Declare the matrix from latents to keys and values, which mlx-lm saves as two."""
         at, a = self._at, self._args
         rank, nope = a.kv_lora_rank, a.qk_nope_head_dim
         if w.storage.has(f"{at}.embed_q"):
@@ -147,9 +147,9 @@ class LatentAttention(Attention):
 
 
 class SharedIndexLayer(DecoderLayer):
-    """Its attention's positions serve the following layers too, until one has its own indexer.
+    """A layer whose indexer's chosen positions are reused by later layers that have no indexer.
 
-    They travel as a second array of the hidden state, so a pass can still be left between layers.
+    The positions travel as a second array of the hidden state, so a pass can pause between layers.
     """
 
     attention: LatentAttention

@@ -1,6 +1,6 @@
 """How a sublayer reads its input from the hidden state, and writes its output back.
 
-Between layers, the hidden state is a list of arrays with a row a token.
+Between layers, the hidden state is a list of arrays with one row per token.
 """
 
 from abc import ABC, abstractmethod
@@ -62,10 +62,10 @@ class Blend:
 
 
 class AttentionResidual(Residual):
-    """The hidden state is the sums of finished blocks of layers, then that of the current block.
+    """The hidden state holds one sum per block of layers: the finished ones, then the current one.
 
-    A sublayer reads a learned blend of them all, and adds to the last. One that `opens_block`
-    starts a new sum instead.
+    A sublayer reads a learned blend of all the sums, and adds its output to the last. With
+    `opens_block`, its output starts a new sum instead.
     """
 
     def __init__(self, blend: Blend, norm: RmsNorm, arrays: int, opens_block: bool = False) -> None:

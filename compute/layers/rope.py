@@ -29,12 +29,12 @@ class _Parameters(msgspec.Struct):
 
 class Rope(NamedTuple):
     rotation: Rotation
-    context: int  # the positions that it is made for
-    gain: float = 1.0  # of the rotated channels
-    score_gain: float = 1.0  # by which MLA also scales its whole scores
+    context: int  # the number of positions that the rotation supports
+    gain: float = 1.0  # scales the rotated channels
+    score_gain: float = 1.0  # scales the attention scores, in MLA only
 
     def __call__(self, ops: Backend, x: Array, position: int) -> Array:
-        """Of [T, H, d], whose row 0 stands at `position`."""
+        """Rotate x [T, H, d], whose row 0 is at `position`."""
         rotated = ops.rotate(x, position, self.rotation)
         return rotated if self.gain == 1 else rotated * self.gain
 
@@ -43,7 +43,7 @@ class Rope(NamedTuple):
 
 
 def read_rope(config: Config, dim: int, context: int) -> Rope:
-    """Published configs have `rope_theta` and `rope_scaling`, and transformers 5 joins them."""
+    """Read `rope_theta` and `rope_scaling`, or transformers 5's joined `rope_parameters`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise invalid("its rope parameters are not an object")
@@ -65,7 +65,7 @@ def read_rope(config: Config, dim: int, context: int) -> Rope:
         )
     original = a.original_max_position_embeddings
     factor = a.factor or context / original
-    slowed = _slowed_share(a, dim)
+    slowed = _yarn_ramp(a, dim)
     frequencies *= 1 - slowed + slowed / factor
 
     def gain(weight: float) -> float:
@@ -80,8 +80,11 @@ def read_rope(config: Config, dim: int, context: int) -> Rope:
     )
 
 
-def _slowed_share(a: _Parameters, dim: int) -> Array:
-    """For each pair of channels, from 0 if it turns often in the original context to 1 if not."""
+def _yarn_ramp(a: _Parameters, dim: int) -> Array:
+    """YaRN's ramp for each pair of channels: 0 keeps its frequency, and 1 scales it in full.
+
+    A pair that turns many times within the original context gets 0.
+    """
 
     def pair_that_turns(times: float) -> float:
         wavelength = a.original_max_position_embeddings / times

@@ -1,7 +1,7 @@
 """Choosing each row's experts from its gate's logits.
 
-It is float32 NumPy on the host, so that compute and the predictor share it. A row's result depends
-on that row alone.
+Routing runs in float32 NumPy on the host, so that compute and the predictor can share the code. A
+row's result depends on that row alone.
 """
 
 from abc import ABC, abstractmethod
@@ -23,10 +23,10 @@ class Routing(ABC):
 
     @abstractmethod
     def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
-        """[T, K], for the experts that `picks` indexes in either array."""
+        """The chosen experts' weights, [T, K]. `picks` indexes both `logits` and `scores`."""
 
     def select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
-        """Each row's experts in ascending order, which is the order of their sum, and weights."""
+        """Each row's experts and their weights, by ascending id: the order of summation."""
         scores = self.scores(logits, bias)
         chosen = scores.argpartition(-self.top_k)[:, -self.top_k :]
         chosen.sort()
@@ -48,7 +48,7 @@ class SoftmaxRouting(Routing):
 
 @dataclass(frozen=True)
 class SigmoidRouting(Routing):
-    """The bias chooses experts but does not weight them.
+    """Sigmoid scores. The bias affects which experts are chosen, but not their weights.
 
     With `normalize`, a row's weights add up to `scale`. The experts form equal `groups`, ranked by
     their best two scores, and a row chooses only among its `top_groups`.

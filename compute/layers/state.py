@@ -14,12 +14,12 @@ Key = str | tuple[str, ...]
 """The name under which an array is saved, or the names of its equal column slices."""
 Arrays = dict[Key, Array]
 Inputs = tuple[Array, ...]
-"""Arrays with one row a token."""
+"""Arrays with one row per token."""
 Step = Callable[[Inputs, Arrays], tuple[Array, Arrays]]
 """A recurrence: gives its output and the new arrays, and may overwrite the old ones.
 
-It reads the old ones with `arrays.get(key)`, which is None before the first token. It may be
-called again after its pass, so it must use no trunk matrix: those can stream.
+A step reads the old arrays with `arrays.get(key)`, which is None before the first token. A rollback
+calls the step again after its pass, so the step must use no trunk matrix: those may be streamed.
 """
 Source = Callable[[Key], Array | None]
 """Gives a private copy of the array that a recurrence starts from, or None for zeros."""
@@ -38,8 +38,8 @@ class KVCache:
         return self.buffer[: self.used]
 
 
-class _Fetched(Arrays):
-    """Arrays that are fetched when the step asks for them, because only it knows their keys."""
+class _LazyArrays(Arrays):
+    """Arrays that are fetched on demand, because only the step knows their keys."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -48,8 +48,8 @@ class _Fetched(Arrays):
         return default if (array := self._source(key)) is None else array
 
 
-class _Block(NamedTuple):
-    """What it takes to run the first rows of a pass again."""
+class _Replay(NamedTuple):
+    """What a rollback needs to run the first rows of a tentative pass again."""
 
     before: Source
     step: Step
@@ -63,27 +63,27 @@ class Recurrent:
         self.arrays: Arrays = {}
         self.tentative = tentative
         self._start = start
-        self._block: _Block | None = None
+        self._replay: _Replay | None = None
 
     def advance(self, step: Step, inputs: Inputs) -> Array:
         source, self._start = self._start, None
         if self.tentative:
             source = source or partial(_copy_of, self.arrays)
-            self._block = _Block(source, step, inputs)
-        output, self.arrays = step(inputs, _Fetched(source) if source else self.arrays)
+            self._replay = _Replay(source, step, inputs)
+        output, self.arrays = step(inputs, _LazyArrays(source) if source else self.arrays)
         return output
 
     def settle(self, rows: int | None) -> None:
         """Keep only that many rows of a tentative pass, or with None all of them."""
-        block, self._block, self.tentative = self._block, None, False
-        if block and rows is not None:
+        replay, self._replay, self.tentative = self._replay, None, False
+        if replay and rows is not None:
             self.arrays = {}  # freed before their replacements are made
-            inputs = tuple(array[:rows] for array in block.inputs)
-            _, self.arrays = block.step(inputs, _Fetched(block.before))
+            inputs = tuple(array[:rows] for array in replay.inputs)
+            _, self.arrays = replay.step(inputs, _LazyArrays(replay.before))
 
 
 class State:
-    """`length` counts the positions before the current pass. Between passes, the state is whole."""
+    """`length` counts the positions before the current pass. Between passes, all layers agree."""
 
     def __init__(self, length: int = 0, restored: Source | None = None) -> None:
         self.length = length
@@ -107,7 +107,7 @@ class State:
 
     @property
     def rewindable(self) -> bool:
-        """Whether its first positions are the state of a shorter sequence."""
+        """Whether the state can be cut back to any prefix: true if it has no recurrent part."""
         return not self.recurrences and self.restored is None
 
     @property
@@ -145,9 +145,10 @@ class State:
 
 
 class Fork(State):
-    """The later rows of a sequence's pass, which go on in each layer from the earlier ones.
+    """The state for a sequence's rows after a checkpoint that lies in the middle of a pass.
 
-    The recurrent state between the two can so be kept, at no cost of a second pass.
+    In each layer, the fork continues from a copy of `head`'s recurrent state. The state at the
+    checkpoint can therefore be kept without a second pass.
     """
 
     def __init__(self, head: State, rows: int) -> None:
@@ -159,7 +160,7 @@ class Fork(State):
         return lambda key: _copy_of(head.arrays, key)
 
     def swap(self) -> None:
-        """After the pass: the sequence takes the final state, and this keeps that at the fork."""
+        """After the pass: give `head` the final recurrent state, and keep the checkpoint's here."""
         self._head.recurrences, self.recurrences = self.recurrences, self._head.recurrences
 
 

@@ -1,7 +1,7 @@
 """Which tensors of a checkpoint hold a weight, and in which encoding.
 
 The files' headers decide, because converters rename tensors, change their dtypes and leave the
-config as it was. Where no header is at hand, as for a plan, the config decides.
+config as it was. Where no header is available, as for a plan, the config decides.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,7 +54,7 @@ def matrix_tensors(
 
 
 class Storage:
-    """Its methods take a family's own names, in which `{layer}` and `{expert}` may stand."""
+    """Finds tensors by a family's own names, which may contain `{layer}` and `{expert}`."""
 
     def __init__(
         self,
@@ -65,11 +65,11 @@ class Storage:
         spellings: Sequence[tuple[str, str]] = (),
         methods: Sequence[str] = ("fp8",),
     ) -> None:
-        """`dtypes` has the tensors at hand, by name, and may be empty.
+        """`dtypes` has the dtypes of the tensors in the available headers, and may be empty.
 
-        The published checkpoint's names are the family's, with a start that is a key of `prefixes`
-        replaced. Other checkpoints may further replace the first string of any of the `spellings`
-        by the second. `methods` are the values of `quant_method` that the family can read.
+        `prefixes` maps the start of a family's name to its start in the published checkpoint.
+        `spellings` are (usual, other) substrings, which other checkpoints may swap in a name.
+        `methods` are the values of `quant_method` that the family can read.
         """
         self._dtypes, self._prefixes, self._spellings = dtypes, prefixes, spellings
         self._mlx: Any = config.get("quantization")
@@ -92,7 +92,7 @@ class Storage:
 
     @property
     def from_mlx(self) -> bool:
-        """Whether the config says that mlx-lm quantised it."""
+        """Whether the config says that mlx-lm quantised the checkpoint."""
         return bool(self._mlx)
 
     def has(self, name: str, layer: int | None = None) -> bool:
@@ -166,7 +166,7 @@ class Storage:
         module = self.published(name)
         if self._mlx and self._mlx.get(module, True):
             encoding = self._mlx_encoding(module)
-            if not cols % encoding.group:  # or MLX leaves the matrix alone
+            if not cols % encoding.group:  # otherwise MLX leaves the matrix unquantised
                 return encoding
         if fp8 and self.method == "fp8" and self._unquantised.isdisjoint(_scopes(name, module)):
             return FP8
@@ -197,7 +197,7 @@ def _floats(tensor: str, dtype: str) -> str:
 
 
 def _scopes(*names: str) -> Iterator[str]:
-    """What a list of modules may call these: each one's last part, and every start of it."""
+    """The entries of a module list that would match `names`: last parts and dotted prefixes."""
     for name in names:
         parts = name.split(".")
         yield parts[-1]

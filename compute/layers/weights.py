@@ -17,7 +17,7 @@ class Declarations:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.weights: list[Weight] = []
-        # Each rewrites, in place, vectors that the pass uses in another form than the checkpoint's.
+        # Functions that convert vectors, in place, from the checkpoint's form to the pass's.
         self.preparers: list[Callable[[dict[str, Floats]], None]] = []
         self.cached_values = 0  # activations that the KV caches gain with each token
         self.recurrent_values = 0  # activations in the recurrent state
@@ -25,7 +25,7 @@ class Declarations:
         self._layer: int | None = None
 
     def each_layer(self, count: int) -> Iterator[int]:
-        """What is declared meanwhile belongs to the layer that was yielded."""
+        """Yield each layer's index. Weights declared before the next yield belong to that layer."""
         for self._layer in range(count):
             yield self._layer
         self._layer = None
