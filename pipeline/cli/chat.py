@@ -9,10 +9,15 @@ import click
 
 from deltafin_pipe.cli.conversation import load_conversation, with_system
 from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling_flags
-from deltafin_pipe.cli.options import engine_options, sampling_options, state_options
+from deltafin_pipe.cli.options import (
+    THINKING_LEVELS,
+    engine_options,
+    sampling_options,
+    state_options,
+)
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.talk import Talk, piped_lines, typed_lines
-from deltafin_pipe.cli.talk_settings import THINKING_LEVELS, TalkSettings
+from deltafin_pipe.cli.talk_settings import TalkSettings
 from deltafin_pipe.engine.engine import core_of
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.home import home

@@ -12,6 +12,7 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import parse_rate, parse_size
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+THINKING_LEVELS = ("off", "low", "medium", "high", "max")
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]

@@ -10,7 +10,13 @@ from typing import Any
 import click
 
 from deltafin_pipe.cli.opening import chat_options, open_engine, take_sampling_flags
-from deltafin_pipe.cli.options import Parsed, engine_options, sampling_options, state_dir_option
+from deltafin_pipe.cli.options import (
+    THINKING_LEVELS,
+    Parsed,
+    engine_options,
+    sampling_options,
+    state_dir_option,
+)
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.report import describe_stats
 from deltafin_pipe.cli.screen import Screen
@@ -37,7 +43,7 @@ def _parse_ids(text: str) -> list[int]:
 @click.option("--system", help="With --chat: a system message.")
 @click.option(
     "--thinking",
-    type=click.Choice(["off", "low", "medium", "high", "max"]),
+    type=click.Choice(THINKING_LEVELS),
     help="With --chat: how hard a reasoning model thinks.  [default: max]",
 )
 @click.option("--max-new", type=click.IntRange(0), default=DEFAULT_MAX_NEW, show_default=True)

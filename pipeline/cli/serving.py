@@ -6,7 +6,13 @@ from typing import Any
 import click
 
 from deltafin_pipe.cli.opening import take_sampling_flags
-from deltafin_pipe.cli.options import engine_options, group, sampling_options, state_options
+from deltafin_pipe.cli.options import (
+    THINKING_LEVELS,
+    engine_options,
+    group,
+    sampling_options,
+    state_options,
+)
 from deltafin_pipe.serving.protocol.base import Defaults
 
 
@@ -30,7 +36,7 @@ def serving_options(most_sequences: int) -> Callable[[Any], Any]:
         click.option("--model-name", help="The model's name in responses.  [default: MODEL's]"),
         click.option(
             "--thinking",
-            type=click.Choice(["off", "low", "high", "max"]),
+            type=click.Choice(THINKING_LEVELS),
             default="max",
             help="For requests without a reasoning_effort.  [default: max]",
         ),

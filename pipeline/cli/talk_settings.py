@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from deltafin_pipe.cli.opening import chat_options
+from deltafin_pipe.cli.options import THINKING_LEVELS
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine.settings import SamplingFlags
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.text import ChatOptions
 
-THINKING_LEVELS = ("off", "low", "medium", "high", "max")
 _SAMPLING_NAMES = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
 
 
