@@ -14,7 +14,7 @@ from deltafin_pipe.readers.tensors import Floats
 _BLOCK_BYTES = 1 << 22  # of outputs that a rank sends at once, to bound a prefill's memory
 
 
-class SharedExperts(StreamingExperts):
+class ParallelExperts(StreamingExperts):
     def __init__(self, share: Share, transport: Transport, lockstep: Lockstep, *rest: Any) -> None:
         super().__init__(*rest)
         self._share, self._transport, self._lockstep = share, transport, lockstep

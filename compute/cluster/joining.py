@@ -5,7 +5,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from deltafin_pipe.compute.cluster.experts import SharedExperts
+from deltafin_pipe.compute.cluster.experts import ParallelExperts
 from deltafin_pipe.compute.cluster.lockstep import Lockstep
 from deltafin_pipe.compute.cluster.transport import Transport
 from deltafin_pipe.compute.experts import StreamingExperts
@@ -18,4 +18,4 @@ def join(
     """Connect, and return the cluster's replacements for the inbox and for `StreamingExperts`."""
     transport = Transport(share)
     lockstep = Lockstep(transport, share.rank, inbox)
-    return lockstep, partial(SharedExperts, share, transport, lockstep)
+    return lockstep, partial(ParallelExperts, share, transport, lockstep)

@@ -22,7 +22,7 @@ from deltafin_pipe.compute.layers.config import (
     require,
 )
 from deltafin_pipe.compute.layers.decoder import Attention
-from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import Mixture, Mlp, declare_gate
 from deltafin_pipe.compute.layers.indexer import Sparsity
 from deltafin_pipe.compute.layers.mla import LatentAttention, MlaArgs, SharedIndexLayer
@@ -102,7 +102,7 @@ class DeepSeekMixture(Family):
         if a.mlp_layer_types:
             kinds = per_layer("mlp_layer_types", a.mlp_layer_types, a.num_hidden_layers)
             self._mixtures = [index for index, kind in enumerate(kinds) if kind == "sparse"]
-        experts = Experts(
+        experts = ExpertShape(
             storage,
             "model.layers.{layer}.mlp",
             self._mixtures,
@@ -110,7 +110,7 @@ class DeepSeekMixture(Family):
             a.hidden_size,
             a.moe_intermediate_size,
             activation,
-        ).find(Experts.separate)
+        ).find(ExpertShape.separate)
         routing = SigmoidRouting(
             a.num_experts_per_tok,
             a.routed_scaling_factor,

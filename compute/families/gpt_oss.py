@@ -14,7 +14,7 @@ from deltafin_pipe.compute.layers.config import (
     per_layer,
 )
 from deltafin_pipe.compute.layers.decoder import Attention
-from deltafin_pipe.compute.layers.experts import Experts, RoutedExperts
+from deltafin_pipe.compute.layers.experts import ExpertShape, RoutedExperts
 from deltafin_pipe.compute.layers.feed_forward import Mixture, declare_gate
 from deltafin_pipe.compute.layers.gqa import GqaArgs, GroupedQueryAttention
 from deltafin_pipe.compute.layers.rope import read_rope
@@ -44,7 +44,7 @@ class GptOss(Family):
         kinds = a.layer_types or ["sliding_attention", "full_attention"] * a.num_hidden_layers
         self._kinds = per_layer("layer_types", kinds, a.num_hidden_layers)
         storage = Storage(config, dtypes(), methods=["mxfp4"])
-        experts = Experts(
+        experts = ExpertShape(
             storage,
             "model.layers.{layer}.mlp",
             range(a.num_hidden_layers),
@@ -66,7 +66,7 @@ class GptOss(Family):
         return Mixture(index, gate._replace(bias=w.vector(f"{name}.bias", count, suffix="")))
 
 
-def _find_experts(e: Experts) -> RoutedExperts:
+def _find_experts(e: ExpertShape) -> RoutedExperts:
     if e.has("experts.gate_proj") or e.storage.from_mlx:
         matrices = zip(("gate", "up", "down"), e.matrices("experts", (e.count,)), strict=True)
         biased = [_with_bias(e, matrix, f"{role}_proj.bias") for role, matrix in matrices]
@@ -76,7 +76,7 @@ def _find_experts(e: Experts) -> RoutedExperts:
     return e.interleaved(both, down)
 
 
-def _matrix(e: Experts, name: str, rows: int, cols: int) -> Stored:
+def _matrix(e: ExpertShape, name: str, rows: int, cols: int) -> Stored:
     """An expert matrix: MXFP4 as published, or floats, which transformers stores transposed."""
     name = f"experts.{name}"
     if e.has(name) or not (e.has(f"{name}_blocks") or e.storage.method):
@@ -89,7 +89,7 @@ def _matrix(e: Experts, name: str, rows: int, cols: int) -> Stored:
     return Stored(Form(rows, cols, MXFP4), (codes, Tensor(f"{name}_scales", "U8", groups)))
 
 
-def _with_bias(e: Experts, matrix: Stored, name: str) -> Stored:
+def _with_bias(e: ExpertShape, matrix: Stored, name: str) -> Stored:
     bias = e.floats(f"experts.{name}", matrix.form.rows)
     encoding = matrix.form.encoding._replace(bias=bias.dtype)
     return Stored(matrix.form._replace(encoding=encoding), (*matrix.tensors, bias))

@@ -12,7 +12,7 @@ from deltafin_pipe.compute.layers.config import (
     require,
 )
 from deltafin_pipe.compute.layers.decoder import Attention
-from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import Mixture, declare_gate
 from deltafin_pipe.compute.layers.gqa import GqaArgs, GroupedQueryAttention
 from deltafin_pipe.compute.layers.rope import read_rope
@@ -41,7 +41,7 @@ class Granite(Family):
         self._rope = read_rope(config, self._gqa.dim, a.max_position_embeddings)
         self._residual_scale, self._logits_scale = a.residual_multiplier, 1 / a.logits_scaling
         storage = Storage(config, dtypes(), spellings=[("router.layer", "router")])
-        experts = Experts(
+        experts = ExpertShape(
             storage,
             "model.layers.{layer}.block_sparse_moe",
             range(a.num_hidden_layers),

@@ -16,7 +16,7 @@ from deltafin_pipe.compute.layers.config import (
     require,
 )
 from deltafin_pipe.compute.layers.decoder import Attention, DecoderLayer
-from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import LatentMixture, Mixture, Mlp, declare_gate
 from deltafin_pipe.compute.layers.indexer import Sparsity
 from deltafin_pipe.compute.layers.kda import DeltaAttention, KdaArgs
@@ -81,7 +81,7 @@ class KimiK3(Family):
             prefixes={"": "language_model."},
             spellings=_MLX_SPELLINGS,
         )
-        experts = Experts(
+        experts = ExpertShape(
             storage,
             "model.layers.{layer}.block_sparse_moe",
             range(first_mixture, a.num_hidden_layers),
@@ -91,7 +91,7 @@ class KimiK3(Family):
             self._situ,
         )
         routing = SigmoidRouting(a.num_experts_per_token, a.routed_scaling_factor)
-        super().__init__(a, storage, routing, experts.find(Experts.adjacent_mxfp4))
+        super().__init__(a, storage, routing, experts.find(ExpertShape.adjacent_mxfp4))
 
     def _layer(self, w: Declarations, index: int, at: str) -> DecoderLayer:
         blends = [Blend(w, f"{at}.{n}_res", self.hidden_size) for n in ("self_attention", "mlp")]

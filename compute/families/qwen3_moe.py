@@ -11,7 +11,7 @@ from deltafin_pipe.compute.layers.config import (
     require,
 )
 from deltafin_pipe.compute.layers.decoder import Attention
-from deltafin_pipe.compute.layers.experts import Experts
+from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import Mixture, Mlp, declare_gate
 from deltafin_pipe.compute.layers.gqa import GqaArgs, GroupedQueryAttention
 from deltafin_pipe.compute.layers.rope import read_rope
@@ -44,14 +44,14 @@ class Qwen3Moe(Family):
             if index not in a.mlp_only_layers and (index + 1) % a.decoder_sparse_step == 0
         ]
         storage = Storage(config, dtypes())
-        experts = Experts(
+        experts = ExpertShape(
             storage,
             "model.layers.{layer}.mlp",
             self._mixtures,
             a.num_experts,
             a.hidden_size,
             a.moe_intermediate_size,
-        ).find(Experts.separate)
+        ).find(ExpertShape.separate)
         routing = SoftmaxRouting(a.num_experts_per_tok, a.norm_topk_prob)
         super().__init__(a, storage, routing, experts, self._rope.context)
 

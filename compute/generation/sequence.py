@@ -148,7 +148,7 @@ class Sequence:
             tokens += self.choose(row, drafted if trusted else None)
             if self.tokens[-1] != drafted:
                 break
-        self.state.settle(max(1, len(tokens)))
+        self.state.commit(max(1, len(tokens)))
         if draft:
             right = sum(new.token == old for new, old in zip(tokens, draft, strict=False))
             self._drafted.update(blocks=1, proposed=len(draft), accepted=right)

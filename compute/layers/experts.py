@@ -20,7 +20,7 @@ class RoutedExperts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertShape:
     """The shape of a model's experts. Each method describes one way of storing them."""
 
     storage: Storage
@@ -38,7 +38,7 @@ class Experts:
     def has(self, name: str) -> bool:
         return any(self.storage.has(f"{self.at}.{name}", layer) for layer in self.layers)
 
-    def find(self, published: Callable[["Experts"], RoutedExperts]) -> RoutedExperts:
+    def find(self, published: Callable[["ExpertShape"], RoutedExperts]) -> RoutedExperts:
         """Detect the layout that mlx-lm or transformers saves, or else use the `published` one."""
         if self.has("switch_mlp.gate_proj"):
             return self.stacked()

@@ -73,7 +73,7 @@ class Recurrent:
         output, self.arrays = step(inputs, _LazyArrays(source) if source else self.arrays)
         return output
 
-    def settle(self, rows: int | None) -> None:
+    def commit(self, rows: int | None) -> None:
         """Keep only that many rows of a tentative pass, or with None all of them."""
         replay, self._replay, self.tentative = self._replay, None, False
         if replay and rows is not None:
@@ -124,7 +124,7 @@ class State:
         self.restored = None
 
     def begin_tentative(self) -> None:
-        """Make the next pass one that `settle` can roll back.
+        """Make the next pass one that `commit` can roll back.
 
         That costs one copy of the recurrent arrays, however many rows the pass has.
         """
@@ -132,13 +132,13 @@ class State:
         for layer in self.recurrences.values():
             layer.tentative = True
 
-    def settle(self, rows: int) -> None:
+    def commit(self, rows: int) -> None:
         """After a tentative pass: keep its first `rows` rows, at least one, and drop the rest."""
         if self._tentative_from is None:
             return
         length, self._tentative_from = self._tentative_from + rows, None
         for layer in self.recurrences.values():
-            layer.settle(rows if length < self.length else None)
+            layer.commit(rows if length < self.length else None)
         for cache in self.caches.values():
             cache.used = length
         self.length = length

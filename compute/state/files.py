@@ -78,9 +78,9 @@ def read_answer(path: Path, identity: str) -> Answer:
 def _write(path: Path, identity: str, tensors: dict[str, Packed]) -> None:
     metadata = {"format": FORMAT, "identity": identity, "checksum": _checksum(tensors)}
     try:
-        with replacing(path, shared=True) as draft:
-            save_file(tensors, draft, metadata)
-            draft.chmod(0o600)
+        with replacing(path, shared=True) as temporary:
+            save_file(tensors, temporary, metadata)
+            temporary.chmod(0o600)
     except SafetensorError as error:
         raise OSError(str(error)) from None
 

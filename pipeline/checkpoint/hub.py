@@ -15,7 +15,7 @@ from deltafin_pipe.readers.util.logs import log
 from deltafin_pipe.readers.util.units import format_size
 
 DEMO_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
+SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "tiktoken.model"]
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -56,7 +56,7 @@ def with_small_files(repo: str, snapshot: Path) -> Path:
     try:
         # A newer commit would be another snapshot, without the weights that this one has.
         pinned = {"revision": snapshot.name} if any(snapshot.glob("*.safetensors")) else {}
-        return download(repo, SMALL_FILES, **pinned)
+        return download(repo, SMALL_FILE_PATTERNS, **pinned)
     except ModelError as error:
         log.info("the snapshot's small files were not completed", cause=str(error))
         return snapshot
@@ -99,7 +99,7 @@ def download(repo: str, patterns: list[str], **options: Any) -> Path:
             f"{repo} is not a folder, and downloading it failed ({cause}): check the name, "
             "the network and HF_TOKEN"
         ) from None
-    if patterns == SMALL_FILES:
+    if patterns == SMALL_FILE_PATTERNS:
         with suppress(OSError):
             write_atomically(_marker_file(snapshot), b"", shared=True)
     return snapshot

@@ -142,12 +142,12 @@ def _notes_folder() -> Path:
 def _leave_note(note: _Note, held: ExitStack) -> None:
     _notes_folder().mkdir(parents=True, exist_ok=True)
     list(_live_notes())  # deletes the notes of dead processes
-    fd, draft = tempfile.mkstemp(dir=_notes_folder())
+    fd, temporary = tempfile.mkstemp(dir=_notes_folder())
     held.callback(os.close, fd)
     fcntl.flock(fd, fcntl.LOCK_EX)
     os.write(fd, json.dumps(note).encode())
     # The note gets its name only once it is locked, or another command would delete it as dead.
-    path = Path(draft).rename(f"{draft}.note")
+    path = Path(temporary).rename(f"{temporary}.note")
     held.callback(path.unlink, missing_ok=True)
 
 

@@ -80,7 +80,7 @@ def open_model(name: ModelName | None, drives: Sequence[Drive] = (), share: bool
         root = hub.with_small_files(name, root)
         with suppress(_IncompleteError):  # an interrupted download, or one of the config alone
             return _open(name, root, drives, found)
-    root = hub.download(name, hub.SMALL_FILES)
+    root = hub.download(name, hub.SMALL_FILE_PATTERNS)
     try:
         return _open(name, root, drives, found)
     except _IncompleteError:

@@ -48,8 +48,8 @@ def save_conversation(path: Path, messages: list[Message]) -> None:
     """Replace the file atomically. Only its owner can read it."""
     data = msgspec.json.encode(_File("deltafin-pipe conversation", VERSION, messages))
     try:
-        with replacing(Path(os.path.realpath(path)), shared=True) as draft:
-            draft.touch(0o600, exist_ok=False)
-            draft.write_bytes(msgspec.json.format(data) + b"\n")
+        with replacing(Path(os.path.realpath(path)), shared=True) as temporary:
+            temporary.touch(0o600, exist_ok=False)
+            temporary.write_bytes(msgspec.json.format(data) + b"\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; name another file") from None

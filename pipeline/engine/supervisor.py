@@ -268,10 +268,10 @@ class Supervisor:
 
 
 def _describe_death(child: Child) -> str:
-    obituary = child.obituary()
+    ending = child.describe_exit()
     if child.stopped_s or child.process.returncode in (-signal.SIGINT, -signal.SIGTERM):
-        return f"{obituary}: run again"
-    return f"{obituary}: if the system ran out of memory, lower --memory; else run again"
+        return f"{ending}: run again"
+    return f"{ending}: if the system ran out of memory, lower --memory; else run again"
 
 
 def _budget(asked: int | None, available: int) -> int:

@@ -36,7 +36,7 @@ def ask_child(module: str, question: object) -> Any:
             raise EngineError(f"the backend did not start in {_DEADLINE_S} s: check the GPU")
         answer = child.channel.receive()
     except EOFError:
-        raise EngineError(f"{child.obituary()}: reinstall deltafin-pipe and MLX") from None
+        raise EngineError(f"{child.describe_exit()}: reinstall deltafin-pipe and MLX") from None
     finally:
         child.stop()
     if isinstance(answer, Failed):

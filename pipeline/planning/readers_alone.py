@@ -76,4 +76,4 @@ def readers_alone(model: Model, verify: bool = False) -> Iterator[ReadersAlone]:
             try:
                 raise EngineError(router.channel.receive().reason) from None
             except EOFError:
-                raise EngineError(f"{router.obituary()}: run again") from None
+                raise EngineError(f"{router.describe_exit()}: run again") from None

@@ -210,10 +210,10 @@ class Router:
             self._starting.discard(index)
             drive.alive = False
             reader.kill()
-            if obituary := reader.reap(0.05):
-                self._scheduler.reader_lost(index, drive.problem or obituary, now)
-        elif obituary := reader.reap():
-            self._scheduler.reader_lost(index, drive.problem or obituary, now)
+            if ending := reader.reap(0.05):
+                self._scheduler.reader_lost(index, drive.problem or ending, now)
+        elif ending := reader.reap():
+            self._scheduler.reader_lost(index, drive.problem or ending, now)
         drive.problem = drive.problem or f"the reader of {drive.name} has stopped"
         # The problem is reported until the next reader has read from the drive.
         self._problems[index] = self._problems[index] or reader.state.problem or drive.problem

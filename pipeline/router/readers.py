@@ -43,10 +43,10 @@ class Reader:
         """How it ended, if it was killed and is now gone. Until then it may write to the ring."""
         if not (self.child and self.dying and self.child.wait(seconds)):
             return None
-        obituary = self.child.obituary()
+        ending = self.child.describe_exit()
         self.child.channel.close()
         self.child, self.dying = None, False
-        return obituary
+        return ending
 
     def set_problem(self, problem: str | None) -> None:
         """Each change is logged."""

@@ -75,7 +75,7 @@ class Origin:
 
 def is_small_file(name: str) -> bool:
     """Whether stores keep a copy of the checkpoint's file with this name."""
-    kept = any(fnmatch(name, pattern) for pattern in (*hub.SMALL_FILES, "LICENSE*"))
+    kept = any(fnmatch(name, pattern) for pattern in (*hub.SMALL_FILE_PATTERNS, "LICENSE*"))
     return kept and "/" not in name and not any(fnmatch(name, no) for no in _NOT_KEPT)
 
 

@@ -79,7 +79,7 @@ class _Output:
 
     def __init__(self, folder: Path, file: LayerFile) -> None:
         self.path, self._size, self._front = folder / file.name, file.size, file.front()
-        self._partial = durable.draft_of(self.path)
+        self._partial = durable.temporary_for(self.path)
         self._covered = int(file.offsets()[-1])
         self._sums = direct.aligned_buffer(self._size - self._covered)
         with writing_to(self.path):

@@ -93,7 +93,7 @@ class Child:
             self.process.wait(seconds)
         return self.process.returncode is not None
 
-    def obituary(self) -> str:
+    def describe_exit(self) -> str:
         """A sentence that says how the child ended, for use once its channel has closed."""
         self.wait(0.5)
         status = self.process.returncode

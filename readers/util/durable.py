@@ -50,20 +50,19 @@ def sync(fd: int) -> None:
     os.fsync(fd)
 
 
-def draft_of(path: Path, shared: bool = False) -> Path:
+def temporary_for(path: Path, shared: bool = False) -> Path:
     """The temporary name under which `path` is written.
 
-    With `shared` the name is unique. Otherwise it is fixed, so a new draft replaces an abandoned
-    one.
+    With `shared` the name is unique. Otherwise it is fixed, so that an abandoned file is replaced.
     """
     return path.with_name(path.name + (f".{secrets.token_hex(4)}" if shared else "") + PARTIAL)
 
 
-def commit(draft: Path, path: Path) -> None:
-    """Rename `draft` to `path`. After a power cut, `path` is either unchanged or complete."""
-    with open(draft, "rb+") as file:
+def commit(temporary: Path, path: Path) -> None:
+    """Rename `temporary` to `path`. After a power cut, `path` is either unchanged or complete."""
+    with open(temporary, "rb+") as file:
         sync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
     with suppress(OSError):  # not every file system can sync a folder
         fd = os.open(path.parent, os.O_RDONLY)
         try:
@@ -74,20 +73,20 @@ def commit(draft: Path, path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """Yields a draft to write, which then becomes `path`. `shared` allows concurrent writers."""
-    draft = draft_of(path, shared)
+    """Yields a path to write, and then renames it to `path`. `shared` allows several writers."""
+    temporary = temporary_for(path, shared)
     try:
-        yield draft
-        commit(draft, path)
+        yield temporary
+        commit(temporary, path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def write_atomically(path: Path, data: bytes, shared: bool = False) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, shared) as draft:
-            draft.write_bytes(data)
+        with replacing(path, shared) as temporary:
+            temporary.write_bytes(data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

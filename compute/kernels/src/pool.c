@@ -22,7 +22,7 @@ typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t changed;
     atomic_int sleepers;
-} Gate;
+} Condition;
 
 typedef struct {
     Pool *pool;
@@ -39,7 +39,7 @@ struct Pool {
     _Alignas(LINE) atomic_size_t unclaimed;
     atomic_bool stopping;
     _Alignas(LINE) atomic_size_t unfinished;
-    _Alignas(LINE) Gate work, done;
+    _Alignas(LINE) Condition work, done;
 
     float *workspace;
     size_t workspace_floats;
@@ -66,7 +66,7 @@ static void relax(void) {
 #endif
 }
 
-static void gate_wait(Gate *gate, bool (*ready)(Pool *), Pool *pool) {
+static void condition_wait(Condition *condition, bool (*ready)(Pool *), Pool *pool) {
     if (ready(pool)) return;
     for (long long start = now_ns(), waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
         for (int i = 0; i < 32; i++) {
@@ -75,20 +75,20 @@ static void gate_wait(Gate *gate, bool (*ready)(Pool *), Pool *pool) {
         }
         if (waited > SPIN_NS) sched_yield();
     }
-    /* All atomics are sequentially consistent, so no wake-up is lost: either gate_wake sees this
-     * sleeper, or this thread sees `ready` return true. */
-    pthread_mutex_lock(&gate->mutex);
-    gate->sleepers++;
-    while (!ready(pool)) pthread_cond_wait(&gate->changed, &gate->mutex);
-    gate->sleepers--;
-    pthread_mutex_unlock(&gate->mutex);
+    /* All atomics are sequentially consistent, so no wake-up is lost: either condition_wake sees
+     * this sleeper, or this thread sees `ready` return true. */
+    pthread_mutex_lock(&condition->mutex);
+    condition->sleepers++;
+    while (!ready(pool)) pthread_cond_wait(&condition->changed, &condition->mutex);
+    condition->sleepers--;
+    pthread_mutex_unlock(&condition->mutex);
 }
 
-static void gate_wake(Gate *gate) {
-    if (!gate->sleepers) return;
-    pthread_mutex_lock(&gate->mutex);
-    pthread_mutex_unlock(&gate->mutex);
-    pthread_cond_broadcast(&gate->changed);
+static void condition_wake(Condition *condition) {
+    if (!condition->sleepers) return;
+    pthread_mutex_lock(&condition->mutex);
+    pthread_mutex_unlock(&condition->mutex);
+    pthread_cond_broadcast(&condition->changed);
 }
 
 static bool has_work(Pool *pool) { return pool->unclaimed || pool->stopping; }
@@ -99,7 +99,7 @@ static void take_items(Pool *pool, float *scratch) {
     while (left) {
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) continue;
         pool->task(pool->job, pool->items - left, scratch);
-        if (--pool->unfinished == 0) gate_wake(&pool->done);
+        if (--pool->unfinished == 0) condition_wake(&pool->done);
         left = pool->unclaimed;
     }
 }
@@ -109,7 +109,7 @@ static void *work(void *argument) {
     Pool *pool = worker->pool;
     while (!pool->stopping) {
         take_items(pool, worker->scratch);
-        gate_wait(&pool->work, has_work, pool);
+        condition_wait(&pool->work, has_work, pool);
     }
     return NULL;
 }
@@ -131,9 +131,9 @@ Pool *pool_new(int threads) {
     if (!pool) return NULL;
     *pool = (Pool){0};
     for (int i = 0; i < 2; i++) {
-        Gate *gate = i ? &pool->work : &pool->done;
-        pthread_mutex_init(&gate->mutex, NULL);
-        pthread_cond_init(&gate->changed, NULL);
+        Condition *condition = i ? &pool->work : &pool->done;
+        pthread_mutex_init(&condition->mutex, NULL);
+        pthread_cond_init(&condition->changed, NULL);
     }
     /* Workers start with every signal blocked, so signals go to threads that can handle them. */
     sigset_t all, before;
@@ -148,15 +148,15 @@ Pool *pool_new(int threads) {
 
 void pool_free(Pool *pool) {
     pool->stopping = true;
-    gate_wake(&pool->work);
+    condition_wake(&pool->work);
     for (int i = 0; i < pool->threads; i++) {
         if (i) pthread_join(pool->workers[i].thread, NULL);
         free(pool->workers[i].scratch);
     }
     for (int i = 0; i < 2; i++) {
-        Gate *gate = i ? &pool->work : &pool->done;
-        pthread_mutex_destroy(&gate->mutex);
-        pthread_cond_destroy(&gate->changed);
+        Condition *condition = i ? &pool->work : &pool->done;
+        pthread_mutex_destroy(&condition->mutex);
+        pthread_cond_destroy(&condition->changed);
     }
     free(pool->workspace);
     free(pool);
@@ -175,9 +175,9 @@ void pool_run(Pool *pool, Task task, const void *job, size_t items) {
     pool->items = items;
     pool->unfinished = items;
     pool->unclaimed = items; /* publishes the job */
-    gate_wake(&pool->work);
+    condition_wake(&pool->work);
     take_items(pool, scratch);
-    gate_wait(&pool->done, is_done, pool);
+    condition_wait(&pool->done, is_done, pool);
 }
 
 float *pool_workspace(Pool *pool, size_t floats) {

@@ -112,31 +112,31 @@ class Part:
     def write(self, path: Path, advance: Callable[[int], None]) -> None:
         blocks = list(self._blocks())
         digests: list[int] = []
-        with replacing(path) as draft:
-            with open(draft, "wb") as file:
+        with replacing(path) as temporary:
+            with open(temporary, "wb") as file:
                 preallocate(file.fileno(), self.size)
                 file.truncate(self.size)
             jobs = (
-                partial(self._convert, draft, blocks[first : first + _BLOCKS_PER_JOB], digests)
+                partial(self._convert, temporary, blocks[first : first + _BLOCKS_PER_JOB], digests)
                 for first in range(0, len(blocks), _BLOCKS_PER_JOB)
             )
             run_jobs(jobs, advance)
             stamp = int(time.time()) // 2 * 2 - 2  # in the past; even, as FAT requires
-            with open(draft, "r+b") as file:
+            with open(temporary, "r+b") as file:
                 file.write(self._header(sum(digests) % 2**64, stamp))
-            self._finish(draft, path)
+            self._finish(temporary, path)
 
     def copy(self, source: Path, path: Path) -> None:
         """Copy `source` to `path`. Raises DamagedPartError if the copy is not this part."""
-        with replacing(path) as draft:
-            shutil.copyfile(source, draft)
-            self._finish(draft, path)
+        with replacing(path) as temporary:
+            shutil.copyfile(source, temporary)
+            self._finish(temporary, path)
 
-    def _finish(self, draft: Path, path: Path) -> None:
-        with open(draft, "rb") as file:
+    def _finish(self, temporary: Path, path: Path) -> None:
+        with open(temporary, "rb") as file:
             _, stamp = self._read_header(file)
             _save_sums(path, self._checked_sums(file))
-        os.utime(draft, (stamp, stamp))
+        os.utime(temporary, (stamp, stamp))
 
     def _read_header(self, file: BinaryIO) -> tuple[int, int]:
         """The checksum and modification time that the file's header records.

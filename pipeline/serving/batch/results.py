@@ -174,9 +174,9 @@ class Results:
 
     def _replace(self, data: bytes) -> None:
         target = self._path.resolve()
-        with self._file, self._writing(), replacing(target) as draft:
-            self._file = self._open_locked(draft, "wb")  # so the output is never unlocked
-            shutil.copymode(target, draft)
+        with self._file, self._writing(), replacing(target) as temporary:
+            self._file = self._open_locked(temporary, "wb")  # so the output is never unlocked
+            shutil.copymode(target, temporary)
             self._file.write(data)
             self._file.flush()
 
