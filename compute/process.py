@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from deltafin_pipe.compute.backends.base import Backend
 from deltafin_pipe.compute.backends.choose import choose_hardware, make_backend
-from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.backends.traced import trace_backend
 from deltafin_pipe.compute.experts import StreamingExperts
 from deltafin_pipe.compute.forward import Runtime
@@ -20,6 +20,7 @@ from deltafin_pipe.readers.ipc.channel import Channel, channel_from
 from deltafin_pipe.readers.ipc.child import child_main
 from deltafin_pipe.readers.ipc.exiting import before_exit
 from deltafin_pipe.readers.ipc.ring import Ring
+from deltafin_pipe.readers.util.errors import EngineError
 from deltafin_pipe.readers.util.trace import Tracer
 
 
@@ -36,24 +37,30 @@ def serve(main: Channel) -> None:
 
         lockstep, experts = join(load.share, queue)
         inbox, agree = lockstep, lockstep.agree
-    runtime = _load(load, hardware, main, experts)
-    gc.freeze()  # a full collection would otherwise walk every weight's objects in mid-token
-    main.send(Loaded(runtime.ops.device))
+    ring = Ring(load.ring)
+    ops = make_backend(hardware, ring, load.threads)
+    before_exit(ops.close)
 
     def listen() -> None:
         while True:
             queue.put(main.receive())
 
-    threading.Thread(target=listen, daemon=True).start()
-    Batcher(runtime, load, inbox, main.send, agree).run()
+    try:
+        runtime = _load(load, ring, ops, main, experts)
+        gc.freeze()  # a full collection would otherwise walk every weight's objects in mid-token
+        main.send(Loaded(ops.device))
+        threading.Thread(target=listen, daemon=True).start()
+        Batcher(runtime, load, inbox, main.send, agree).run()
+    except Exception as error:
+        if message := ops.explain(error):
+            raise EngineError(message) from error
+        raise
 
 
 def _load(
-    load: Load, hardware: Hardware, main: Channel, experts: Callable[..., StreamingExperts]
+    load: Load, ring: Ring, ops: Backend, main: Channel, experts: Callable[..., StreamingExperts]
 ) -> Runtime:
-    family, ring = load.family, Ring(load.ring)
-    ops = make_backend(hardware, ring, load.threads)
-    before_exit(ops.close)
+    family = load.family
     tracer = Tracer(load.trace, "compute") if load.trace else None
     if tracer:
         trace_backend(ops, tracer)

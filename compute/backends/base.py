@@ -111,6 +111,10 @@ class Backend(AttentionOps):
     def close(self) -> None:
         """Release resources that the system would not reclaim from a killed process."""
 
+    def explain(self, error: Exception) -> str | None:
+        """A message for the user, if the error means that the device has run out of memory."""
+        return None
+
     # Moving data
 
     @abstractmethod

@@ -69,6 +69,9 @@ class MlxBackend(MlxAttention, MlxStreams, Backend):
     def close(self) -> None:
         device.unwire()
 
+    def explain(self, error: Exception) -> str | None:
+        return device.explain_shortage(error)
+
     def _indices(self, ids: Ids) -> mx.array:
         return self._handover.upload(ids.astype(np.int32))
 

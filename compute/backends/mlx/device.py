@@ -1,10 +1,12 @@
 """Which device MLX has, its memory, and the settings that the backend relies on."""
 
 import os
+import re
 
 import mlx.core as mx
 
 from deltafin_pipe.compute.backends.mlx import FREED_BUFFERS
+from deltafin_pipe.readers.util.units import format_size
 
 # MLX reads these once, at its first operation.
 # By default a float32 product keeps 10 bits of its operands, on CUDA and on Apple's M5.
@@ -15,6 +17,9 @@ os.environ["MLX_USE_CUDA_GRAPHS"] = "0"
 os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
 # macOS unwires buffers after an idle second, and takes seconds to wire the trunk again.
 os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
+
+# MLX raises RuntimeError with these words, from CUDA and from Metal.
+_SHORTAGE = re.compile("out of memory|Unable to allocate|Insufficient Memory")
 
 
 def kind() -> str:
@@ -49,6 +54,18 @@ def keep_buffers(nbytes: int) -> None:
     """On Metal, each buffer that is not reused costs a commit of the residency set."""
     mx.clear_cache()
     mx.set_cache_limit(FREED_BUFFERS[kind()] + nbytes)
+
+
+def explain_shortage(error: Exception) -> str | None:
+    """If these figures leave much of a card unaccounted for, its memory pool has fragmented."""
+    if not isinstance(error, RuntimeError) or not _SHORTAGE.search(str(error)):
+        return None
+    used, peak, kept = mx.get_active_memory(), mx.get_peak_memory(), mx.get_cache_memory()
+    return (
+        f"the GPU ran out of memory, with {format_size(used)} in use, a peak of "
+        f"{format_size(peak)} and {format_size(kept)} of freed buffers kept: lower --cache or "
+        "--prefill-rows, or close other programs that use it"
+    )
 
 
 def unwire() -> None:

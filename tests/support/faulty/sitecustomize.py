@@ -70,10 +70,21 @@ def _prefetch_wrongly():
     PrefetchPolicy.choose = choose
 
 
+def _fail_in_mlx(fault):
+    from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
+
+    def fail(*_):
+        raise RuntimeError(fault["message"])
+
+    setattr(MlxBackend, fault["operation"], fail)
+
+
 for _fault in FAULTS:
     if "drive" in _fault and f"reader of {_fault['drive']}" == NAME:
         _break_reads(_fault)
     elif _fault["kind"] == "wrong_prefetches" and NAME == "router":
         _prefetch_wrongly()
+    elif _fault["kind"] == "mlx_error" and NAME == "compute":
+        _fail_in_mlx(_fault)
     elif _fault["kind"] == "no_kernels":
         sys.modules["deltafin_pipe.compute.kernels._native"] = None
