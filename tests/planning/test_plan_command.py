@@ -7,7 +7,9 @@ import pytest
 
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.planning import layer_time
+from deltafin_pipe.planning.projection.drives import Drives, Speed
 from deltafin_pipe.planning.projection.machine import own_compute
+from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.tools.synth.presets import k3_config
 from support.cli import refusal, run_cli, run_json
 
@@ -164,3 +166,35 @@ def test_the_h200s_decode_is_projected_within_15_percent(config, setup):
     drives = [f"--drive=ssd{n},limit={rate:.0f}B/s" for n, rate in enumerate(entries[0]["rates"])]
     found = run_json("plan", config, "--machine=h200", "--cache", cache, *drives)["decode"]["tok_s"]
     assert found == pytest.approx(median(run["steady_tok_s"] for run in runs), rel=0.15)
+
+
+def test_very_slow_and_very_fast_figures_keep_their_digits(config):
+    slow = run_cli("plan", config, "--machine=m4", "--drive=a,limit=100MB/s").stdout
+    assert "0.00087 tok/s" in slow
+    config.write_text(json.dumps(k3_config("small")))
+    fast = run_cli("plan", config, "--machine=desktop", *DRIVES).stdout
+    assert "memory bandwidth 0.0000" in fast
+
+
+def test_a_sweep_says_when_its_best_change_leaves_decode_as_it_is(config):
+    config.write_text(json.dumps(k3_config("small")))
+    options = ["--machine=desktop", "--drive=a,limit=1MB/s", "--drive-count=1,2"]
+    assert "of 1.00 MB/s (first token only)" in run_cli("plan", config, *options).stdout
+
+
+def test_a_sweep_explains_both_ends_and_marks_a_budget_beyond_the_ram(config):
+    text = run_cli("plan", config, *MAC, DRIVES[0], DRIVES[1], "--memory=1GB,70GB,300GB").stdout
+    for said in ("needs at least", "more than the machine's", "140.0 GB, which needs more RAM"):
+        assert said in text
+
+
+def test_too_little_ram_is_mended_with_the_option_that_set_it(config):
+    assert "raise --ram" in refusal("plan", config, "--machine=m4", "--ram=2GB")
+    assert "raise --memory" in refusal("plan", config, "--machine=m4", "--memory=2GB")
+
+
+def test_drive_counts_pass_over_a_drive_that_holds_no_experts():
+    speeds = [Speed(Drive(Path("trunk")), 0.0, "unused"), Speed(Drive(Path("a")), 7e9, "tuned")]
+    for order in (speeds, speeds[::-1]):
+        for count in (1, 3):
+            assert [speed.rate for speed in Drives(order).first(count).speeds] == [7e9] * count

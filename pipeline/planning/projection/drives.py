@@ -40,12 +40,16 @@ class Drives(NamedTuple):
     balance: Balance | None = None  # None unless they hold the model
 
     def first(self, count: int) -> "Drives":
-        """Freshly striped. Beyond the drives that there are, the last one is repeated."""
+        """The first `count` drives that have a speed, repeating the last if there are too few.
+
+        Any count but the real one assumes that the model is striped afresh.
+        """
         if count == len(self.speeds):
             return self
-        last = self.speeds[-1]
+        used = [found for found in self.speeds if found.rate]
+        last = used[-1]
         another = last._replace(drive=Drive(Path(f"another like {last.drive.path.name}")))
-        return Drives([*self.speeds, *[another] * count][:count])
+        return Drives([*used, *[another] * count][:count])
 
 
 def find_drives(name: str, drives: Sequence[Drive]) -> Drives:

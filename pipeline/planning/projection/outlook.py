@@ -16,7 +16,8 @@ from deltafin_pipe.planning.projection.speed import Projection, project
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.units import format_rate, format_size
 
-_WORTHWHILE = 1.02
+WORTHWHILE = 1.02
+"""A change is listed only if it speeds up decode or the first token by more than this factor."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,13 @@ class Outlook(NamedTuple):
 def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
     """`work` has the options of `project`."""
     target = setup.target()
-    result, changes = project(family, target, **work), []
+    try:
+        result = project(family, target, **work)
+    except InputError as error:
+        if setup.ram is None or setup.memory is not None:
+            raise
+        raise InputError(str(error).replace("raise --memory", "raise --ram")) from None
+    changes = []
     if result.tok_s and result.ttft_s:
         tried = [(name, changed, work) for name, changed in _changes(setup, target)]
         tried += [(f"`--pack {p}`", target, {**work, "pack": p}) for p in _other_packing(work)]
@@ -69,9 +76,9 @@ def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
             with suppress(InputError):
                 other = project(family, changed, **options)
                 tok_s, ttft_s = other.tok_s or 0, other.ttft_s or 0
-                if tok_s > _WORTHWHILE * result.tok_s or ttft_s * _WORTHWHILE < result.ttft_s:
+                if tok_s > WORTHWHILE * result.tok_s or ttft_s * WORTHWHILE < result.ttft_s:
                     changes.append(Change(name, tok_s, ttft_s))
-    changes.sort(key=lambda change: -change.tok_s)
+    changes.sort(key=lambda change: (-change.tok_s, change.ttft_s))
     return Outlook(setup, target, result, changes)
 
 
@@ -93,10 +100,9 @@ def _changes(setup: Setup, target: Target) -> Iterator[tuple[str, Target]]:
         card = setup.gpu_memory if target.hardware.device == "cuda" else None
         yield "twice the memory", replace(setup, ram=2 * setup.ram, gpu_memory=card).target()
     else:
-        yield (
-            f"a budget of {format_size(2 * target.budget)}",
-            replace(target, budget=2 * target.budget),
-        )
+        budget = 2 * target.budget
+        beyond = ", which needs more RAM" if setup.ram and budget > setup.ram else ""
+        yield f"a budget of {format_size(budget)}{beyond}", replace(target, budget=budget)
     if target.hardware.device == "cuda":
         larger = replace(setup, gpu_memory=2 * (target.hardware.device_bytes or 0))
         yield "twice the GPU memory", larger.target()

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from numpy import format_float_positional
+
 from deltafin_pipe.planning.projection.cost import Balance
 from deltafin_pipe.planning.projection.facts import Facts
+from deltafin_pipe.planning.projection.outlook import WORTHWHILE
 from deltafin_pipe.planning.tables import table
 from deltafin_pipe.readers.util.units import format_rate, format_size
 
@@ -103,10 +106,10 @@ def _speeds(found: Facts) -> list[str]:
     ]
     if not found["drives"]:
         return [*lines, f"  {_NO_DRIVES}"]
-    each = f"{decode['tok_s'] / count:.2f} for each of {count} sequences; " if count > 1 else ""
+    each = f"{_tok_s(decode['tok_s'] / count)} for each of {count} sequences; " if count > 1 else ""
     return [
         *lines,
-        _row("Decode", f"{decode['tok_s']:.2f} tok/s", each + _busy(step)),
+        _row("Decode", f"{_tok_s(decode['tok_s'])} tok/s", each + _busy(step)),
         _row("First token", _seconds(prefill["ttft_s"]), _busy(prefill)),
         _row("Loading", _seconds(found["load_s"]), "once, before that"),
         f"  Bottleneck: {step['bottleneck']} in decode, {prefill['bottleneck']} in prefill.",
@@ -119,7 +122,7 @@ def _busy(cost: Facts) -> str:
 
 def _changes(found: Facts) -> list[str]:
     rows = [
-        f"  {change['tok_s']:>10.2f} tok/s{_seconds(change['ttft_s']):>11}  {change['change']}"
+        f"  {_tok_s(change['tok_s']):>10} tok/s{_seconds(change['ttft_s']):>11}  {change['change']}"
         for change in found["changes"]
     ]
     return (
@@ -147,7 +150,8 @@ def sweep(points: Sequence[Facts]) -> str:
         row += ["does not fit"] if "error" in point else _sweep_cells(point)
         rows.append(row + ["-"] * (len(header) - len(row)))
     refusals = [point["error"] for point in points if "error" in point]
-    notes = [f"Does not fit: {refusals[-1]}."] if refusals else []
+    # The two ends of a list may be refused for opposite reasons.
+    notes = [f"Does not fit: {error}." for error in dict.fromkeys(refusals[:1] + refusals[-1:])]
     notes += [] if with_drives else [_NO_DRIVES]
     sections = [_title(plans[0]), _PROJECTED, table(header, rows), *notes]
     return "\n\n".join([*sections, "\n".join(_assumptions(plans))])
@@ -166,17 +170,35 @@ def _sweep_cells(found: Facts) -> list[str]:
         return cells
     return [
         *cells,
-        f"{decode['tok_s']:.2f}",
+        _tok_s(decode["tok_s"]),
         _seconds(found["prefill"]["ttft_s"]),
         format_size(max(drive["room"] for drive in found["drives"])),
         decode["step"]["bottleneck"],
-        found["changes"][0]["change"] if found["changes"] else "-",
+        _best_change(found),
     ]
+
+
+def _best_change(found: Facts) -> str:
+    if not found["changes"]:
+        return "-"
+    best = found["changes"][0]
+    speeds_decode = best["tok_s"] > WORTHWHILE * found["decode"]["tok_s"]
+    return f"{best['change']}{'' if speeds_decode else ' (first token only)'}"
 
 
 def _row(label: str, value: str, note: str) -> str:
     return f"  {label:<16}{value:>11}  {note}".rstrip()
 
 
+def _tok_s(speed: float) -> str:
+    if speed < 0.05:
+        return _significant(speed, 2)
+    return f"{speed:,.0f}" if speed >= 99.995 else f"{speed:.2f}"
+
+
 def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 99.95 else f"{seconds:.3g} s"
+    return f"{seconds:,.0f} s" if seconds >= 99.95 else f"{_significant(seconds, 3)} s"
+
+
+def _significant(value: float, digits: int) -> str:
+    return format_float_positional(value, digits, fractional=False, trim="-")
