@@ -52,12 +52,18 @@ class Log:
 def read_log(path: Path) -> list[Record]:
     """A last line that was cut short is left out."""
     try:
-        records = [json.loads(line) for line in read_text(path).split("\n")[:-1]]
-        if [record["type"] for record in records][:1] == ["machine"]:
-            return records
+        *lines, last = read_text(path).split("\n")
+        records = [json.loads(line) for line in lines]
+        with suppress(ValueError):
+            records.append(json.loads(last))
+        types = [record["type"] for record in records]
     except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise InputError(f"{path} is not a benchmark's log: give a file that `bench --out` wrote")
+        types = []
+    if types[:1] != ["machine"]:
+        raise InputError(f"{path} is not a benchmark's log: give a file that `bench --out` wrote")
+    if types.count("machine") > 1:  # their arms and rounds would be mixed up
+        raise InputError(f"{path} holds several logs: give one at a time, and join their CSVs")
+    return records
 
 
 def describe_machine() -> Record:

@@ -14,11 +14,12 @@ from deltafin_pipe.tools.bench.charts import Chart, draw
 from deltafin_pipe.tools.bench.results import FEWEST_PAIRS, Measured, Results, ratio, spread_of
 
 _NOT_FIGURES = ("round", "stats", "profile")
+_DECODE_FLOORS = "Decode's floors are in seconds a token."
 
 
 class _Shown(NamedTuple):
     paragraphs: Sequence[str | None]
-    chart: Chart
+    chart: Chart | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +56,8 @@ class Outputs:
         try:
             if self.csv:
                 _write_csv(results, self.csv)
-            if self.chart:
-                note = "; ".join(filter(None, _labels(results).values()))
-                draw(_show(results).chart, note, self.chart)
+            if self.chart and (chart := _show(results).chart):
+                draw(chart, "; ".join(filter(None, _labels(results).values())), self.chart)
         except OSError as error:
             raise InputError(
                 f"cannot write {error.filename}: {error.strerror}; name another file"
@@ -76,8 +76,10 @@ def _labels(results: Results) -> dict[str, str]:
 def _notes(results: Results) -> Iterator[str]:
     if any(arm.readers and not arm.in_memory for arm in results):
         yield "No run had the model in memory, so there is no compute floor, and no ratio."
-    if 0 < max((len(arm.runs) for arm in results), default=0) < FEWEST_PAIRS:
-        yield f"A ratio needs {FEWEST_PAIRS} rounds, so none is given."
+    counts = [len(arm.runs) for arm in results if arm.runs and arm.job["kind"] != "readers"]
+    if counts and min(counts) < FEWEST_PAIRS:
+        where = "" if max(counts) < FEWEST_PAIRS else " for an arm with fewer runs"
+        yield f"A ratio needs {FEWEST_PAIRS} rounds, so none is given{where}."
     yield from conditions.peer_kernels(results)
     yield from conditions.steal(results)
 
@@ -99,13 +101,16 @@ def _show(results: Results) -> _Shown:
     arms = tables.requests(results)
     if not arms and results["kernels"].runs:
         return _show_kernels(results["kernels"])
+    if not any(arm.runs for arm in arms):
+        return _Shown(["Nothing was measured."], None)
+    floors = _DECODE_FLOORS if any(arm.readers or arm.in_memory for arm in arms) else None
     if rungs := [arm for arm in arms if "placement" in arm.facts]:
         ladders = [tables.ladder_table(results, phase) for phase in ("decode", "prefill")]
-        return _Shown(ladders, arms_chart(rungs, "steady_tok_s", "Steady tok/s"))
+        return _Shown([*ladders, floors], arms_chart(rungs, "steady_tok_s", "Steady tok/s"))
     if all(arm.job["new"] == 1 for arm in arms):
         paragraphs = [tables.prefill_table(results), tables.peer_table(results, "prefill_tok_s")]
         return _Shown(paragraphs, arms_chart(arms, "prefill_tok_s", "Prompt tok/s"))
-    paragraphs = [tables.decode_table(results), tables.peer_table(results, "steady_tok_s")]
+    paragraphs = [tables.decode_table(results), floors, tables.peer_table(results, "steady_tok_s")]
     return _Shown(paragraphs, arms_chart(arms, "steady_tok_s", "Steady tok/s"))
 
 

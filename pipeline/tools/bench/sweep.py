@@ -71,7 +71,7 @@ def sweep_arms(
         name = _name(
             stem,
             readers and f"{readers} readers",
-            cache is not None and f"cache {format_size(cache)}",
+            cache is not None and f"cache {_size_label(cache, sweep.cache)}",
             not predict and "no prediction",
         )
         own = shared | {"cache": cache, "predict": predict}
@@ -95,6 +95,12 @@ def peer_arms(
 def kernels_arm(job: KernelsJob) -> Arm:
     names = ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS")
     return Arm("kernels", job, environment=dict.fromkeys(names, str(job.threads)))
+
+
+def _size_label(size: int, swept: Sequence[int | None]) -> str:
+    """Sizes that round alike are given in bytes, since arms with one name would be merged."""
+    labels = [format_size(other) for other in swept if other is not None]
+    return f"{size:,} B" if labels.count(format_size(size)) > 1 else format_size(size)
 
 
 def _name(*parts: object) -> str:

@@ -1,0 +1,63 @@
+"""What `bench report` makes of logs that are short, empty or joined."""
+
+import json
+
+import pytest
+
+from deltafin_pipe.checkpoint.model import open_model
+from deltafin_pipe.readers.util.errors import InputError
+from deltafin_pipe.tools.bench.log import read_log
+from deltafin_pipe.tools.bench.outputs import Outputs
+from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.bench.sweep import Request, Sweep, sweep_arms
+
+MACHINE = {"type": "machine", "cpu": "a CPU", "cores": 2, "memory_bytes": 10**9, "system": "Linux"}
+
+
+def decode_log(**runs):
+    """Each keyword is an arm's name and its number of runs. The first arm is the compute floor."""
+    records, first = [MACHINE], next(iter(runs))
+    for name, count in runs.items():
+        floors = {"readers": None, "in_memory": None if name == first else first}
+        job = {"kind": "deltafin-pipe", "new": 5, "warm": name == first}
+        records += [{"type": "arm", "name": name, "job": job, "facts": {}, **floors}]
+        records += [{"type": "run", "arm": name, "logits": "same", "decode_s": 8}] * count
+    return Results(records)
+
+
+def test_decodes_floors_are_said_to_be_for_one_token():
+    text = Outputs().text(decode_log(warm=5, cold=5))
+    assert "| 2.00 " in text
+    assert "seconds a token" in text
+    assert "A ratio needs" not in text
+
+
+def test_an_arm_with_too_few_runs_for_a_ratio_is_explained():
+    assert "for an arm with fewer runs" in Outputs().text(decode_log(warm=5, cold=4))
+
+
+@pytest.mark.parametrize("results", [Results([MACHINE]), decode_log(warm=0, cold=0)])
+def test_a_log_without_runs_says_so_and_draws_nothing(results, tmp_path):
+    pytest.importorskip("matplotlib")
+    outputs = Outputs(chart=tmp_path / "chart.svg")
+    outputs.write(results)
+    assert outputs.text(results).endswith("Nothing was measured.")
+    assert not outputs.chart.exists()
+
+
+def test_a_whole_last_line_counts_without_its_line_break(tmp_path):
+    (log := tmp_path / "log").write_text(json.dumps(MACHINE) + '\n{"type": "run"}')
+    assert read_log(log) == [MACHINE, {"type": "run"}]
+
+
+def test_joined_logs_are_refused(tmp_path):
+    (log := tmp_path / "log").write_text((json.dumps(MACHINE) + "\n") * 2)
+    with pytest.raises(InputError, match="several logs"):
+        read_log(log)
+
+
+def test_cache_sizes_that_round_alike_stay_separate_arms(granite):
+    sweep = Sweep(cache=[None, 0, 2**30, 1_070_000_000])
+    arms = sweep_arms(open_model(str(granite), ()), [Request("r", [1], 1)], sweep, {})
+    names = ["r", "r, cache 0 B", "r, cache 1,073,741,824 B", "r, cache 1,070,000,000 B"]
+    assert [arm.name for arm in arms[-4:]] == names
