@@ -78,7 +78,7 @@ def text(drives: Sequence[Drive], results: Mapping[int, Swept]) -> str:
             paragraphs += [
                 f"All drives together, as {drives[number].path} varies",
                 _grid(swept.together, swept.chosen, swept.default),
-                _verdict(swept.trial_together, "its setting alone"),
+                _verdict(swept.trial_together, "the setting chosen alone"),
             ]
     return "\n\n".join([*paragraphs, _MARKS, _summary(drives, results)])
 
@@ -103,7 +103,8 @@ def _verdict(trial: Trial | None, holder: str) -> str:
         return f"Nothing was more than {TOLERANCE:.0%} faster than {holder}, so that is kept."
     readers, size = trial.challenger
     found = f"Measured again, readers={readers} with {format_read_size(size)} reads gave"
-    outcome = "so it is chosen" if trial.won else f"which is within the noise, so {holder} is kept"
+    why = "slower" if trial.gain.high < 1 else "within the noise"
+    outcome = "so it is chosen" if trial.won else f"which is {why}, so {holder} is kept"
     return f"{found} {times(trial.gain)} the speed of {holder}, {outcome}."
 
 

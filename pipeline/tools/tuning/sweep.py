@@ -121,7 +121,10 @@ def _race(
     rounds: int,
     progress: Callable[[float], None],
 ) -> Rates:
-    """Rounds are interleaved, so that a drive that warms up or slows down favours no setting."""
+    """Measures the settings in turns, so that a drive that warms up or slows down favours none.
+
+    Slow settings drop out, except the first: it may yet be kept, and its median is then saved.
+    """
     rates: Rates = {setting: [] for setting in settings}
     running = list(settings)
     for number in range(rounds):
@@ -129,7 +132,9 @@ def _race(
             rates[setting].append(measure(setting).delivered)
             progress((number + done / len(running)) / rounds)
         top = max(map(median, rates.values()))
-        running = [s for s in reversed(running) if max(rates[s]) >= _CONTENDER * top] or running
+        running = [
+            s for s in running[::-1] if s == settings[0] or max(rates[s]) >= _CONTENDER * top
+        ]
     return rates
 
 

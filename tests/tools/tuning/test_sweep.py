@@ -85,3 +85,19 @@ def test_the_grid_leaves_out_what_is_fixed_or_changes_nothing():
         (1, MIB),
         (2, MIB),
     ]
+
+
+def test_one_slow_sample_of_the_default_is_not_saved_as_the_drives_rate():
+    drive, stalls = Simulated(4), [0.1]
+    steady = drive.rate
+    drive.rate = lambda *args: steady(*args) * (stalls.pop() if stalls else 1)
+    (saved,) = report.to_save([Drive(Path("a"))], sweep(drive, {0: GRID}, 3)).values()
+    assert saved.rate == pytest.approx(steady(0, GRID[0]))
+
+
+def test_a_candidate_that_loses_every_pair_is_called_slower():
+    drive, bursts = Simulated(4), [10, 1]
+    steady = drive.rate
+    drive.rate = lambda *args: steady(*args) * (bursts.pop() if bursts else 1)
+    said = report.text([Drive(Path("a"))], sweep(drive, {0: GRID}, 1))
+    assert "which is slower, so the default is kept" in said
