@@ -15,7 +15,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class LayerTime(msgspec.Struct, frozen=True):
-    """One layer at K3's true widths, with all its weights in memory, so no time is reading.
+    """One layer at K3's true widths, timed with all its weights in memory.
 
     `bandwidth` and `flops` are the two times as rates, which carry over to other shapes.
     """
@@ -23,13 +23,13 @@ class LayerTime(msgspec.Struct, frozen=True):
     decode_s: _Positive  # for one row
     prefill_s: _Positive  # for `rows` rows
     rows: int
-    bandwidth: _Positive  # the bytes of weights that a decode step uses, as published, a second
+    bandwidth: _Positive  # the published size of a decode step's weights, over `decode_s`
     flops: _Positive  # of the prefill's matrix products
     version: Literal[1] = 1
 
 
 def load(hardware: Hardware, packed: bool = False) -> LayerTime | None:
-    """With a `packed` trunk or a plain one. None if `doctor` has not measured that here."""
+    """The time with a packed or a plain trunk, or None if `doctor` has not measured it here."""
     try:
         return msgspec.json.decode(_path(hardware, packed).read_bytes(), type=LayerTime)
     except (OSError, ValueError, msgspec.DecodeError):

@@ -11,7 +11,7 @@ _INHERITED_LIMIT = "hierarchical_memory_limit"
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """What can be taken without paging, within every container limit above us."""
+    """The bytes that this process can take without paging or passing a container's limit."""
     room = [psutil.virtual_memory().available]
     if sys.platform == "darwin":
         # macOS compresses or drops idle pages on demand and does not call them available.
@@ -21,7 +21,7 @@ def available_memory(root: Path = Path("/")) -> int:
         stats = _memory_stats(group)
         held = max(0, used - _file_cache(stats))
         files = "memory.max", "memory.high", "memory.limit_in_bytes"
-        # The last is version 1's only sign of a limit on a group that a container cannot see.
+        # In cgroups v1, a limit on a parent that the container cannot see shows only in the stats.
         ceilings = [*(_number(group / file) for file in files), stats.get(_INHERITED_LIMIT)]
         room += [ceiling - held for ceiling in ceilings if ceiling is not None]
     return max(0, min(room))
@@ -61,7 +61,7 @@ def _memory_stats(group: Path) -> dict[str, int]:
 
 
 def _file_cache(stats: dict[str, int]) -> int:
-    """What the kernel can reclaim. In version 1, only the totals count the groups below."""
+    """The page cache that the kernel can reclaim. In v1, only `total_*` includes child groups."""
     kinds = "inactive_file", "active_file"
     return sum(stats.get(f"total_{kind}", stats.get(kind, 0)) for kind in kinds)
 

@@ -1,11 +1,11 @@
 """The memory plan: one budget for all processes, from the config alone.
 
-It is spent in this order: the processes themselves, sequence state, working space, the slots that
-keep the drives busy, the trunk, the cache. Every token uses all of the trunk and a sliver of the
-cache, so the trunk comes first. Paging would be worse than any smaller cache.
+The budget is spent in this order: the processes themselves, sequence state, working space, the
+slots that keep the drives busy, the trunk, the cache. Every token uses all of the trunk and a
+sliver of the cache, so the trunk comes first. Paging would be worse than any smaller cache.
 
 A CUDA card is a second pool, spent in the same order. The host then holds the processes, the
-slots, as much as fits of the trunk that the card lacks, and the rest of the cache.
+slots, the trunk's matrices that the card has no room for (if they fit), and the rest of the cache.
 """
 
 from collections.abc import Sequence
@@ -33,9 +33,10 @@ _READER = 20_000_000
 _PER_RANGE_AND_DRIVE = 1500
 _BUSY_RING = 1 << 30
 _LONG_PROMPT = 64
-# Tokens' experts. A larger cache hits so little more often that unpacking costs more than it saves.
+# The trunk is packed to make room for this many tokens' experts in the cache. A larger cache gains
+# so few hits that unpacking would cost more time than they save.
 _CACHE_WORTH_PACKING = 2
-_PACKING_SLACK = 400  # one part in so many of the packed trunk, if the cache can spare it
+_PACKING_SLACK = 400  # a packed trunk gets a margin of 1/400 of its size, if there is room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class MemoryPlan:
     parts: dict[str, int]  # where the budget goes, in bytes
     # Only with a CUDA card:
     card: dict[str, int] = field(default_factory=dict)  # where its memory goes
-    frames: int = 0  # experts that it can keep
+    frames: int = 0  # experts that the card can keep
     parked: frozenset[int] = frozenset()  # slabs of streamed matrices that stay in the ring
 
     @property
@@ -79,7 +80,7 @@ def default_budget(available: int) -> int:
 
 
 def run_budget(asked: int | None, available: int) -> int:
-    """A run never has more than is free."""
+    """The budget that was asked for, or else the default, and never more than is available."""
     return default_budget(available) if asked is None else min(asked, available)
 
 
@@ -134,7 +135,10 @@ def _plan_pool(
     processes: int,
     on_host: int = 0,
 ) -> MemoryPlan:
-    """The memory that kernels work in. If it is a card's, the host has `on_host` for the cache."""
+    """Plans the memory that kernels work in, which is the host's or a CUDA card's.
+
+    For a card, `on_host` is the host memory that is also free for the expert cache.
+    """
     slot, needs, matrices = family.layout.slot_bytes, Needs(family, hardware, work), _parts(family)
     on_card, row = hardware.device == "cuda", needs.row
     parts = {
@@ -143,7 +147,8 @@ def _plan_pool(
         "kept_state": 0 if on_card else sizes.state_memory,
         "working": needs.working(sizes),
     }
-    transit = 0 if on_card else needs.in_transit(sizes)  # it shares the room of a pass's rows
+    # Snapshots are made between passes, so one reuses the memory of a pass's rows.
+    transit = 0 if on_card else needs.in_transit(sizes)
     copies = streaming_bytes(matrices, hardware)
     fewest_slots, wanted_slots = _ring_slots(family, work)
     fewest_rows = sizes.rows if work.prefill_rows else 1
@@ -157,7 +162,7 @@ def _plan_pool(
         raise InputError(
             f"{family.name} with {sizes.context:,} tokens needs at least "
             f"{format_size(budget - spare + least)} of memory ({format_size(parts['state'])} of "
-            f"it for their state), and {limit} {format_size(budget)}: {_savings(work)}, or {remedy}"
+            f"it for their state), and {limit} {format_size(budget)}: {_advice(work)}, or {remedy}"
         )
     busy = min(wanted_slots * slot, max(fewest_slots * slot, (spare - least) // 4))
     rows = max(fewest_rows, min(sizes.rows, (spare - copies - busy) // row))
@@ -203,8 +208,8 @@ def _names(parts: Sequence[Part]) -> frozenset[str]:
     return frozenset(name for part in parts for name in part.names)
 
 
-def _savings(work: Workload) -> str:
-    """A known prompt sets the context. Otherwise an option does."""
+def _advice(work: Workload) -> str:
+    """Advice on how to need less memory. With a known prompt, --max-new sets the context."""
     options = ["--max-new" if work.prompt else "--context"]
     options += ["--sequences"] if work.sequences > 1 else []
     options += ["--state-memory"] if work.state_memory else []
@@ -259,7 +264,7 @@ def owned_slabs(family: Family, work: Workload) -> int:
 
 
 def _ring_slots(family: Family, work: Workload) -> tuple[int, int]:
-    """The fewest that will do, and how many are wanted."""
+    """The fewest slots that the ring can work with, and the number that it should have."""
     if work.ring is None:
         wanted = busy_slots(family)
         if work.cache is None and work.prompt is not None and work.prompt < _LONG_PROMPT:
@@ -287,7 +292,10 @@ def _vector_bytes(family: Family) -> int:
 
 
 def busy_slots(family: Family) -> int:
-    """Two layers' worth where that is small, so that a prefill can read a whole layer ahead."""
+    """The slots that keep the drives busy.
+
+    Two layers' experts let a prefill read a whole layer ahead. Large layers get only `_BUSY_RING`.
+    """
     layout = family.layout
     most = max(2 * family.top_k, _BUSY_RING // layout.slot_bytes)
     return min(max(2 * layout.experts.per_layer, 16), most)

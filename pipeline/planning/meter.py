@@ -31,7 +31,7 @@ class _HeldLayout(Layout):
         )
 
 
-class _Subject:
+class _ExpertSample:
     """A model, and the experts to draw from in each of some layers."""
 
     def __init__(self, model: Model) -> None:
@@ -54,7 +54,7 @@ class _Subject:
                 yield from layout.windows(layout.first_expert(layer) + expert)
 
     def evict(self) -> None:
-        """A file that was just written or read would show the speed of memory."""
+        """Drops the experts' files from the page cache, which would be timed instead of a drive."""
         placement = self.model.placement
         extents = (extent for w in self.windows() for extent in placement.extents(w.range))
         for path in {placement.files[extent.drive][extent.file] for extent in extents}:
@@ -72,21 +72,21 @@ class Setting(NamedTuple):
 class Meter:
     def __init__(self, model: Model, seconds: float) -> None:
         self._seconds, self._random = seconds, random.Random()
-        self._together = _Subject(model)
+        self._together = _ExpertSample(model)
         holdings = model.placement.holdings(model.family.layout)
-        self._alone: dict[int, _Subject] = {}
+        self._alone: dict[int, _ExpertSample] = {}
         for number, drive in enumerate(model.drives):
             whole = model.family.layout
             layout = _HeldLayout(list(whole.trunk.values()), whole.experts)
             layout.held = Placement(layout, [holdings[number]])
-            subject = _Subject(replace(model, drives=(drive,), placement=layout.held))
-            if subject.experts:
-                self._alone[number] = subject
-        for subject in (self._together, *self._alone.values()):
-            subject.evict()
+            sample = _ExpertSample(replace(model, drives=(drive,), placement=layout.held))
+            if sample.experts:
+                self._alone[number] = sample
+        for sample in (self._together, *self._alone.values()):
+            sample.evict()
 
     def largest_reads(self) -> dict[int, int]:
-        """For each drive that holds experts, the most bytes of one that lie together."""
+        """For each drive that holds experts, the size of its largest contiguous piece of one."""
         return {n: max(w.stop - w.start for w in s.windows()) for n, s in self._alone.items()}
 
     def alone(self, drive: int, setting: Setting) -> Reading:
@@ -95,16 +95,16 @@ class Meter:
     def together(self, settings: Mapping[int, Setting]) -> Reading:
         return self._read(self._together, settings)
 
-    def _read(self, subject: _Subject, settings: Mapping[int, Setting]) -> Reading:
+    def _read(self, sample: _ExpertSample, settings: Mapping[int, Setting]) -> Reading:
         drives = [
             replace(drive, **settings[number]._asdict()) if number in settings else drive
-            for number, drive in enumerate(subject.model.drives)
+            for number, drive in enumerate(sample.model.drives)
         ]
-        with readers_alone(replace(subject.model, drives=tuple(drives))) as readers:
-            readers.read(self._layers(subject), self._seconds / 10)  # start-up, and first rates
-            return readers.read(self._layers(subject), self._seconds)
+        with readers_alone(replace(sample.model, drives=tuple(drives))) as readers:
+            readers.read(self._layers(sample), self._seconds / 10)  # a warm-up
+            return readers.read(self._layers(sample), self._seconds)
 
-    def _layers(self, subject: _Subject) -> Iterator[tuple[int, Sequence[int]]]:
-        top_k = subject.model.family.top_k
-        for layer, experts in cycle(subject.experts.items()):
+    def _layers(self, sample: _ExpertSample) -> Iterator[tuple[int, Sequence[int]]]:
+        top_k = sample.model.family.top_k
+        for layer, experts in cycle(sample.experts.items()):
             yield layer, self._random.sample(experts, min(top_k, len(experts)))

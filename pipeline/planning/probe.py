@@ -22,13 +22,13 @@ class Probed(NamedTuple):
 
 
 def probe(backend: str, dtype: str, details: bool = False) -> Probed:
-    """What a run would choose, and with `details`, what its GPU is and can do."""
+    """The hardware that a run would choose. With `details`, also a description of its GPU."""
     found: Probed = ask_child(__name__, (backend, dtype, details))
     return found
 
 
 def ask_child(module: str, question: object) -> Any:
-    """The one answer of a child that runs `module`."""
+    """Starts `module` as a child process, sends it `question`, and returns its answer."""
     child = Child("backend", module)
     try:
         child.channel.send(question)

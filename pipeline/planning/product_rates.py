@@ -23,7 +23,7 @@ from deltafin_pipe.readers.util.durable import write_atomically
 _TILE = Form(256, 7168, Encoding("float", "BF16"))  # as wide as K3's trunk
 _POOL_BYTES = 512 << 20  # of weights: more than a processor's caches hold
 _SAMPLE_S, _SAMPLES = 0.03, 5
-_KEPT_S = 600  # no longer, in case other programs were slowing the machine
+_KEPT_S = 600  # a saved measurement expires, in case other programs were slowing the machine
 
 
 class ProductRates(msgspec.Struct, frozen=True):
@@ -32,7 +32,7 @@ class ProductRates(msgspec.Struct, frozen=True):
 
 
 def product_rates(hardware: Hardware) -> ProductRates:
-    """They are kept for a while, so that successive plans differ only by their options."""
+    """The rates are saved for a while, so that successive plans differ only by their options."""
     cores = limits.usable_cores()
     file = layer_time.file_for(hardware, f"-products-{cores}")
     with suppress(OSError, ValueError, msgspec.DecodeError):

@@ -19,7 +19,7 @@ class Reading(NamedTuple):
     seconds: float
     nbytes: int  # of the experts asked for
     drive_bytes: list[int]  # by the readers' own counts
-    finished_last: list[int]  # in how many layers each drive did
+    finished_last: list[int]  # for each drive, the number of layers in which it finished last
 
     @property
     def rate(self) -> float:
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     @property
     def delivered(self) -> float:
-        """By the readers' counts, so it is right for a drive that holds part of each expert."""
+        """The rate of bytes really read. Unlike `rate`, it suits a drive with partial experts."""
         return sum(self.drive_bytes) / self.seconds
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """A cell is text: a bar or a line break in a path cannot add a column or a row."""
+    """Cells are escaped, so that a bar or a line break in a path cannot add a column or a row."""
     cells = [
         [" ".join(str(cell).splitlines()).replace("|", "\\|") for cell in row]
         for row in (header, *rows)

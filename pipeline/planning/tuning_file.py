@@ -62,7 +62,7 @@ def drive_key(path: str | Path) -> str:
 
 
 def load() -> dict[str, Tuned]:
-    """By `drive_key`. Empty if nothing was ever tuned."""
+    """Each drive's saved values, keyed by `drive_key`. Empty if nothing was ever tuned."""
     file = tuning_file()
     return _parse(read_text(file), file) if os.path.exists(file) else {}
 
@@ -98,7 +98,7 @@ def save(drives: Mapping[Path, Tuned]) -> Path:
 
 
 def format_read_size(size: int | None) -> str:
-    """Exactly, as the file and `--drive` take it."""
+    """The size without rounding, in the form that the tuning file and `--drive` accept."""
     if size is None:
         return WHOLE
     unit, scale = next(u for u in (("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if size % u[1] == 0)

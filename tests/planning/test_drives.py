@@ -73,7 +73,7 @@ def test_stripes_for_other_speeds_count_as_they_lie(model, tmp_path):
     assert wrong["changes"][0]["tok_s"] == pytest.approx(right["decode"]["tok_s"], rel=0.05)
     assert "decode can use 11% of that" in run_cli(*options("1MB/s", "9MB/s")).stdout
 
-    # Rates that `tune` saved beside each other follow the wrong shares, and must not hide them.
+    # The saved `rate_together` values follow the wrong shares, and must not hide the imbalance.
     saved = [
         tuning_file.Tuned(rate=1e6, rate_together=1e6),
         tuning_file.Tuned(9, None, 9e6, 0.11e6),

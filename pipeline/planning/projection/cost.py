@@ -34,7 +34,7 @@ class Balance(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """One machine, or each of several like ones."""
+    """The machine to project for. With several `machines`, they are all alike."""
 
     hardware: Hardware
     budget: int
@@ -46,15 +46,15 @@ class Target:
 
 
 class Cost(NamedTuple):
-    """Of one decode step, or of a prefill. Some of the times overlap, which `seconds` counts."""
+    """The cost of a decode step or a prefill. The times overlap; `seconds` is the elapsed time."""
 
-    experts: float  # distinct, a layer and pass
+    experts: float  # the distinct experts that one layer uses in one pass
     expert_bytes: float  # read by all machines together
     trunk_bytes: float
     read_s: float | None  # None if something is read, and the drives are unknown
     copy_s: float  # to a CUDA card
     memory_s: float  # of the products that memory bandwidth bounds
-    arithmetic_s: float  # of the others
+    arithmetic_s: float  # of the products that arithmetic bounds
     host_s: float
     unpack_s: float
     link_s: float
@@ -126,7 +126,7 @@ class Costs:
         )
 
     def _busiest(self, experts: float) -> float:
-        """Of so many experts in each layer, how many the busiest machine has in all layers."""
+        """The busiest machine's share of a layer's `experts`, summed over the layers."""
         return self._layers * routing.busiest_share(self._experts, experts, self._target.machines)
 
     def _products(self, rows: int, used: float, distinct: float) -> tuple[float, float]:
@@ -165,7 +165,7 @@ def packed_bytes(family: Family, memory: MemoryPlan) -> int:
 
 
 def total(passes: Sequence[tuple[int, Cost]]) -> Cost:
-    """Of so many passes of each cost. `experts` stays that of the first."""
+    """Sums (count, cost) pairs. `experts` is not summed, but taken from the first pair."""
     counts, costs = zip(*passes, strict=True)
     _, *columns = zip(*costs, strict=True)
     sums = (None if None in column else sum(map(mul, counts, column)) for column in columns)

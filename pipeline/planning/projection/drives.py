@@ -1,4 +1,4 @@
-"""The drives to plan for: their speeds, how well a model lies on them, and the room it takes."""
+"""The drives to plan for: their speeds, how well a model is balanced over them, and its size."""
 
 import os
 import random
@@ -26,18 +26,18 @@ from deltafin_pipe.stores import speed
 _SCRATCH = 1 << 28
 _SECONDS = 1.0
 _SAMPLED_LAYERS = 200
-_MOST_DRIVES_COMBINED = 10  # beyond this, not every subset of them is tried
+_MOST_DRIVES_COMBINED = 10  # with more drives, not every subset is tried
 
 
 class Speed(NamedTuple):
     drive: Drive
     rate: float
-    source: str  # "given", "tuned" or "measured"
+    source: str  # "given", "tuned", "measured", or "unused" for a drive that holds no experts
 
 
 class Drives(NamedTuple):
     speeds: Sequence[Speed]
-    balance: Balance | None = None  # None unless they hold the model
+    balance: Balance | None = None  # None unless the drives hold the model
 
     def first(self, count: int) -> "Drives":
         """The first `count` drives that have a speed, repeating the last if there are too few.
@@ -53,9 +53,9 @@ class Drives(NamedTuple):
 
 
 def find_drives(name: str, drives: Sequence[Drive]) -> Drives:
-    """Speeds are by `limit=`, or else as tuned, or else measured now.
+    """A drive's speed is its `limit=`, or else its tuned rate, or else is measured now.
 
-    Without `drives`, those that a run would use, if the weights are on this machine.
+    If `drives` is empty and the weights are on this machine, the model's own drives are used.
     """
     named = [tuning_file.drive_key(drive.path) for drive in drives if not drive.limit]
     if twice := [path for path in named if named.count(path) > 1]:
@@ -65,7 +65,7 @@ def find_drives(name: str, drives: Sequence[Drive]) -> Drives:
         model = open_local_model(name, drives)
     drives = tuple(drives or (model.drives if model else ()))
     if model and model.drives == drives:
-        return _holding(model)
+        return _measure_holders(model)
     known = {drive: found for drive in drives if (found := _known(drive, len(drives) > 1))}
     unknown = [drive for drive in drives if drive not in known]
     rates = _read_scratch([drive.path for drive in unknown]) if unknown else []
@@ -87,11 +87,12 @@ def _known(drive: Drive, together: bool) -> Speed | None:
     return None
 
 
-def _holding(model: Model) -> Drives:
+def _measure_holders(model: Model) -> Drives:
     """Drives that hold the model are measured on its own files, so nothing is written.
 
-    A drive's rate beside the others follows its share, and would hide a share that is wrong. So
-    the rates alone give the proportions, and the rates together give what a shared hub allows.
+    When all drives read together, each one's rate follows the size of its stripe, which would hide
+    a stripe of the wrong size. So each drive is timed alone, and the rates are then scaled down to
+    the total that the drives reach together, which a shared hub may limit.
     """
     alone, together = ([_known(drive, both) for drive in model.drives] for both in (False, True))
     delivered = [found.rate if found else 0.0 for found in together]
@@ -124,7 +125,7 @@ def _read_scratch(paths: Sequence[Path]) -> list[float]:
 
 
 def measure_balance(model: Model, rates: Sequence[float]) -> Balance:
-    """From where the bytes of some random tokens' experts really lie."""
+    """Samples random tokens' experts, and looks up which drives hold their bytes."""
     layout, draw = model.family.layout, random.Random(0)
     held = model.experts or range(layout.experts.per_layer)
     layers = []
@@ -160,7 +161,7 @@ def _least_seconds(wanted: Counter[frozenset[int]], rates: Sequence[float]) -> f
 
 
 def room_needed(layout: Layout, rates: Sequence[float], machines: int = 1) -> list[int]:
-    """For one copy, striped by speed. `place` also keeps a layer's worth free, for repairs."""
+    """Each drive's bytes for one copy striped by speed, plus a layer's worth free for repairs."""
     layer = -(-layout.experts.per_layer // machines) * layout.expert_bytes
     total = layout.trunk_bytes + (len(layout.experts.layers) + 1) * layer
-    return [round(1.002 * total * rate / sum(rates)) for rate in rates]  # with sums and headers
+    return [round(1.002 * total * rate / sum(rates)) for rate in rates]  # checksums, headers

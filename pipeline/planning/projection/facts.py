@@ -18,7 +18,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
     setup, target, result, changes = found
     layout, memory, compute = family.layout, result.memory, target.compute
     rooms = room_needed(layout, target.rates, target.machines)
-    empty = setup.drives.balance is None  # of this model
+    unplaced = setup.drives.balance is None
     return {
         "projected": True,
         "family": family.name,
@@ -35,7 +35,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
                 "rate": rate,
                 "source": source,
                 "room": room,
-                "free": free_bytes(drive.path) if empty and drive.path.is_dir() else None,
+                "free": free_bytes(drive.path) if unplaced and drive.path.is_dir() else None,
             }
             for (drive, rate, source), room in zip(setup.drives.speeds, rooms, strict=True)
         ],

@@ -15,7 +15,7 @@ _LARGE_MAC = 96 * 2**30
 
 
 def choose_backend(device: str, backend: str, dtype: str) -> Hardware:
-    """What the engine would choose on `device`; with "auto", what it does choose here."""
+    """The backend and dtype that the engine would choose on `device`. "auto" is this machine."""
     if device == "auto":
         return probe(backend, dtype).hardware
     if backend == "auto":
@@ -46,7 +46,7 @@ def with_memory(hardware: Hardware, ram: int | None, gpu_memory: int | None) -> 
 
 
 def choose_budget(hardware: Hardware, memory: int | None, ram: int | None) -> int:
-    """`memory` as it is, however large; or else the default of a machine with that much `ram`."""
+    """`memory`, even if it is more than is free here, or else the default budget for `ram`."""
     if memory is not None:
         if ram is not None and memory > ram:
             raise InputError(
@@ -71,12 +71,12 @@ def preset_compute(name: str) -> Compute:
 
 
 def own_compute(hardware: Hardware) -> Compute:
-    """This machine's, by the layer that `doctor` timed, or else by timing some products."""
+    """This machine's speed, from the layer that `doctor` timed, or else by timing some products."""
     usual = PRESETS[USUAL[hardware.device]].compute
     plain, packed = (layer_time.load(hardware, packed) for packed in (False, True))
     if plain is None:
         rates = product_rates(hardware)
-        # A card's tensor cores are many times faster than the rest of a prefill.
+        # A bare product on tensor cores is many times faster than a whole prefill, so cap its rate.
         most_flops = PRESETS["h200"].compute.flops if hardware.device == "cuda" else inf
         return usual._replace(
             bandwidth=rates.bandwidth,

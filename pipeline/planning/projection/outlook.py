@@ -56,7 +56,7 @@ class Outlook(NamedTuple):
     setup: Setup
     target: Target
     result: Projection
-    changes: list[Change]  # that gain something, the best for decode first
+    changes: list[Change]  # the worthwhile ones, ordered by their decode speed
 
 
 def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
@@ -88,8 +88,8 @@ def _other_packing(work: Mapping[str, Any]) -> list[str]:
 
 
 def _changes(setup: Setup, target: Target) -> Iterator[tuple[str, Target]]:
-    """None of them changes the model's output, so the lossy trunk is not among them."""
-    if target.balance.poor:  # which comes before buying a drive, as adding one stripes afresh too
+    """Changes to the machine that are worth projecting. None alters the model's output."""
+    if target.balance.poor:  # offer no new drive yet: its gain would include that of restriping
         yield "stripes that follow the speeds: `place --replan`", replace(target, balance=Balance())
     else:
         rate = median_low(filter(None, target.rates))

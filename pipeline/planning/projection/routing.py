@@ -1,14 +1,15 @@
 """How many of a layer's experts a pass reads, on average. docs/planning.md gives the evidence.
 
-One curve decides it all: the `top_k` most used experts get a share of the uses, and each doubling
-of their number adds an equal step. Rows choose independently, and a cache holds the most used.
+The model is one popularity curve. The `top_k` most used experts get a fixed share of all uses, and
+each doubling of that number of experts adds an equal further share. Rows choose their experts
+independently, and a cache holds the most used experts.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 FAVOURED = 0.34
-"""That share. It is what a K3 token's experts have in common with the token's before."""
+"""The top `top_k` experts' share of uses: the overlap between consecutive K3 tokens' experts."""
 
 _SAMPLES = 20_000
 

@@ -64,20 +64,20 @@ def project(
     )
     memory = plan_memory(family, target.hardware, target.budget, work)
     costs = Costs(family, target, memory)
-    # Places for each layer's experts: in the whole cache, and in the part of it on a CUDA card.
-    places = [
+    # Cache slots for each layer: in the whole cache, and in the part of it on a CUDA card.
+    layer_slots = [
         count * machines / len(experts.layers)
         for count in (memory.cache_slots + memory.frames, memory.frames)
     ]
 
     hits, card_hits = (
-        routing.hit_rate(experts.per_layer, family.top_k, count, sequences) for count in places
+        routing.hit_rate(experts.per_layer, family.top_k, count, sequences) for count in layer_slots
     )
     step = costs.decode(sequences, hits, card_hits, prompt)
 
     rows = min(prompt, memory.rows_per_pass)
     later, rest = divmod(prompt - rows, rows)
-    kept = [min(1.0, count / experts.per_layer) for count in places]
+    kept = [min(1.0, count / experts.per_layer) for count in layer_slots]
     passes = [(1, costs.prefill(rows, 0, 0)), (later, costs.prefill(rows, *kept))]
     passes += [(1, costs.prefill(rest, *kept))] if rest else []
     prefill = total(passes)
