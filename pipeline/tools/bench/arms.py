@@ -32,9 +32,9 @@ class Arm:
 
     readers      the arm whose rates give this one's read floor
     in_memory    the arm whose times are this one's compute floor
-    facts        anything else that a report needs to know of it
-    repeats      at most so many, for an arm that enters no ratio
-    before       is called before each of its runs
+    facts        anything else that a report needs to know about the arm
+    repeats      a cap on the arm's runs, for an arm that is used in no ratio
+    before       a function that is called before each of the arm's runs
     """
 
     name: str
@@ -50,7 +50,7 @@ class Arm:
 def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None = None) -> None:
     """Each round runs every arm once. A run that fails is logged, and its arm is dropped.
 
-    The first run of each request is its reference, and the logits of the others are held to it.
+    The first run of each request is its reference, whose logits later runs must match.
     """
     for arm in arms:
         floors = {"readers": arm.readers, "in_memory": arm.in_memory}
@@ -73,7 +73,11 @@ def run_arms(arms: Sequence[Arm], repeats: int, log: Log, report: Report | None 
             failed.add(arm.name)
             log.write("failure", arm=arm.name, reason=str(error))
             continue
-        logits = _check(arm.job, figures, references) if isinstance(arm.job, EngineJob) else None
+        logits = (
+            _compare_logits(arm.job, figures, references)
+            if isinstance(arm.job, EngineJob)
+            else None
+        )
         wall_s = time.monotonic() - began
         figures |= {"wall_s": wall_s, "stolen": (_stolen_seconds() - stolen_s) / wall_s}
         log.write("run", arm=arm.name, round=number, logits=logits, **figures)
@@ -107,8 +111,11 @@ def run_job(job: Job, environment: Mapping[str, str] | None = None) -> Figures:
     return msgspec.json.decode(done.stdout, type=Figures)
 
 
-def _check(job: EngineJob, figures: Figures, references: dict[object, str]) -> str:
-    """Drives, readers, cache and prediction must not change one bit. The key holds what may."""
+def _compare_logits(job: EngineJob, figures: Figures, references: dict[object, str]) -> str:
+    """Compares a run's logits with those of the first run that has the same key.
+
+    The key has all that may change the logits. Drives, readers, cache and prediction may not.
+    """
     arithmetic = [figures["stats"][name] for name in ("backend", "dtype", "trunk")]
     key = (job.model, _digest(job.prompts), job.new, figures["rows_per_pass"], *arithmetic)
     if key not in references:
@@ -118,7 +125,7 @@ def _check(job: EngineJob, figures: Figures, references: dict[object, str]) -> s
 
 
 def _describe(job: Job) -> dict[str, Any]:
-    """With a digest in place of the prompt's ids."""
+    """The job's fields for the log, with a digest in place of the prompt's ids."""
     fields: dict[str, Any] = msgspec.to_builtins(job)
     prompts = fields.pop("prompts", None) or [fields.pop("prompt", None)]
     if prompts[0]:

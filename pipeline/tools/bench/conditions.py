@@ -17,7 +17,7 @@ def machine(results: Results) -> str:
 
 
 def drives(results: Results) -> list[str]:
-    """Without `drive` lines, those of the run that had the most."""
+    """The drives in the log's `drive` records, or else those of the run that used the most."""
     runs: list[list[Record]] = [stats["drives"] for stats in _stats(results)]
     used = max([[], *runs], key=len)
     return list(map(_drive, results.of_type("drive") or used))
@@ -36,7 +36,7 @@ def models(results: Results) -> list[str]:
 
 
 def basis(results: Results) -> list[str]:
-    """What was real and what was not, by the engine's own account of its runs."""
+    """The runs' conditions, such as synthetic weights or rate limits, from the engine's stats."""
     stats = _stats(results)
     used = [drive for found in stats for drive in found["drives"]]
     said = ["synthetic weights" if found["synthetic"] else "real weights" for found in stats]

@@ -53,7 +53,7 @@ class ReadersJob(_Job, frozen=True, kw_only=True, tag="readers"):
 
     model: str | None
     drives: list[str] = []
-    seconds: float = 1.0  # for each of the two
+    seconds: float = 1.0  # for each phase
     verify: bool = True
 
 

@@ -20,9 +20,10 @@ _ROUNDS = 5  # in which the products that are compared take turns
 
 
 def measure_kernels(job: KernelsJob) -> Figures:
-    """Rates are of bytes as stored, `weights_s` of weights, and a number of rows gives FLOP/s.
+    """Each form's `*_rate` is stored bytes a second, and its `weights_s` is weights a second.
 
-    NumPy's threads are set by the caller's environment.
+    A key that is a number of rows holds that product's FLOP/s. NumPy's threads are set by the
+    caller's environment.
     """
     random = np.random.default_rng(0)
     inputs = {n: random.standard_normal((n, job.shape[1]), np.float32) for n in {1, *job.rows}}
@@ -116,7 +117,7 @@ def _seconds_each(call: Callable[[], object], seconds: float, at_least: int) -> 
 
 
 def _numpy_flops(x: Floats, weights: Floats, seconds: float) -> float:
-    """At its best: on one float32 matrix, in the faster order of operands, and not allocating."""
+    """NumPy's best case: one float32 matrix, the faster order of operands, and no allocation."""
     products = [partial(np.matmul, a, b.T, out=a @ b.T) for a, b in [(x, weights), (weights, x)]]
     return 2 * len(x) * weights.size / min(_seconds_each(p, seconds / 2, 1) for p in products)
 

@@ -43,7 +43,7 @@ def scratch_stores(
 ) -> Iterator[list[Drive]]:
     """Place a checkpoint in new folders on `drives`, which are deleted afterwards."""
     root = checkpoint_root(model.name)
-    if root is None or recalled(str(root)).stores:  # placing those again would move them
+    if root is None or recalled(str(root)).stores:  # `place` would move existing stores
         raise InputError(
             f"{model.name} is already placed, and the ladder places a checkpoint afresh: give one "
             "that is not, such as from `synth --layers 4`, or use --in-place with mirrors"

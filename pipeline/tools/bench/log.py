@@ -25,7 +25,7 @@ _PACKAGES = ("deltafin-pipe", "numpy", "mlx", "mlx-lm", "llama-cpp-python", "ggu
 
 
 class Log:
-    """With no `path` it is kept in memory alone. `aliases` stand in for private paths."""
+    """Without a `path` the log stays in memory. `aliases` maps private paths to public names."""
 
     def __init__(self, path: Path | None = None, aliases: Mapping[str, str] | None = None) -> None:
         self._path, self._aliases = path, aliases or {}

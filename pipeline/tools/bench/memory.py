@@ -21,10 +21,10 @@ _BLOCK = 64 << 20
 
 @contextmanager
 def watch_memory() -> Iterator[Callable[[], int]]:
-    """Gives the peak so far over this process and all below it, sampled five times a second.
+    """Yields a function that gives the peak memory so far of this process and its descendants.
 
-    On Linux it is the sum of proportional set sizes, which counts the ring once. Elsewhere it is
-    the sum of resident sizes, which counts it once in each process that touched it.
+    Memory is sampled five times a second. On Linux a sample sums proportional set sizes, and so
+    counts the ring once. Elsewhere it sums resident sizes, and counts the ring in each process.
     """
     peak, done = 0, threading.Event()
 

@@ -24,7 +24,7 @@ class _Shown(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """They are checked when made, so that a long benchmark does not end in a refusal."""
+    """Where results go. Paths are checked at once, so that a long benchmark cannot fail on them."""
 
     out: Path | None = None
     as_json: bool = False

@@ -10,7 +10,7 @@ def profile(trace: Path, phases: Mapping[str, tuple[float, float]]) -> dict[str,
     """For each phase, given by its start and end, the seconds in each operation, longest first.
 
     An operation's time leaves out the waits and operations inside it. "other" is the time outside
-    all of them: routing, sampling, and NumPy's additions.
+    every operation: routing, sampling, and NumPy's additions.
     """
     events = json.loads(trace.read_text())
     spans = sorted(

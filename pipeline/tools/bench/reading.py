@@ -19,7 +19,7 @@ def measure_readers(job: ReadersJob) -> Figures:
     counts = {"prefill": min(experts.per_layer, _MOST_AT_ONCE), "decode": model.family.top_k}
     figures = {}
     with readers_alone(model, job.verify) as readers:
-        readers.read([(experts.layers[0], range(model.family.top_k))])  # they have all started
+        readers.read([(experts.layers[0], range(model.family.top_k))])  # a warm-up
         for phase, count in counts.items():
             layers = (
                 (layer, random.permutation(experts.per_layer)[:count].tolist())

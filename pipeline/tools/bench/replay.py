@@ -46,7 +46,7 @@ def _is_choice(experts: object) -> bool:
 
 
 def _ours(steps: Steps, slots: int) -> int:
-    """The calls that the scheduler makes: hits are lent first, and so come back first."""
+    """Calls the cache as the scheduler does: hits are lent first, and so are returned first."""
     cache, hits = ExpertCache[bool](slots, 1, 1 + max(map(max, steps))), 0
     for experts in steps:
         cache.count_uses(experts)
@@ -67,7 +67,7 @@ def _least_recent(steps: Steps, slots: int) -> int:
 
 
 def _optimum(steps: Steps, slots: int) -> int:
-    """Belady's rule: keep those whose next use is nearest."""
+    """Belady's rule: keep the experts whose next use is nearest."""
     uses: dict[int, list[int]] = {}
     for step in reversed(range(len(steps))):
         for expert in steps[step]:
@@ -90,7 +90,7 @@ POLICIES: dict[str, Callable[[Steps, int], int]] = {
 
 
 def replay(path: Path, slots: list[int] | None = None) -> dict[str, object]:
-    """Hit rates with so many slots a layer; by default 1/2 to 8 tokens' worth."""
+    """Each policy's hit rates. `slots` are per layer, and default to 1/2 to 8 tokens' worth."""
     layers = read_routes(path)
     top_k, uses = len(layers[0][0]), sum(len(experts) for steps in layers for experts in steps)
     sizes = slots or sorted({max(1, top_k * halves // 2) for halves in (1, 2, 4, 8, 16)})

@@ -58,8 +58,8 @@ def _ask(engine: Engine, job: EngineJob) -> list[_Answer]:
 
     with ExitStack() as stack:
         if len(job.prompts) > 1:
-            # The first to arrive would have a pass to itself. This one takes that pass, and is
-            # cancelled when the others are queued, so that they all start together.
+            # The first request to arrive gets a pass to itself. A dummy request takes that pass,
+            # and is cancelled once the real ones are queued, so that they all start together.
             stack.enter_context(submit(job.prompts[0][:1]))._messages.get()  # its pass has begun
         generations = [submit(prompt) for prompt in job.prompts]
     answers = []
@@ -72,7 +72,7 @@ def _ask(engine: Engine, job: EngineJob) -> list[_Answer]:
 
 
 def expert_uses(routes: Ids, rows_per_pass: int) -> int:
-    """The experts that passes of that many rows need, counting each once a pass."""
+    """The distinct experts of each layer in each pass, summed over layers and passes."""
     starts = range(0, routes.shape[1], rows_per_pass)
     return sum(len(np.unique(layer[at : at + rows_per_pass])) for layer in routes for at in starts)
 
@@ -106,7 +106,7 @@ def _describe(answer: _Answer, launched: float, expert_bytes: int) -> Figures:
 
 
 def _describe_batch(answers: Sequence[_Answer]) -> Figures:
-    """Steady speed is all the tokens that came after the last request's first."""
+    """A batch's steady speed counts from the moment when every request has its first token."""
     if any(answer.result.stats["prefill"]["passes"] > 1 for answer in answers):
         raise EngineError("the requests did not start together, so they were not timed: run again")
     began = max(answer.times[0] for answer in answers)

@@ -20,7 +20,7 @@ class Spread(NamedTuple):
 
 
 class Floors(NamedTuple):
-    """In seconds, for a whole phase. Each is measured in runs of its own, or is empty."""
+    """Lower bounds on a whole phase's seconds, from other arms. An unmeasured floor is empty."""
 
     reads: Series
     compute: Series
@@ -44,7 +44,7 @@ def _divide(part: Series, whole: Series) -> Series:
 
 
 def paired(part: Series, whole: Series) -> Spread | None:
-    """The ratio within each round, since a machine drifts between rounds. None from too few."""
+    """The ratio within each round, since a machine drifts. None if there are too few rounds."""
     ratios = _divide(part, whole)
     return spread_of(ratios.values()) if len(ratios) >= FEWEST_PAIRS else None
 
@@ -75,7 +75,7 @@ class Measured:
             )
 
     def series(self, *path: str) -> Series:
-        """Of the figure at that path of keys."""
+        """Each round's value of the figure at a path of nested keys."""
         return {run["round"]: v for run in self.runs if (v := _follow(run, path)) is not None}
 
     def spread(self, *path: str) -> Spread | None:

@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
 
 
 def drive_text(drive: Drive) -> str:
-    """As `--drive` takes it."""
+    """The drive as a value of `--drive`."""
     options = [
         drive.readers and f"readers={drive.readers}",
         drive.limit and f"limit={drive.limit:.0f}B/s",

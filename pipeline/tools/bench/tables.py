@@ -38,7 +38,7 @@ def percent(value: float | None) -> str:
 
 
 def times(found: Spread | None) -> str:
-    """A ratio from `paired`."""
+    """Formats a ratio from `paired`."""
     return "-" if found is None else f"{found.median:.2f}× ({found.low:.2f}–{found.high:.2f})"
 
 
@@ -51,7 +51,7 @@ def requests(results: Results) -> list[Measured]:
 
 
 def _floor_cells(results: Results, arm: Measured, phase: str) -> list[str]:
-    """Seconds for the prefill, and for each token of decode."""
+    """The two floors, in seconds for a whole prefill or for one decoded token, and the ratio."""
     steps = arm.job["new"] - 1 if phase == "decode" else 1
     floors = (spread_of(floor.values()) for floor in results.floors(arm, phase))
     seconds = [number(floor.median if floor else None, steps) for floor in floors]
@@ -124,7 +124,7 @@ def ladder_table(results: Results, phase: str) -> str:
 
 
 def peer_table(results: Results, key: str) -> str | None:
-    """Each peer beside this engine with the same request in memory, or failing that, streamed."""
+    """Compares each peer with our arm for the same request, preferring the arm in memory."""
     ours = [arm for arm in requests(results) if arm.job["kind"] == "deltafin-pipe"]
     ours.sort(key=lambda arm: not arm.job["warm"])
     rows = []
@@ -179,7 +179,7 @@ def replay_table(replayed: Record) -> str:
 
 
 def profile_table(arm: Measured, phase: str) -> str:
-    """Of the arm's first run."""
+    """The seconds in each operation, from the arm's first run."""
     seconds = arm.runs[0]["profile"][phase]
     total = sum(seconds.values())
     shown = {f"`{name}`": s for name, s in seconds.items() if s >= _SHORTEST_PROFILED * total}

@@ -64,7 +64,7 @@ def examine(
 
 
 def _try_backend(hardware: Hardware) -> Iterator[Finding]:
-    # The findings are gathered first, since the caller must not run within the scratch folder.
+    # Yield outside the block: `scratch_folder` changes the environment and the log's level.
     with trial.scratch_folder() as folder:
         findings = list(proof.prove(hardware, folder))
     yield from findings

@@ -6,7 +6,7 @@ REPORT = "do not trust this backend here, and report it with the output of `doct
 
 
 class Finding(NamedTuple):
-    """With "warn" a run works, but worse than it could. With "fail" it does not, or not usably."""
+    """A run works despite a "warn", but worse than it could. A "fail" makes a run unusable."""
 
     check: str
     status: Literal["ok", "warn", "fail"]
@@ -16,7 +16,7 @@ class Finding(NamedTuple):
 
 
 def failure(check: str, error: Exception) -> Finding:
-    """From one of our errors, which end in their remedy, or from a file's."""
+    """A failed check, from an OSError or from one of our errors, which read "cause: remedy"."""
     if isinstance(error, OSError):
         detail = f"cannot use {error.filename or 'a file'} ({error.strerror})"
         return Finding(check, "fail", detail, "check its drive and permissions")

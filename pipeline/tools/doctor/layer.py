@@ -25,7 +25,7 @@ _REPEATS = 3
 
 
 def check_layer(hardware: Hardware, folder: Path) -> tuple[dict[bool, LayerTime], Finding]:
-    """Within `trial.scratch_folder`. The times are by whether the trunk was packed."""
+    """Call within `trial.scratch_folder`. The times are keyed by whether the trunk was packed."""
     model, times, answers = folder / "layer", {}, {}
     rows = _CPU_ROWS if hardware.device == "cpu" else _GPU_ROWS
     try:
@@ -35,7 +35,7 @@ def check_layer(hardware: Hardware, folder: Path) -> tuple[dict[bool, LayerTime]
                 answers[packed] = [trial.answer(engine, trial.prompt(_COMPARED_ROWS))]
                 times[packed] = _time(engine, rows)
         difference = None
-        # Nothing checks native at this size: MLX on a CPU would take minutes.
+        # The native backend has no reference at this size: MLX on a CPU would take minutes.
         if hardware.backend != "native" and kernels.available():
             with trial.running(model, trial.NATIVE) as reference:
                 difference = trial.compare(answers[False], hardware.dtype, reference)

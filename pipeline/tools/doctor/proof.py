@@ -15,15 +15,15 @@ from deltafin_pipe.tools.doctor.findings import REPORT, Finding, failure
 from deltafin_pipe.tools.synth.presets import k3_config
 from deltafin_pipe.tools.synth.writer import write_checkpoint
 
-# Kernels are chosen by their number of rows. These prompts give an expert about 2, 10 and 35, and
-# the longest spans two blocks of attention.
+# Kernels are chosen by their number of rows. These prompts give an expert about 2, 10 and 35 rows,
+# and the longest spans two blocks of attention.
 _PROMPTS = (7, 40, 140)
 # A GPU's kernel for the delta rule depends on the width of a head, so that is K3's.
 _CONFIG = k3_config("small", vocab_size=trial.VOCABULARY, linear_attn_config={"head_dim": 128})
 
 
 def prove(hardware: Hardware, folder: Path) -> Iterator[Finding]:
-    """Within `trial.scratch_folder`."""
+    """Call within `trial.scratch_folder`."""
     model, check = folder / "tiny", "arithmetic"
     try:
         write_checkpoint(model, _CONFIG)
@@ -42,7 +42,7 @@ def _answers(model: Path, hardware: Hardware, **options: Any) -> list[trial.Answ
 
 
 def _check_arithmetic(model: Path, hardware: Hardware, answers: Sequence[trial.Answer]) -> Finding:
-    """Against the other backend, and in float32 too, since bfloat16 would hide a small fault."""
+    """Compares with the other backend, in float32 too, since bfloat16 would hide a small fault."""
     other = trial.NATIVE._replace(backend="mlx") if hardware.backend == "native" else trial.NATIVE
     alone = f"a tiny K3 runs on {hardware.backend}, but cannot be compared with {other.backend}"
     if not kernels.available():
@@ -67,7 +67,7 @@ def _check_arithmetic(model: Path, hardware: Hardware, answers: Sequence[trial.A
 
 
 def _check_exactness(model: Path, hardware: Hardware, answers: Sequence[trial.Answer]) -> Finding:
-    """None of these may change a bit. They run together, and apart only to find which does."""
+    """These options must not change the logits. They are tried singly only to find a culprit."""
     drives = [Drive(model.with_name(name), limit=1e12) for name in ("a", "b")]
     for drive in drives:
         drive.path.mkdir()

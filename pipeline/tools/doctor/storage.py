@@ -37,7 +37,7 @@ def check_model(name: str | None, drives: Sequence[Drive]) -> tuple[Model | None
 
 
 def _check_text(codec: Codec) -> list[Finding]:
-    """These are warnings, since some kinds of prompt still run."""
+    """A bad tokenizer or chat template is only a warning, since some kinds of prompt still run."""
     if codec.missing_file:
         detail = f"{codec.missing_file} is missing, so prompts must be token ids"
         return [Finding("model", "warn", detail, "add it")]

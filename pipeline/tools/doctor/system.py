@@ -63,7 +63,7 @@ def check_kernels(hardware: Hardware | None) -> Finding:
 def check_memory(
     model: Model, hardware: Hardware, asked: int | None, trunk: str
 ) -> tuple[MemoryPlan | None, Finding]:
-    """With the budget that a run would have, which is never more than is free."""
+    """Plans memory with the budget that a run would have, which is never more than is free."""
     free = usable_memory(limits.available_memory(), hardware)
     budget = run_budget(asked, free)
     prompt = max(1, min(_PROMPT, model.family.context // 2))

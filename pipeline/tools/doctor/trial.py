@@ -61,7 +61,7 @@ class Difference(NamedTuple):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Engines that start within it are alone and quiet, and leave no record in the user's home."""
+    """A temporary folder. Meanwhile engines join no cluster, log no warnings and use its home."""
     environment, settings = dict(os.environ), log.settings
     with tempfile.TemporaryDirectory(prefix="deltafin-pipe-doctor-") as folder:
         try:
@@ -102,7 +102,7 @@ def prompt(length: int) -> list[int]:
 def answer(engine: Engine, ids: Sequence[int], max_new: int = NEW_TOKENS) -> Answer:
     try:
         logits = engine._record(ids, max_new).logits
-    except ModelError:  # its message blames the weights, which here are sound
+    except ModelError:  # the error would blame the weights, which are sound here
         logits = None
     if logits is None:
         raise EngineError(f"the backend's logits are not finite: {REPORT}")
@@ -113,8 +113,8 @@ def answer(engine: Engine, ids: Sequence[int], max_new: int = NEW_TOKENS) -> Ans
 def compare(answers: Sequence[Answer], dtype: str, reference: Engine) -> Difference:
     """The reference prefills each whole text, so decode is checked against another path too.
 
-    In bfloat16, rounding alone sends a few positions to another expert, so the median position
-    counts. In float32 the worst one does.
+    In bfloat16, rounding alone sends a few positions to another expert, so the median error over
+    positions is used. In float32 the largest error is used.
     """
     summary = np.max if dtype == "float32" else np.median
     prefill, decode = [], []

@@ -15,7 +15,7 @@ _PACKAGES = re.compile(r"deltafin.pipe|mlx.*|ml.dtypes|numpy|posix.ipc|huggingfa
 
 
 def describe_system() -> dict[str, Any]:
-    """It holds no host name, and of the environment only MLX's own variables."""
+    """Leaves out the host's name, and every environment variable but MLX's own."""
     found = {package.name or "": package.version for package in metadata.distributions()}
     return {
         "os": platform.platform(),

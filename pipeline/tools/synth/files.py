@@ -19,7 +19,7 @@ class File(NamedTuple):
     header: bytes
     tensors: Sequence[Tensor]
     blank: bool = False  # its data is left as a hole
-    links: Sequence[str] = ()  # further names for it
+    links: Sequence[str] = ()  # the names of its hard links
 
     @property
     def size(self) -> int:
@@ -27,7 +27,7 @@ class File(NamedTuple):
 
 
 def shard_files(layout: Layout, config: Mapping[str, Any]) -> list[File]:
-    """As published: one for each layer, the embedding and head, the projector, the vision tower."""
+    """The published shards: one a layer, then the embedding and head, the projector, the tower."""
     layers = config["text_config"]["num_hidden_layers"]
     groups: list[list[Tensor]] = [[] for _ in range(layers + 1)]
     for _, span in layout.trunk_ranges():
@@ -52,7 +52,7 @@ def shard_index(files: Sequence[File]) -> str:
 
 
 def _vision_tensors(config: Mapping[str, Any]) -> Iterator[list[Tensor]]:
-    """Text never reads these two shards, but a reader has to pass over them."""
+    """The projector's and vision tower's shards. They are unused, but a loader must skip them."""
     vision, text_size = config["vision_config"], config["text_config"]["hidden_size"]
     size, inner, qkv = (vision[f"{k}_size"] for k in ("vt_hidden", "vt_intermediate", "qkv_hidden"))
     merged = _MERGED_PATCHES * size
@@ -81,7 +81,7 @@ def _vision_tensors(config: Mapping[str, Any]) -> Iterator[list[Tensor]]:
 
 
 def linked_files(layout: Layout) -> list[File]:
-    """Deltafin's layout. Layers share their experts and matrices, but not routers or vectors."""
+    """Deltafin's layout. Layers share their experts and matrices, but not gates or vectors."""
     alike: dict[Tensor, list[Tensor]] = {}
     for weight in layout.trunk.values():
         (tensor,) = weight.tensors

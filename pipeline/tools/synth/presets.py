@@ -73,7 +73,7 @@ _VISION_WIDTHS = {
 
 
 def k3_config(preset: str = "k3", indexer: bool = False, **changes: Any) -> dict[str, Any]:
-    """With `indexer`, it is K3.1's.
+    """A preset's config, which is K3.1's if `indexer` is set.
 
     `changes` replace entries of `text_config`; `linear_attn_config` is merged.
     """

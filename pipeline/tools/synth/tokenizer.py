@@ -11,13 +11,13 @@ _CONTROLS = ("[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep
 
 
 def control_ids(vocab_size: int) -> dict[str, int]:
-    """At K3's size these are K3's ids."""
+    """With K3's vocabulary size, the control tokens get K3's own ids."""
     first = vocab_size - min(256, vocab_size // 32)
     return {spelling: first + n for n, spelling in enumerate(_CONTROLS)}
 
 
 def _ordinary_tokens() -> Iterator[bytes]:
-    """Each is an earlier token and one more byte, so that merging can reach it."""
+    """Each token is an earlier token plus one byte, so that BPE merges can reach it."""
     yield from (bytes([byte]) for byte in range(256))
     for length in count(1):
         for letters in product(" " + ascii_lowercase, *[ascii_lowercase] * length):

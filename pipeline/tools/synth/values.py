@@ -1,7 +1,7 @@
 """Random weights that behave like a network's. They follow from a seed and a tensor's name.
 
-Every matrix keeps the size of its input, times a gain. Sublayers add less than the embedding
-holds, so a token's hidden state drifts from layer to layer, as in a trained model.
+Every matrix keeps the magnitude of its input, times a gain. A sublayer's output is smaller than the
+embedding, so a token's hidden state drifts from layer to layer, as in a trained model.
 """
 
 import math
@@ -24,7 +24,7 @@ _GAINS = {
     "q_a_proj": 0.02,  # small enough for the epsilon of the norm after it to matter
     "q_b_proj": 2.5,  # attention looks at a few positions, and does not average them all
     "lm_head": 2.0,
-    # These set how much the blend of snapshots changes from one sublayer to the next.
+    # These set how much the attention residuals' weights change from one sublayer to the next.
     "self_attention_res_proj": 0.55,
     "mlp_res_proj": 0.55,
     "output_attn_res_proj": 0.55,
@@ -37,7 +37,7 @@ _K3_BIAS = {"height": 0.86, "knee": 5.0, "power": 0.9}
 _K3_NORM_SPREAD = 0.36
 # With a sign of its own on each channel, layers that share matrices still compute different things.
 _SIGNED_NORMS = ("input_layernorm", "o_norm", "routed_expert_norm")
-_MAGNITUDES = 32749  # a prime, so that they do not repeat in step with the rows
+_MAGNITUDES = 32749  # the period of a matrix's magnitudes: a prime, so that rows differ
 _MXFP4_RMS = 4.63  # of uniform codes under scales of 1 and 2
 _KIND = re.compile(r"(\w+)(?:\.weight)?$")
 

@@ -1,4 +1,4 @@
-"""Writing a synthetic checkpoint. It is whole, or it is not there."""
+"""Writing a synthetic checkpoint. If writing fails, what was written is removed."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def write_checkpoint(
             (folder / shards.INDEX).write_text(shard_index(files))
         write_tokenizer(meta, text["vocab_size"])
         _write_json(meta / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
-        _write_json(meta / "config.json", config)  # last: without it, nothing opens the folder
+        _write_json(meta / "config.json", config)  # last, so that a partial folder cannot open
     except BaseException:
         _remove(folder, keep_folder=existed)
         raise

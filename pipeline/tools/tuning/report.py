@@ -21,13 +21,13 @@ _MARKS = (
 
 
 def to_save(drives: Sequence[Drive], results: Mapping[int, Swept]) -> dict[Path, Tuned]:
-    """What is found under `limit=` says nothing of the drive, nor does a rate beside one."""
-    held_up = any(drives[number].limit for number in results)
+    """A drive with `limit=` is not saved. It slows the others, so they get no `rate_together`."""
+    any_limited = any(drives[number].limit for number in results)
     return {
         drives[number].path: Tuned(
             *swept.chosen,
             median(swept.alone[swept.chosen]),
-            swept.rate_together if swept.together and not held_up else None,
+            swept.rate_together if swept.together and not any_limited else None,
         )
         for number, swept in results.items()
         if not drives[number].limit
@@ -98,14 +98,14 @@ def _grid(rates: Rates, chosen: Setting, default: Setting) -> str:
     return table(["Readers", *map(format_read_size, sizes)], rows)
 
 
-def _verdict(trial: Trial | None, holder: str) -> str:
+def _verdict(trial: Trial | None, incumbent: str) -> str:
     if trial is None:
-        return f"Nothing was more than {TOLERANCE:.0%} faster than {holder}, so that is kept."
+        return f"Nothing was more than {TOLERANCE:.0%} faster than {incumbent}, so that is kept."
     readers, size = trial.challenger
     found = f"Measured again, readers={readers} with {format_read_size(size)} reads gave"
     why = "slower" if trial.gain.high < 1 else "within the noise"
-    outcome = "so it is chosen" if trial.won else f"which is {why}, so {holder} is kept"
-    return f"{found} {times(trial.gain)} the speed of {holder}, {outcome}."
+    outcome = "so it is chosen" if trial.won else f"which is {why}, so {incumbent} is kept"
+    return f"{found} {times(trial.gain)} the speed of {incumbent}, {outcome}."
 
 
 def _summary(drives: Sequence[Drive], results: Mapping[int, Swept]) -> str:

@@ -27,7 +27,7 @@ Rates = dict[Setting, list[float]]
 class Trial(NamedTuple):
     """A sweep's winner against the setting that it would replace, in pairs of fresh measurements.
 
-    The best of many noisy figures is always too high, so the sweep's own cannot decide that.
+    The best of many noisy figures is biased upwards, so the sweep's own figures cannot decide.
     """
 
     challenger: Setting
@@ -54,7 +54,7 @@ class Swept:
 def grid(
     drive: Drive, largest_read: int, readers: Sequence[int], sizes: Sequence[int | None]
 ) -> list[Setting]:
-    """The default, and then the others, cheapest first. What the drive's options fix stays."""
+    """The settings to try: the default, then the cheapest first. A drive's own options are kept."""
     cuts = {size if size and size < largest_read else None for size in sizes}
     ordered = sorted(cuts, key=lambda size: -(size or largest_read))
     others = (
@@ -83,7 +83,7 @@ def sweep(
     trials: dict[tuple[int, str], Trial | None] = {}
     for stage, (drive, settings) in enumerate(grids.items()):
         measure = partial(meter.alone, drive)
-        alone[drive] = _race(settings, measure, rounds, partial(progress, stage))
+        alone[drive] = _measure_in_rounds(settings, measure, rounds, partial(progress, stage))
         best[drive], trials[drive, "alone"] = _choose(alone[drive], measure)
 
     chosen, together = dict(best), {drive: Rates() for drive in grids}
@@ -91,7 +91,7 @@ def sweep(
         for stage, (drive, settings) in enumerate(grids.items(), len(grids)):
             nearby = _neighbours(best[drive], settings)
             measure = partial(_vary, meter, chosen, drive)
-            together[drive] = _race(nearby, measure, rounds, partial(progress, stage))
+            together[drive] = _measure_in_rounds(nearby, measure, rounds, partial(progress, stage))
             chosen[drive], trials[drive, "together"] = _choose(together[drive], measure)
 
     final = [meter.together(chosen) for _ in range(rounds)]
@@ -115,7 +115,7 @@ def _vary(meter: Measurer, others: Mapping[int, Setting], drive: int, setting: S
     return meter.together({**others, drive: setting})
 
 
-def _race(
+def _measure_in_rounds(
     settings: Sequence[Setting],
     measure: Callable[[Setting], Reading],
     rounds: int,
@@ -140,21 +140,21 @@ def _race(
 
 def _choose(rates: Rates, measure: Callable[[Setting], Reading]) -> tuple[Setting, Trial | None]:
     """The first setting stays, unless the cheapest of the fastest beats it in a trial."""
-    holder, top = next(iter(rates)), max(map(median, rates.values()))
+    incumbent, top = next(iter(rates)), max(map(median, rates.values()))
     challenger = next(s for s in rates if median(rates[s]) >= (1 - TOLERANCE) * top)
-    if challenger == holder:
-        return holder, None
+    if challenger == incumbent:
+        return incumbent, None
     gains = []
     for number in range(FEWEST_PAIRS):
-        order = (holder, challenger) if number % 2 else (challenger, holder)
+        order = (incumbent, challenger) if number % 2 else (challenger, incumbent)
         pair = {setting: measure(setting).delivered for setting in order}
-        gains.append(pair[challenger] / pair[holder])
+        gains.append(pair[challenger] / pair[incumbent])
     trial = Trial(challenger, Spread(median(gains), min(gains), max(gains)))
-    return challenger if trial.won else holder, trial
+    return challenger if trial.won else incumbent, trial
 
 
 def _neighbours(best: Setting, settings: Sequence[Setting]) -> list[Setting]:
-    """The best alone comes first, and so stays unless another clearly beats it."""
+    """`best` and the settings next to it. `best` is listed first, so `_choose` favours it."""
     counts = sorted(setting for setting in settings if setting.read_size == best.read_size)
     at = counts.index(best)
     sizes = [setting for setting in settings if setting.readers == best.readers]

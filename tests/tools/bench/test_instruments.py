@@ -34,7 +34,7 @@ def test_a_run_with_other_logits_does_not_count_and_a_failure_stops_only_its_arm
 
 
 def logged(**arms):
-    """Each arm is its floors' names and its runs' figures."""
+    """Each keyword is an arm: (its readers arm, its in-memory arm, its runs' figures)."""
     records = []
     for name, (readers, in_memory, runs) in arms.items():
         floors = {"readers": readers, "in_memory": in_memory}

@@ -16,7 +16,7 @@ def write_trace(path, tokens):
 
 
 def most_hits(steps, slots):
-    """By trying every choice of what to keep."""
+    """The most hits possible, found by trying every choice of what to keep."""
 
     @cache
     def best(at, kept):

@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 
 def problems(*args, **options):
-    """By check, as one text each."""
+    """Each warning or failure as one text, keyed by the check's name."""
     done = run_cli("doctor", *args, "--quick", "--json", **options)
     assert "Traceback" not in done.stderr
     found = json.loads(done.stdout)

@@ -51,7 +51,7 @@ def test_stripes_are_read_alone_and_the_slow_drive_finishes_last(model, tmp_path
     assert fast["finished_last"] < slow["finished_last"] <= found["layers"]
     assert tuning_file.load()[str(paths[1])] == earlier  # a limit says nothing of the drive
     beside = tuning_file.load()[str(paths[0])]
-    assert beside.rate and beside.rate_together is None  # the limit held it up too
+    assert beside.rate and beside.rate_together is None  # the limited drive slowed this one too
 
 
 def test_a_dry_run_prints_the_table_and_passes_over_a_drive_with_no_experts(model, tmp_path):
@@ -68,7 +68,7 @@ def test_a_dry_run_prints_the_table_and_passes_over_a_drive_with_no_experts(mode
 
 @pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs Linux's count of disk reads")
 def test_a_file_that_was_just_written_is_read_from_the_drive(tmp_path, monkeypatch):
-    """Even where direct I/O is refused, so that only eviction keeps memory out of it."""
+    """Direct I/O is refused here, so only eviction keeps the page cache out of the timing."""
     import resource
 
     def from_disk():

@@ -38,7 +38,7 @@ def map_tensors(folder: Path) -> dict[str, Bits]:
 
 
 def write_gguf(folder: Path, path: Path) -> None:
-    """`path` appears only when it is whole."""
+    """The file at `path` appears only when it is complete."""
     require("gguf")
     import gguf
 
@@ -89,7 +89,7 @@ def _describe(writer: Any, config: dict[str, Any]) -> None:
 def _plan(
     config: dict[str, Any], tensors: dict[str, Bits]
 ) -> Iterator[tuple[str, Bits, Callable[[Bits], NDArray[Any]]]]:
-    """Each tensor's name, its source, and what is done to that. Norms and gates must be F32."""
+    """Each GGUF tensor's name, source and conversion. Norms and gates must be F32."""
     same = np.ascontiguousarray
     queries, keys = (
         partial(_pair_rotary, heads=config[f"num_{kind}_heads"])

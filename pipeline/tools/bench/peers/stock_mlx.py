@@ -18,7 +18,7 @@ def measure_mlx_lm(job: MlxLmJob, launched: float) -> Figures:
     mx.eval(model.parameters())
     mx.eval(model(mx.array([job.prompt[:1]])))  # compiles its fused operations
 
-    # Its own generator works a token ahead, which would blur the times of a short run.
+    # mlx-lm's generator works a token ahead, which would blur the times of a short run.
     cache, ids, times, asked = make_prompt_cache(model), list[int](), [], time.monotonic()
     for _ in range(job.new):
         logits = model(mx.array([ids[-1:] or job.prompt]), cache=cache)
