@@ -143,7 +143,7 @@ def sweep(points: Sequence[Facts]) -> str:
     header += ["Trunk read", "Cache hits"]
     if with_drives := bool(plans[0]["drives"]):
         header += ["Decode, tok/s", "First token", "Most room on a drive"]
-        header += ["Bottleneck", "Gains most"]
+        header += ["Decode bottleneck", "Gains most"]
     rows = []
     for point in points:
         row = [_swept(name, value) for name, value in point["swept"].items()]
