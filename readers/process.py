@@ -249,7 +249,7 @@ def _work(
         for index, offset, target, size in pieces:
             if job.problem:
                 break
-            file, buffer = setup.files[index], ring.memory[target : target + page_ceil(size)]
+            file, buffer = setup.files[index], ring.for_writing(target, page_ceil(size))
             try:
                 nbytes += opened.read(file, offset, size, buffer)
             except OSError as error:

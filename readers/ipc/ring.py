@@ -24,6 +24,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from deltafin_pipe.readers.ipc.huge_pages import HUGE_PAGE, HugePages, map_aligned
 from deltafin_pipe.readers.util.errors import InputError
 from deltafin_pipe.readers.util.units import format_size, page_ceil
 
@@ -46,11 +47,22 @@ class Ring:
 
     def __init__(self, spec: RingSpec) -> None:
         self.slots, self.slot_bytes = spec.slots, spec.slot_bytes
-        self.memory = memoryview(mmap.mmap(spec.fd, spec.nbytes))
+        self._huge_pages: HugePages | None = None
+        if sys.platform == "linux":
+            self.memory = map_aligned(spec.fd, spec.nbytes)
+            self._huge_pages = HugePages(self.memory)
+        else:
+            self.memory = memoryview(mmap.mmap(spec.fd, spec.nbytes))
         self.mailbox = self.memory[spec.slots * spec.slot_bytes :]
 
     def slot(self, index: int) -> memoryview:
         return self.memory[index * self.slot_bytes : (index + 1) * self.slot_bytes]
+
+    def for_writing(self, start: int, size: int) -> memoryview:
+        """Those bytes of the ring, in huge pages where the system has them."""
+        if self._huge_pages:
+            self._huge_pages.prepare(start, start + size)
+        return self.memory[start : start + size]
 
 
 def create_ring(
@@ -64,7 +76,7 @@ def create_ring(
         shared_memory() if fd is None else fd, slots, slot_bytes, page_ceil(mailbox_bytes)
     )
     try:
-        os.ftruncate(spec.fd, spec.nbytes)
+        os.ftruncate(spec.fd, spec.nbytes + HUGE_PAGE)  # the room to align a mapping
     except OSError as error:
         if fd is None:
             os.close(spec.fd)

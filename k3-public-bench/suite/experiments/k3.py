@@ -67,8 +67,9 @@ def report(logged: Logged) -> list[Section]:
         "Two costs are in neither floor. An engine's first request pays for the page faults that "
         "fill its cache, which are slow in a virtual machine, and take CPU time from the kernels. "
         "The *second request*, of the same prompt, shows the time without them. It also finds some "
-        "experts in the cache, so it reads less. And no expert is read before the first gate, "
-        "which counts for far more in a few layers than in 93.",
+        "experts in the cache, so it reads less. And until the first gate the drives can only "
+        "fill the cache with unpredicted experts, some of which no row uses. That counts for far "
+        "more in a few layers than in 93.",
     ]
     if arm.runs:
         paragraphs += [
