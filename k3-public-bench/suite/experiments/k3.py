@@ -1,6 +1,7 @@
 """Prefill on a few layers with Kimi K3's shapes and random weights."""
 
 import random
+from statistics import median
 from typing import Any
 
 from deltafin_pipe.checkpoint.model import read_config
@@ -15,6 +16,7 @@ from suite.parts import Experiment, Logged, Section, Target
 from suite.rig import HERE, READERS, Rig
 
 STREAMED, AGAIN, FREE_READS = "streamed", "streamed, second request", "compute alone"
+_TRIALS = 3  # one slow trial would choose a slow drive, which hides the compute and flatters us
 
 
 def run(rig: Rig, settings: Table, log: Log) -> None:
@@ -26,8 +28,7 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
     options = {"memory": settings["memory"]}
     alone = rig.ours(**asked, options=options | {"cache": 0, "ring": settings["floor_ring"]})
     instant = {"PYTHONPATH": str(HERE / "instant_drive")}
-    trial = run_job(alone, instant)
-    balanced = trial["prefill_useful_rate"]
+    balanced = median(run_job(alone, instant)["prefill_useful_rate"] for _ in range(_TRIALS))
     log.write("balance", rate=balanced)
     asked |= {"drives": [f"{folder},limit={balanced:.0f}B/s"], "options": options}
     streamed = rig.ours(**asked)
@@ -42,8 +43,8 @@ def run(rig: Rig, settings: Table, log: Log) -> None:
 
 def _about_balance(limit: float, reads: Spread | None, compute: Spread | None) -> str:
     said = (
-        f"The drive is a disk limited to {tables.size(limit)}/s, at which a trial's reads take as "
-        "long as its compute. That is the hardest case, since any failure to overlap shows in full."
+        f"The drive is a disk limited to {tables.size(limit)}/s, at which the reads take as long "
+        "as the compute did in trials. That is the hardest case: any failure to overlap shows."
     )
     if reads and compute and not 0.85 < (ratio := reads.median / compute.median) < 1 / 0.85:
         said += f" **The floors were not balanced:** that of reads was {ratio:.2f} times the other."
@@ -64,12 +65,11 @@ def report(logged: Logged) -> list[Section]:
         "alone*, a read into a slot that already holds that file is skipped. They do the same "
         "arithmetic and give the same logits.",
         tables.prefill_table(results, [results[FREE_READS], arm, results[AGAIN]]),
-        "Two costs are in neither floor. An engine's first request pays for the page faults that "
-        "fill its cache, which are slow in a virtual machine, and take CPU time from the kernels. "
-        "The *second request*, of the same prompt, shows the time without them. It also finds some "
-        "experts in the cache, so it reads less. And until the first gate the drives can only "
-        "fill the cache with unpredicted experts, some of which no row uses. That counts for far "
-        "more in a few layers than in 93.",
+        "Three costs are in neither floor. Reading takes CPU time from the kernels, which have "
+        "every core. An engine's first request also pays for the page faults that fill its cache, "
+        "which are slow in a virtual machine: the *second request* shows the time without them. "
+        "And until the first gate, the drives can only fill the cache with unpredicted experts, "
+        "some of which no row uses. That counts for far more in a few layers than in 93.",
     ]
     if arm.runs:
         paragraphs += [
