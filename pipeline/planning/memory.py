@@ -156,7 +156,7 @@ def _plan_pool(
     spare = budget - sum(parts.values())
     least = max(fewest_rows * row, transit) + fewest_slots * slot + copies
     if spare < least:
-        limit, remedy = "the budget is", "raise --memory"
+        limit, remedy = "the budget is", f"raise {work.budget_option}"
         if on_card:
             limit, remedy = "the GPU has room for", "use --backend native"
         raise InputError(
@@ -226,7 +226,8 @@ def _add_host(
     if spare < fewest_slots:
         raise InputError(
             f"{family.name} needs at least {format_size(processes + fewest_slots * slot)} of "
-            f"memory beside the GPU's, and the budget is {format_size(budget)}: raise --memory"
+            f"memory beside the GPU's, and the budget is {format_size(budget)}: "
+            f"raise {work.budget_option}"
         )
     ring_slots = min(wanted_slots, spare)
     spare -= ring_slots

@@ -34,6 +34,7 @@ class Workload:
     predict: bool = True
     drives: int = 1
     owned: int | None = None  # of each layer's experts, for one of several ranks
+    budget_option: str = "--memory"  # the option to raise if the work does not fit
 
 
 @dataclass(frozen=True, kw_only=True)

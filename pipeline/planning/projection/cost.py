@@ -38,6 +38,7 @@ class Target:
 
     hardware: Hardware
     budget: int
+    budget_option: str = "--memory"  # the option that set the budget
     rates: Sequence[float] = ()  # of its drives, in bytes a second
     balance: Balance = Balance()  # noqa: RUF009
     compute: Compute = Compute()  # noqa: RUF009

@@ -38,6 +38,7 @@ class Setup:
         return Target(
             hardware=hardware,
             budget=machine.choose_budget(hardware, self.memory, self.ram),
+            budget_option="--ram" if self.ram is not None and self.memory is None else "--memory",
             rates=[speed.rate for speed in self.drives.speeds],
             balance=self.drives.balance or Balance(),
             compute=self.compute,
@@ -62,13 +63,7 @@ class Outlook(NamedTuple):
 def outlook(family: Family, setup: Setup, work: Mapping[str, Any]) -> Outlook:
     """`work` has the options of `project`."""
     target = setup.target()
-    try:
-        result = project(family, target, **work)
-    except InputError as error:
-        if setup.ram is None or setup.memory is not None:
-            raise
-        raise InputError(str(error).replace("raise --memory", "raise --ram")) from None
-    changes = []
+    result, changes = project(family, target, **work), []
     if result.tok_s and result.ttft_s:
         tried = [(name, changed, work) for name, changed in _changes(setup, target)]
         tried += [(f"`--pack {p}`", target, {**work, "pack": p}) for p in _other_packing(work)]

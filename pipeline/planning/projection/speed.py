@@ -61,6 +61,7 @@ def project(
         predict=predict,
         drives=max(1, len(target.rates)),
         owned=-(-experts.per_layer // machines) if machines > 1 else None,
+        budget_option=target.budget_option,
     )
     memory = plan_memory(family, target.hardware, target.budget, work)
     costs = Costs(family, target, memory)
