@@ -1,9 +1,9 @@
 """Huge pages for the ring, on Linux.
 
-With 4 KiB pages, filling the cache takes a page fault for each, every direct read pins thousands
-of them, and the kernels miss the TLB as they stream through an expert. Linux gives shared memory no
-huge pages by default, but since 6.1 a process can ask for them with MADV_COLLAPSE. That needs a
-mapping that is aligned to a huge page, and at least one small page present in each.
+With 4 KiB pages, filling the cache takes a page fault for each, and every direct read pins
+thousands of them. Linux gives shared memory no huge pages by default, but since 6.1 a process can
+ask for them with MADV_COLLAPSE. That needs a mapping that is aligned to a huge page, and at least
+one small page present in each.
 """
 
 import ctypes
