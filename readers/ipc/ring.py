@@ -20,6 +20,7 @@ The object has no name: it is unlinked at once and passed on by descriptor, so a
 nothing.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -33,6 +34,7 @@ from deltafin_pipe.util.units import format_size, page_ceil
 
 # macOS takes reusable pages when it wants them, with no write to swap, unless they are wired.
 _MADV_REMOVE, _MADV_FREE_REUSABLE, _MADV_FREE_REUSE = 9, 7, 8
+_MFD_CLOEXEC = 1
 
 
 class RingSpec(NamedTuple):
@@ -132,14 +134,24 @@ def shared_memory() -> int:
     """An empty, nameless object, which a child can inherit before its size is known."""
     try:
         if sys.platform == "linux":
-            # The same kind of object as shm_open's, but outside the quota of /dev/shm. That quota
-            # is 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
-            return os.memfd_create("deltafin-pipe-ring")
+            return memfd()
         return posix_shared_memory()
     except OSError as error:
         raise InputError(
             f"cannot make shared memory ({error}): run outside the sandbox that forbids it"
         ) from None
+
+
+def memfd() -> int:
+    """The same kind of object as shm_open's, but outside the quota of /dev/shm.
+
+    That quota is 64 MB in Docker, is shared with other programs, and is enforced by SIGBUS.
+    """
+    # A Python that was built against an old glibc, as conda's is, has no `os.memfd_create`.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"deltafin-pipe-ring", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def posix_shared_memory() -> int:
