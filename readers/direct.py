@@ -60,10 +60,6 @@ def _make_direct(fd: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | _DIRECT)
 
 
-def is_uncached(fd: int) -> bool:
-    return sys.platform == "darwin" or bool(fcntl.fcntl(fd, fcntl.F_GETFL) & _DIRECT)
-
-
 @replaceable("read")
 def read_into(fd: int, buffer: memoryview, offset: int, needed: int) -> int:
     """Read until `needed` bytes are in or the file ends, and return how many are."""

@@ -11,14 +11,15 @@ from msgspec.structs import replace
 
 from deltafin_pipe.checkpoint.finding import StoreSet, same_path
 from deltafin_pipe.checkpoint.usage import read_usage
+from deltafin_pipe.planning.measuring.scratch import device_of, read_rates
+from deltafin_pipe.planning.shares import divide
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.layout import Layout
 from deltafin_pipe.readers.store.checksums import SUM_BYTES
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix
 from deltafin_pipe.readers.store.manifest import WHOLE, Member, Plan, find_store
-from deltafin_pipe.stores import speed
 from deltafin_pipe.stores.origin import Origin
-from deltafin_pipe.stores.striping import divide, layers_of, placed_experts, stripe_layer
+from deltafin_pipe.stores.striping import layers_of, placed_experts, stripe_layer
 from deltafin_pipe.util.durable import PARTIAL, free_bytes
 from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.units import PAGE, format_size, page_ceil
@@ -199,7 +200,7 @@ def _rates(
     if not unknown or (len(paths) == 1 and not even_alone):
         return given
     known = [path for path in paths if path not in unknown]
-    measured = iter(speed.read_rates(unknown, known, total))
+    measured = iter(read_rates(unknown, known, total))
     return [rate or float(round(next(measured))) for rate in given]
 
 
@@ -213,9 +214,7 @@ def _rooms(paths: list[Path], rates: list[float]) -> list[int]:
     """The size that each store may grow to. Folders on one device split its room by speed."""
     weights, rooms = [rate or 1 for rate in rates], []
     for path, weight in zip(paths, weights, strict=True):
-        peers = [
-            n for n, other in enumerate(paths) if speed.device_of(other) == speed.device_of(path)
-        ]
+        peers = [n for n, other in enumerate(paths) if device_of(other) == device_of(path)]
         room = free_bytes(path) + sum(sum(_file_sizes(paths[n]).values()) for n in peers)
         rooms.append(int(room * weight / sum(weights[n] for n in peers)))
     return rooms
@@ -227,10 +226,8 @@ def _shortage(origin: Origin, planned: Schedule) -> str | None:
     The writing is simulated layer by layer: old files are deleted once the new ones are written.
     """
     paths = [Path(member.path) for member in planned.plan.members]
-    for device in dict.fromkeys(map(speed.device_of, paths)):
-        held = {
-            n: _file_sizes(path) for n, path in enumerate(paths) if speed.device_of(path) == device
-        }
+    for device in dict.fromkeys(map(device_of, paths)):
+        held = {n: _file_sizes(path) for n, path in enumerate(paths) if device_of(path) == device}
         peak = used = sum(
             (0 if origin.found.on(paths[n]) else origin.small_bytes())
             - sum(size for name, size in files.items() if name.endswith(PARTIAL))

@@ -6,6 +6,7 @@ import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.planning import tuning_file
+from deltafin_pipe.planning.measuring import scratch
 from deltafin_pipe.planning.measuring.meter import DriveMeter
 from deltafin_pipe.planning.measuring.readers_alone import ReadTiming
 from deltafin_pipe.planning.projection.drives import find_drives, room_needed
@@ -35,7 +36,7 @@ def limited(paths, rates):
 
 
 def test_rates_are_given_or_tuned_or_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr("deltafin_pipe.stores.speed._SCRATCH", 1)
+    monkeypatch.setattr(scratch, "_SCRATCH", 1)
     (config := tmp_path / "config.json").write_text(json.dumps(k3_config()))
     tuned, blank = Drive(tmp_path / "tuned"), Drive(tmp_path / "blank")
     tuned.path.mkdir()
@@ -51,7 +52,7 @@ def test_rates_are_given_or_tuned_or_measured(tmp_path, monkeypatch):
 
 def test_a_models_own_folder_is_measured_without_writing(model, monkeypatch):
     monkeypatch.setattr("deltafin_pipe.planning.projection.drives._SECONDS", 0.05)
-    monkeypatch.delattr("deltafin_pipe.stores.speed.measure")
+    monkeypatch.delattr(scratch, "measure")
     (speed,), balance = find_drives(str(model), [])
     assert (speed.drive.path, speed.source) == (model, "measured")
     assert speed.rate > 0

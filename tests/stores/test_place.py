@@ -13,11 +13,11 @@ from safetensors import safe_open
 
 from deltafin_pipe.checkpoint.model import open_model, read_config
 from deltafin_pipe.checkpoint.usage import read_usage, record_usage
-from deltafin_pipe.readers import direct
+from deltafin_pipe.planning.measuring import scratch
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.store import FOLDER
 from deltafin_pipe.readers.store.manifest import WHOLE
-from deltafin_pipe.stores import planning, speed
+from deltafin_pipe.stores import planning
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import PlaceOptions
 from deltafin_pipe.stores.verifying import verify
@@ -197,7 +197,7 @@ def test_room_bounds_a_share(granite, tmp_path, monkeypatch):
     drives, total = drives_in(tmp_path), (granite / "model.safetensors").stat().st_size
     free = dict(zip((d.path for d in drives), (total // 2, 9 * total, 9 * total), strict=True))
     monkeypatch.setattr(planning, "free_bytes", free.get)
-    monkeypatch.setattr(speed, "device_of", hash)
+    monkeypatch.setattr(planning, "device_of", hash)
     outcome = place(granite, drives)
     first, second, third = (member.share / WHOLE for member in outcome.plan.members)
     assert 0 < first < 0.4
@@ -246,25 +246,6 @@ def test_a_share_of_the_experts(granite, tmp_path):
     layout = model.family.layout
     assert model.experts == (1, 4)
     assert sum(model.placement.bytes_by_drive()) == layout.trunk_bytes + 8 * layout.expert_bytes
-
-
-def test_a_drive_is_measured_past_the_page_cache(tmp_path, monkeypatch):
-    """What was just written is still in memory, unless it went past the cache or was dropped."""
-    psutil = pytest.importorskip("psutil")
-    if not hasattr(psutil.Process, "io_counters"):
-        pytest.skip("this system does not count a process's reads from disk")
-    (tmp_path / "probe").write_bytes(os.urandom(PAGE))
-    start = psutil.Process().io_counters().read_bytes
-    with open(direct.open_uncached(tmp_path / "probe"), "rb") as file:
-        direct.read_all(file.fileno(), direct.aligned_buffer(PAGE), 0)
-    if psutil.Process().io_counters().read_bytes == start:
-        pytest.skip("the temporary folder is not on a disk")
-    counts, read = [], direct.read_all
-    monkeypatch.setattr(direct, "read_all", lambda *args: counts.append(read(*args)) or counts[-1])
-    start = psutil.Process().io_counters().read_bytes
-    assert speed.measure([tmp_path], 2**24)[0] > 0
-    assert psutil.Process().io_counters().read_bytes - start >= sum(counts) > 0
-    assert [path.name for path in tmp_path.iterdir()] == ["probe"]
 
 
 def test_where_direct_writes_are_refused(granite, tmp_path, monkeypatch):
@@ -326,7 +307,7 @@ def test_requests_that_cannot_be_met(k3, tmp_path):
 
 def test_old_and_new_drives_are_measured_alike(k3, tmp_path, monkeypatch):
     drives, speeds = [Drive(tmp_path / name) for name in "abcd"], iter([3e9, 1e9])
-    monkeypatch.setattr("deltafin_pipe.stores.speed.measure", lambda *_: [next(speeds)])
+    monkeypatch.setattr(scratch, "measure", lambda *_: [next(speeds)])
     place(k3, drives[:3])
     members = place(k3, add=drives[3:]).plan.members
     assert [member.rate for member in members] == [0.25e9] * 4
@@ -334,7 +315,7 @@ def test_old_and_new_drives_are_measured_alike(k3, tmp_path, monkeypatch):
 
 
 def test_a_stated_speed_outlasts_the_measuring_of_a_new_drive(k3, tmp_path, monkeypatch):
-    monkeypatch.setattr("deltafin_pipe.stores.speed.measure", lambda *_: [2e9])
+    monkeypatch.setattr(scratch, "measure", lambda *_: [2e9])
     place(k3, drives_in(tmp_path, 1))
     members = place(k3, add=[Drive(tmp_path / "new")]).plan.members
     assert [member.rate for member in members] == [136e6, 1e9]

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.planning.shares import divide
 from deltafin_pipe.readers.store.layer_file import TRUNK
 from deltafin_pipe.readers.store.manifest import WHOLE, Member, Plan
-from deltafin_pipe.stores.striping import divide, stripe_layer
+from deltafin_pipe.stores.striping import stripe_layer
 from deltafin_pipe.util.units import PAGE
 from support.configs import GRANITE
 from support.stores import RATES

@@ -1,4 +1,4 @@
-"""The router and readers with no compute: what the drives give, for tuning and as a floor."""
+"""The router and readers with no compute: the one way in which drives are timed."""
 
 import os
 import random

@@ -14,12 +14,12 @@ import numpy as np
 from deltafin_pipe.checkpoint.local_model import open_local_model
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.planning import tuning_file
+from deltafin_pipe.planning.measuring import scratch
 from deltafin_pipe.planning.measuring.meter import DriveMeter, ReadSetting
 from deltafin_pipe.planning.projection.cost import Balance
+from deltafin_pipe.planning.shares import divide
 from deltafin_pipe.readers.drives import DEFAULT_READERS, Drive
 from deltafin_pipe.readers.layout import Layout
-from deltafin_pipe.stores import speed
-from deltafin_pipe.stores.striping import divide
 from deltafin_pipe.util.errors import DeltafinError, InputError
 from deltafin_pipe.util.logs import log
 from deltafin_pipe.util.units import format_size
@@ -101,7 +101,7 @@ def find_drives(name: str, drives: Sequence[Drive]) -> Drives:
         log.warning("the projection uses every drive given, as after `deltafin-pipe place`")
     known = {drive: found for drive in drives if (found := _known(drive, len(drives) > 1))}
     unknown = [drive for drive in drives if drive not in known]
-    rates = speed.read_rates([drive.path for drive in unknown]) if unknown else []
+    rates = scratch.read_rates([drive.path for drive in unknown]) if unknown else []
     known |= {d: Speed(d, rate, "measured") for d, rate in zip(unknown, rates, strict=True)}
     return Drives([known[drive] for drive in drives])
 
