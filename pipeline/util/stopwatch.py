@@ -5,17 +5,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-_SAMPLES = 5
 
-
-def seconds_each(repeat: Callable[[int], object], sample_s: float = 0.03, count: int = 1) -> float:
+def seconds_each(
+    repeat: Callable[[int], object], sample_s: float = 0.03, count: int = 1, best_of: int = 5
+) -> float:
     """The time of one piece of work. `repeat(n)` does it n times, and waits for the results.
 
     `count` doubles until a sample lasts `sample_s`. The result is from the best of a few samples,
     since other programs can only slow one down.
     """
     samples: list[float] = []
-    while len(samples) < _SAMPLES:
+    while len(samples) < best_of:
         began = time.perf_counter()
         repeat(count)
         seconds = time.perf_counter() - began

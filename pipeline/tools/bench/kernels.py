@@ -1,6 +1,5 @@
 """The native products, beside memory bandwidth, NumPy and MLX's CPU kernel."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, cycle
@@ -13,6 +12,7 @@ from deltafin_pipe.compute.kernels.matrix import EncodedMatrix, describe, pack_t
 from deltafin_pipe.readers.tensors import FP8, MXFP4, Encoding, Floats, Form, decode, from_floats
 from deltafin_pipe.tools.bench.jobs import Figures, KernelsJob
 from deltafin_pipe.util.errors import EngineError
+from deltafin_pipe.util.stopwatch import seconds_each
 
 _BF16 = Encoding("float", "BF16")
 _ENCODINGS = {"mxfp4": MXFP4, "fp8": FP8, "bf16": _BF16, "packed": _BF16}
@@ -89,7 +89,7 @@ def _measure_in_turns(
         for name, copies in [*arms.items()] * _ROUNDS:
             at_least = -(-len(copies.matrices) // _ROUNDS) if rows == 1 else 1
             product = partial(copies.multiply, x, out)
-            seconds[name, rows].append(_seconds_each(product, job.seconds / _ROUNDS, at_least))
+            seconds[name, rows].append(_sample(product, job.seconds / _ROUNDS, at_least))
             if rows == 1:
                 memory_rates[name].append(kernels.read_bandwidth(copies.memory, job.threads))
     figures: Figures = {}
@@ -107,19 +107,16 @@ def _measure_in_turns(
     return figures
 
 
-def _seconds_each(call: Callable[[], object], seconds: float, at_least: int) -> float:
+def _sample(call: Callable[[], object], seconds: float, at_least: int) -> float:
+    """One sample of a call's time, after a warm-up. It takes about `seconds`."""
     call()
-    began, count = time.perf_counter(), 0
-    while count < at_least or time.perf_counter() - began < seconds:
-        call()
-        count += 1
-    return (time.perf_counter() - began) / count
+    return seconds_each(lambda n: [call() for _ in range(n)], seconds / 3, at_least, best_of=1)
 
 
 def _numpy_flops(x: Floats, weights: Floats, seconds: float) -> float:
     """NumPy's best case: one float32 matrix, the faster order of operands, and no allocation."""
     products = [partial(np.matmul, a, b.T, out=a @ b.T) for a, b in [(x, weights), (weights, x)]]
-    return 2 * len(x) * weights.size / min(_seconds_each(p, seconds / 2, 1) for p in products)
+    return 2 * len(x) * weights.size / min(_sample(p, seconds / 2, 1) for p in products)
 
 
 def _mlx_seconds(x: Floats, matrices: Sequence[EncodedMatrix]) -> float:
@@ -140,4 +137,4 @@ def _mlx_seconds(x: Floats, matrices: Sequence[EncodedMatrix]) -> float:
         def product() -> None:
             mx.eval(mx.quantized_matmul(row, *next(copies), mode="mxfp4", bits=4, group_size=32))
 
-        return _seconds_each(product, 0, len(matrices))
+        return _sample(product, 0, len(matrices))
