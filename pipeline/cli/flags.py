@@ -38,14 +38,15 @@ def flag(declared: Option, **changes: Any) -> Decorator:
     )
 
 
-def list_flag(declared: Option, **changes: Any) -> Decorator:
+def list_flag(declared: Option) -> Decorator:
     """A flag that takes several values, for a sweep. "auto" stands for None."""
-    declared = replace(declared, **changes)
     words = getattr(declared.values, "words", ())
     name = "|".join(words) or declared.values.metavar or ""
     kind = list_of(name, declared.parse, auto=declared.optional)
     kind.choices = words
-    default = {None: "auto", True: "on", False: "off"}.get(declared.default, declared.default)
+    default = "auto" if declared.default is None else declared.default
+    if isinstance(declared.values, Switch):
+        default = "on" if default else "off"
     return click.option(
         declared.flag,
         type=kind,

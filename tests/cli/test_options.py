@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from deltafin_pipe import ChatOptions, Engine, Sampling
 from deltafin_pipe.checkpoint.model import read_family
+from deltafin_pipe.cli.flags import list_flag
 from deltafin_pipe.cli.main import cli
 from deltafin_pipe.compute.messages import Submit
 from deltafin_pipe.compute.sampling import RULES
@@ -191,6 +192,13 @@ def test_a_command_uses_each_option_that_it_takes(name):
 def test_each_option_has_help(name):
     options = (flag for flag in COMMANDS[name].params if isinstance(flag, click.Option))
     assert not [flag.name for flag in options if not (flag.help or flag.hidden)]
+
+
+@pytest.mark.parametrize("name", ["sequences", "state_memory", "predict", "threads"])
+def test_a_sweep_starts_from_the_settings_default(name):
+    """The first two are 1 and 0, which equal True and False."""
+    command = click.command()(list_flag(SETTINGS[name])(lambda **given: given))
+    assert command([], standalone_mode=False) == {name: [SETTINGS[name].default]}
 
 
 def test_help_is_in_whole_sentences_and_in_the_docstrings():
