@@ -3,6 +3,7 @@
 Rates are in bytes a second, and shares from 0 to 1. A figure is None while nothing measures it.
 """
 
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ _WINDOW_S = 3.0  # short, so that a change shows within five seconds
 _LONG_WINDOW_S = 10.0  # for hits and recall, which vary from layer to layer
 _SLOW = 0.5  # of a drive's best speed
 _SLOW_ALONE = 0.3  # for a lone drive, where a change in the work looks like a slower drive
+_HUB_SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/[^/]+$")  # it ends in a commit's hash
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +127,7 @@ def bottleneck(shares: TimeShares | None, drives: Sequence[DriveStatus]) -> str:
 
 def drive_names(paths: Sequence[str]) -> list[str]:
     """The paths without the folders that all begin with or end with."""
-    parts = [PurePath(path).parts for path in paths]
+    parts = [PurePath(_HUB_SNAPSHOT.sub("/Hugging Face cache", path)).parts for path in paths]
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
         while min(map(len, parts)) > 1 and len({each[end] for each in parts}) == 1:
             parts = [each[rest] for each in parts]

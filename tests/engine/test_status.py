@@ -38,6 +38,7 @@ def test_the_time_left_follows_the_pace_even_when_drafts_bring_tokens_in_bursts(
         (["/Volumes/A/models/k3", "/Volumes/B/models/k3"], ["A", "B"]),
         (["/a/k3", "/a/b/k3"], ["k3", "b/k3"]),
         (["/mnt/k3"], ["k3"]),
+        (["/home/hub/models--ibm--granite/snapshots/0da7a48b"], ["Hugging Face cache"]),
     ],
 )
 def test_drives_are_named_by_what_tells_them_apart(paths, names):
