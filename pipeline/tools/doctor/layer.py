@@ -35,7 +35,7 @@ def check_layer(hardware: Hardware, folder: Path) -> tuple[dict[bool, LayerTime]
                 times[packed] = _time(engine, rows)
         difference = None
         # The native backend has no reference at this size: MLX on a CPU would take minutes.
-        if hardware.backend != "native":
+        if hardware.backend != NATIVE.backend:
             with trial.running(model, NATIVE) as reference:
                 difference = trial.compare(answers[False], hardware.dtype, reference)
     except (InputError, OSError) as error:  # too little room, which is no fault of the backend
