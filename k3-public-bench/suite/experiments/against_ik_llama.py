@@ -6,12 +6,12 @@ from functools import partial
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.tools.bench import tables
 from deltafin_pipe.tools.bench.arms import Arm
-from deltafin_pipe.tools.bench.jobs import IkLlamaJob
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.tools.bench.outputs import arms_chart
 from deltafin_pipe.tools.bench.results import paired
 from deltafin_pipe.util.errors import InputError
 from suite.config import Table
+from suite.ik_llama import IkLlamaJob
 from suite.parts import OURS, Experiment, Logged, Page, Ratio, Section
 from suite.rig import Rig
 

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, PeerJob
+from deltafin_pipe.tools.bench.jobs import EngineJob, Figures, Job, PeerJob, ProgramJob
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.util.errors import EngineError
 
@@ -38,7 +38,7 @@ class Arm:
     """
 
     name: str
-    job: Job
+    job: Job | ProgramJob
     readers: str | None = None
     in_memory: str | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -89,21 +89,24 @@ def _stolen_seconds() -> float:
     return getattr(psutil.cpu_times(), "steal", 0.0) / (psutil.cpu_count() or 1)
 
 
-def _cleared(job: Job) -> list[str]:
+def _cleared(job: Job | ProgramJob) -> list[str]:
     """The variables of our own environment that the job does not get."""
-    if not isinstance(job, PeerJob):
+    if not isinstance(job, PeerJob | ProgramJob):
         return []
     return sorted(name for name in os.environ if name.startswith(_PEER_SETTINGS))
 
 
-def run_job(job: Job, environment: Mapping[str, str] | None = None) -> Figures:
+def run_job(job: Job | ProgramJob, environment: Mapping[str, str] | None = None) -> Figures:
     cleared = _cleared(job)
     inherited = {name: value for name, value in os.environ.items() if name not in cleared}
+    variables = {**inherited, **(environment or {})}
+    if isinstance(job, ProgramJob):
+        return job.measure(variables)
     done = subprocess.run(
         [sys.executable, "-P", "-m", "deltafin_pipe.tools.bench.worker"],
         input=msgspec.json.encode((time.monotonic(), job)),
         capture_output=True,
-        env={**inherited, **(environment or {})},
+        env=variables,
     )
     if done.returncode < 0:
         raise EngineError(f"it was killed by signal {-done.returncode}: check that memory suffices")
@@ -127,7 +130,7 @@ def _compare_logits(job: EngineJob, figures: Figures, references: dict[object, s
     return "same" if references[key] == figures["logits_sha256"] else "differs"
 
 
-def _describe(job: Job) -> dict[str, Any]:
+def _describe(job: Job | ProgramJob) -> dict[str, Any]:
     """The job's fields for the log, with a digest in place of the prompt's ids."""
     fields: dict[str, Any] = msgspec.to_builtins(job)
     if prompt := fields.pop("prompt", None):

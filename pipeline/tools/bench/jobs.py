@@ -1,6 +1,6 @@
 """What a cold process can be asked to measure. Each job gives a flat mapping of figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -39,15 +39,6 @@ class LlamaJob(_Job, frozen=True, kw_only=True, tag="llama.cpp"):
     gpu_layers: int = 0
 
 
-class IkLlamaJob(_Job, frozen=True, kw_only=True, tag="ik_llama.cpp"):
-    program: str  # its llama-bench
-    gguf: str
-    prompt: list[int]  # only its length counts
-    new: int
-    threads: int
-    flags: str = ""  # more of the program's
-
-
 class MlxLmJob(_Job, frozen=True, kw_only=True, tag="mlx-lm"):
     """Stock mlx-lm, in float32."""
 
@@ -73,7 +64,14 @@ class KernelsJob(_Job, frozen=True, kw_only=True, tag="kernels"):
     seconds: float = 0.4  # for each figure
 
 
-PeerJob = LlamaJob | IkLlamaJob | MlxLmJob | KernelsJob
+class ProgramJob(_Job, frozen=True, kw_only=True):
+    """A peer that has its own benchmark program, and so needs no worker."""
+
+    def measure(self, environment: Mapping[str, str]) -> Figures:
+        raise NotImplementedError
+
+
+PeerJob = LlamaJob | MlxLmJob | KernelsJob
 """The jobs that time someone else's code."""
 
 Job = EngineJob | ReadersJob | PeerJob

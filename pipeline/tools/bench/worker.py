@@ -8,7 +8,6 @@ import msgspec
 from deltafin_pipe.tools.bench.jobs import (
     EngineJob,
     Figures,
-    IkLlamaJob,
     Job,
     LlamaJob,
     MlxLmJob,
@@ -28,10 +27,6 @@ def measure(job: Job, launched: float) -> Figures:
         from deltafin_pipe.tools.bench.peers.llama import measure_llama
 
         return measure_llama(job, launched)
-    if isinstance(job, IkLlamaJob):
-        from deltafin_pipe.tools.bench.peers.ik_llama import measure_ik_llama
-
-        return measure_ik_llama(job)
     if isinstance(job, MlxLmJob):
         from deltafin_pipe.tools.bench.peers.stock_mlx import measure_mlx_lm
 
