@@ -27,25 +27,10 @@ class IkLlamaJob(ProgramJob, frozen=True, kw_only=True, tag="ik_llama.cpp"):
 
         The program chooses its own random tokens. It runs twice, so that its buffers are warm.
         """
-        steps = self.new - 1
-        test = (
-            ["-p", 0, "-gp", f"{len(self.prompt)},{steps}"] if steps else ["-p", len(self.prompt)]
-        )
-        words = [
-            self.program,
-            "-m",
-            self.gguf,
-            "-t",
-            self.threads,
-            "-n",
-            0,
-            *test,
-            "-r",
-            2,
-            "-o",
-            "json",
-        ]
-        command = [*map(str, words), *self.flags.split()]
+        tokens, steps = len(self.prompt), self.new - 1
+        test = f"-p 0 -gp {tokens},{steps}" if steps else f"-p {tokens}"
+        options = f"-t {self.threads} -n 0 {test} -r 2 -o json {self.flags}"
+        command = [self.program, "-m", self.gguf, *options.split()]
         done = subprocess.run(command, capture_output=True, env=environment)
         try:
             (found,) = msgspec.json.decode(done.stdout, type=tuple[_Test])
@@ -56,7 +41,7 @@ class IkLlamaJob(ProgramJob, frozen=True, kw_only=True, tag="ik_llama.cpp"):
                 f"({said}): check that it is ik_llama.cpp's llama-bench, and its flags"
             ) from None
         seconds = found.samples_ns[-1] / 1e9
-        figures: Figures = {"prompt_tokens": len(self.prompt), "commit": found.build_commit}
+        figures: Figures = {"prompt_tokens": tokens, "commit": found.build_commit}
         if steps:
             return figures | {"decode_s": seconds, "steady_tok_s": steps / seconds}
-        return figures | {"ttft_s": seconds, "prefill_tok_s": len(self.prompt) / seconds}
+        return figures | {"ttft_s": seconds, "prefill_tok_s": tokens / seconds}
