@@ -10,7 +10,9 @@ from deltafin_pipe.compute.kernels._native import Kernels
 from deltafin_pipe.compute.kernels._native import Order as Order
 from deltafin_pipe.compute.kernels._native import Relay as Relay
 from deltafin_pipe.compute.kernels._native import bfloat16_instructions as bfloat16_instructions
+from deltafin_pipe.compute.kernels._native import choose_experts as choose_experts
 from deltafin_pipe.compute.kernels._native import instruction_sets as instruction_sets
+from deltafin_pipe.compute.kernels._native import score_experts as score_experts
 from deltafin_pipe.compute.kernels.matrix import describe
 from deltafin_pipe.readers.tensors import Bytes, Floats, Form
 from deltafin_pipe.util.errors import InputError, ModelError

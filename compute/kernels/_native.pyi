@@ -14,6 +14,7 @@ from deltafin_pipe.readers.tensors import Bytes, Floats
 
 _Form: TypeAlias = tuple[int, int, int, int, int]  # see `matrix.describe`
 _Activation: TypeAlias = tuple[int, float, float, float]  # see src/kernels.h
+_Routing: TypeAlias = tuple[int, int, bool, float, int, int]  # likewise
 _Offsets: TypeAlias = tuple[int, ...]
 _Tile: TypeAlias = tuple[memoryview, _Offsets, int, int]  # slot, planes, first row, rows
 _Expert: TypeAlias = tuple[memoryview, _Offsets, _Offsets, _Offsets, NDArray[np.intp]]
@@ -24,6 +25,18 @@ _Job: TypeAlias = tuple[Sequence[_Plane], int, int] | tuple[Sequence[_Plane], in
 def instruction_sets() -> list[str]: ...
 def bfloat16_instructions() -> str | None:
     """What rounded products use with the best instruction set, if that is faster than float32."""
+
+def score_experts(rule: _Routing, logits: Floats, bias: Floats | None, out: Floats, /) -> None: ...
+def choose_experts(
+    rule: _Routing,
+    logits: Floats,
+    bias: Floats | None,
+    listed: bool,
+    chosen: NDArray[np.intp],
+    weights: Floats,
+    /,
+) -> None:
+    """Writes `chosen` too, unless the experts are `listed` there."""
 
 class Kernels:
     def __init__(self, isa: str, threads: int, /) -> None: ...

@@ -9,34 +9,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.readers.tensors import Floats
 
-_ROWS_AT_ONCE = 128  # so that the intermediate arrays stay in the CPU's cache
+_SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS = range(3)  # the `shares` of `Routing` in kernels.h
+_Rule = tuple[int, int, bool, float, int, int]
 
 
 @dataclass(frozen=True)
 class Routing(ABC):
     top_k: int
 
+    @property
     @abstractmethod
-    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
-        """[T, E]: the experts with the highest scores are chosen."""
+    def _rule(self) -> _Rule:
+        """The fields of `Routing` in kernels.h."""
 
-    @abstractmethod
-    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
-        """The chosen experts' weights, [T, K]. `picks` indexes both `logits` and `scores`."""
+    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
+        """[T, E]: the experts with the highest scores are chosen, and of equal ones the first."""
+        scores = np.empty(logits.shape, np.float32)
+        kernels.score_experts(self._rule, np.ascontiguousarray(logits), bias, scores)
+        return scores
 
     def select(self, logits: Floats, bias: Floats | None) -> tuple[Ids, Floats]:
         """Each row's experts and their weights, by ascending id: the order of summation."""
-        if len(logits) > _ROWS_AT_ONCE:
-            starts = range(0, len(logits), _ROWS_AT_ONCE)
-            blocks = (self.select(logits[start : start + _ROWS_AT_ONCE], bias) for start in starts)
-            ids, weights = zip(*blocks, strict=True)
-            return np.concatenate(ids), np.concatenate(weights)
-        scores = self.scores(logits, bias)
-        chosen = _best(scores, self.top_k)
-        return chosen, self.weights(logits, scores, (np.arange(len(chosen))[:, None], chosen))
+        chosen = np.empty((len(logits), self.top_k), np.intp)
+        return chosen, self._weights(logits, bias, chosen, listed=False)
 
     def weigh(self, logits: Floats, listed: Ids) -> tuple[Ids, Floats]:
         """As `select`, where a table has listed each row's experts.
@@ -45,10 +44,16 @@ class Routing(ABC):
         """
         rows, counts = np.arange(len(listed))[:, None], np.zeros(logits.shape, np.int16)
         shares = np.zeros_like(logits)
-        shares[rows, listed] = self.weights(logits, logits, (rows, listed))
+        shares[rows, listed] = self._weights(logits, None, np.ascontiguousarray(listed), True)
         np.add.at(counts, (rows, listed), 1)
         chosen = np.sort(np.argsort(-counts, kind="stable")[:, : self.top_k])
         return chosen, shares[rows, chosen] * counts[rows, chosen]
+
+    def _weights(self, logits: Floats, bias: Floats | None, chosen: Ids, listed: bool) -> Floats:
+        """[T, K]. It fills `chosen`, unless the experts are `listed` there already."""
+        weights, logits = np.empty(chosen.shape, np.float32), np.ascontiguousarray(logits)
+        kernels.choose_experts(self._rule, logits, bias, listed, chosen, weights)
+        return weights
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,9 @@ class SoftmaxRouting(Routing):
 
     normalize: bool = True
 
-    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
-        return logits if bias is None else logits + bias
-
-    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
-        return _softmax(scores[picks]) if self.normalize else _softmax(scores)[picks]
+    @property
+    def _rule(self) -> _Rule:
+        return _SOFTMAX, self.top_k, self.normalize, 1, 1, 1
 
 
 @dataclass(frozen=True)
@@ -76,46 +79,14 @@ class SigmoidRouting(Routing):
     normalize: bool = True
     groups: int = 1
     top_groups: int = 1
+    _shares = _SIGMOID
 
-    def _shares(self, logits: Floats) -> Floats:
-        shares: Floats = 1 / (1 + np.exp(-np.maximum(logits, -80)))
-        return shares
-
-    def scores(self, logits: Floats, bias: Floats | None) -> Floats:
-        scores = self._shares(logits) if bias is None else self._shares(logits) + bias
-        if self.top_groups < self.groups:
-            grouped = scores.reshape(len(scores), self.groups, -1)
-            ranking = np.partition(grouped, -2)[..., -2:].sum(2).argsort(kind="stable")
-            grouped[np.arange(len(scores))[:, None], ranking[:, : -self.top_groups]] = -np.inf
-            return grouped.reshape(scores.shape)
-        return scores
-
-    def weights(self, logits: Floats, scores: Floats, picks: tuple[Ids, Ids]) -> Floats:
-        shares = self._shares(logits[picks])
-        total = np.add.reduce(shares, 1, keepdims=True) + 1e-20 if self.normalize else 1
-        weights: Floats = self.scale * shares / total
-        return weights
+    @property
+    def _rule(self) -> _Rule:
+        return self._shares, self.top_k, self.normalize, self.scale, self.groups, self.top_groups
 
 
 class RootSoftplusRouting(SigmoidRouting):
     """The square root of softplus takes the sigmoid's place."""
 
-    def _shares(self, logits: Floats) -> Floats:
-        shares: Floats = np.sqrt(np.logaddexp(0, logits))
-        return shares
-
-
-def _best(scores: Floats, count: int) -> Ids:
-    """Each row's highest places, in rising order. Many rows take half the time by a threshold."""
-    if len(scores) > 1:
-        reached = scores >= np.partition(scores, -count)[:, -count, None]
-        rows, places = np.divmod(np.flatnonzero(reached), scores.shape[1])
-        if np.array_equal(rows, np.arange(len(scores)).repeat(count)):  # no ties, and no NaN
-            return places.reshape(-1, count)
-    return np.sort(scores.argpartition(-count)[:, -count:])
-
-
-def _softmax(x: Floats) -> Floats:
-    e = np.exp(x - x.max(1, keepdims=True))
-    result: Floats = e / e.sum(1, keepdims=True)
-    return result
+    _shares = _ROOT_SOFTPLUS

@@ -223,6 +223,27 @@ typedef struct {
     float *state, *out;
 } Delta;
 
+/* compute/layers/routing.py explains the fields. */
+typedef struct {
+    enum { SOFTMAX_SHARES, SIGMOID_SHARES, ROOT_SOFTPLUS_SHARES } shares;
+    size_t top_k;
+    bool normalize;
+    float scale;
+    size_t groups, top_groups;
+} Routing;
+
+/* Without `chosen`, it gives every row's scores. With it, `scores` is room for one row's. */
+typedef struct {
+    Routing rule;
+    const float *logits, *bias; /* bias may be NULL */
+    size_t rows, experts;
+    bool listed; /* `chosen` is given, and only weighed */
+    intptr_t *chosen;
+    float *scores, *weights;
+    float *room;           /* two floats for each group */
+    intptr_t *kept_groups; /* room for `top_groups` */
+} Route;
+
 /* The kernels of one instruction set. Those that return bool give false if memory ran out. */
 typedef struct {
     const char *name;
@@ -242,6 +263,7 @@ typedef struct {
     void (*conv)(Pool *, const Conv *);
     void (*attention)(Pool *, const Attention *);
     void (*delta)(Pool *, const Delta *);
+    void (*route)(const Route *);
     /* Reads every byte. The result is the sum of the 32-bit words, the last padded with zeros. */
     uint32_t (*scan)(Pool *, const uint8_t *, size_t);
 } Isa;

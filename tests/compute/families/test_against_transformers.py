@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from deltafin_pipe import Engine, ModelError
-from deltafin_pipe.compute.layers import routing
+from deltafin_pipe.compute.layers.routing import Routing
 from support.checkpoints import FAMILIES
 from support.configs import LONG_PROMPT, PUBLISHED
 from support.marks import quick_for
@@ -57,10 +57,15 @@ def test_every_row_in_bfloat16_is_about_as_close_as_the_references_own(
     ids, wanted, choices = RECORDED[f"{name}.ids"], RECORDED[f"{name}.logits"], []
 
     def run(dtype, choose):
+        def weights(self, logits, bias, chosen, listed, real=Routing._weights):
+            real(self, logits, bias, chosen, listed)
+            chosen[:] = choose(chosen.copy)
+            return real(self, logits, bias, chosen, listed=True)
+
         model = in_process(checkpoint(name), backend, dtype)
         model.ops.top_positions = partial(choose, model.ops.top_positions)
         with monkeypatch.context() as patch:
-            patch.setattr(routing, "_best", partial(choose, routing._best))
+            patch.setattr(Routing, "_weights", weights)
             return model.logits(ids, 1, len(ids) - 3)
 
     def note(chooser, *args):

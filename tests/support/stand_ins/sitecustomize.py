@@ -24,9 +24,8 @@ def _force_routes(path):
     routes = (layer.astype(np.intp) for prompt in np.load(path).values() for layer in prompt)
 
     def select(self, logits, bias):
-        chosen = next(routes)
-        scores, rows = self.scores(logits, bias), np.arange(len(chosen))[:, None]
-        return chosen, self.weights(logits, scores, (rows, chosen))
+        chosen = np.ascontiguousarray(next(routes))
+        return chosen, self._weights(logits, bias, chosen, listed=True)
 
     Routing.select = select
 

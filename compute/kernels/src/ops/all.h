@@ -10,6 +10,7 @@
 #include "lanes.h"
 #include "linear.h"
 #include "pack.h"
+#include "routing.h"
 #include "scan.h"
 
 const Isa ISA = {
@@ -29,5 +30,6 @@ const Isa ISA = {
     .conv = conv,
     .attention = attention,
     .delta = delta,
+    .route = route,
     .scan = scan,
 };

@@ -29,8 +29,6 @@ INLINE void delta_rows(int n, float *state, size_t width, const float *q, const 
     UNROLL for (int r = 0; r < n; r++) out[r] = outputs[r];
 }
 
-INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
-
 FUNCTION void delta_head(const void *job, size_t head, float *scratch) {
     const Delta op = *(const Delta *)job;
     size_t width = op.width, padded = round_up(width, 16);

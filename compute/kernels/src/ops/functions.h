@@ -69,6 +69,8 @@ INLINE vf sigmoid(vf x) {
     return choose(x < 0.0f, e, splat(1)) / (e + 1.0f);
 }
 
+INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
 /* Computed from e^x − 1, which keeps its precision near zero. */
 INLINE vf hyperbolic_tan(vf x) {
     vf power, rest = exp_parts(2.0f * minus_abs(x), &power);

@@ -113,14 +113,22 @@ uint8_t *bytes_out(Call *call, PyObject *object) {
     return view ? view->buf : NULL;
 }
 
-const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count) {
+static intptr_t *indices_of(Call *call, PyObject *object, int flags, size_t *count) {
     *count = 0;
-    Py_buffer *view = view_of(call, object, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
+    Py_buffer *view = view_of(call, object, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
     if (!view || !require(call, view->itemsize == sizeof(intptr_t) && strchr("ilqn", *view->format),
                           "expected an array of intp"))
         return NULL;
-    const intptr_t *indices = view->buf;
     *count = view->len / sizeof(intptr_t);
+    return view->buf;
+}
+
+intptr_t *indices_out(Call *call, PyObject *object, size_t *count) {
+    return indices_of(call, object, PyBUF_WRITABLE, count);
+}
+
+const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count) {
+    const intptr_t *indices = indices_of(call, object, 0, count);
     for (size_t i = 0; i < *count; i++)
         require(call, (size_t)indices[i] < limit, "an index is out of range");
     return indices;

@@ -49,6 +49,7 @@ Bytes bytes_in(Call *call, PyObject *object);
 uint8_t *bytes_out(Call *call, PyObject *object);
 /* Indices below `limit`. */
 const intptr_t *indices_in(Call *call, PyObject *object, size_t limit, size_t *count);
+intptr_t *indices_out(Call *call, PyObject *object, size_t *count);
 size_t size_in(Call *call, PyObject *object);
 /* A sequence of `size` Python numbers. */
 const double *doubles_in(Call *call, PyObject *object, size_t size);

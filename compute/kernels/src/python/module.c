@@ -1,6 +1,7 @@
 /* The extension module. _native.pyi describes it. */
 #include "arguments.h"
 #include "relay.h"
+#include "routing.h"
 
 typedef struct {
     PyObject_HEAD
@@ -374,6 +375,8 @@ static PyObject *bfloat16_instructions(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"bfloat16_instructions", bfloat16_instructions, METH_NOARGS, NULL},
+    {"choose_experts", choose_experts, METH_VARARGS, NULL},
+    {"score_experts", score_experts, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
