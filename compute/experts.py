@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -11,11 +12,11 @@ from numpy.typing import NDArray
 from deltafin_pipe.compute.backends.base import Array, Backend, Download, Expert, Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.layers.experts import StoredExpert
-from deltafin_pipe.compute.mailbox import SAMPLE_ROWS, Mailbox, sample_rows
-from deltafin_pipe.compute.previews import Finish, Previews
+from deltafin_pipe.compute.layers.feed_forward import Gate
+from deltafin_pipe.compute.previews import Finish, Previews, gate_scores
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
-from deltafin_pipe.readers.ipc.messages import Place
+from deltafin_pipe.readers.ipc.messages import SCORED_ROWS, Place
 from deltafin_pipe.readers.tensors import Floats
 
 Waves = Iterator[Sequence[Expert]]
@@ -35,12 +36,14 @@ class StreamingExperts:
         ops: Backend,
         trunk: StreamingTrunk,
         slabs: SlabClient,
-        mailbox: Mailbox | None,
+        predicts: bool,
         preview: str,
     ) -> None:
-        self.previews = Previews(family, trunk, slabs, preview if mailbox else "off")
+        self.previews = Previews(family, trunk, slabs, preview if predicts else "off")
         self.family, self.ops, self.trunk = family, ops, trunk
-        self.slabs, self.mailbox = slabs, mailbox
+        self.slabs = slabs
+        pairs = pairwise(family.layout.experts.layers) if predicts else ()
+        self._next_gates = {n: gate for n, later in pairs if not (gate := family.gate(later)).table}
         self._offsets = {layer: _PlaneOffsets(own) for layer, own in family.experts.items()}
         self._hash_layers = [layer for layer in family.experts if family.gate(layer).table]
         self._own_picks = list(np.arange(family.top_k)[:, None])  # of each expert, for one row
@@ -51,6 +54,11 @@ class StreamingExperts:
         """[T, K], if that layer takes its experts from a table by token."""
         table = self.family.gate(layer).table
         return self.trunk.host_vectors[table][ids].astype(np.intp) if table else None
+
+    def next_gate(self, layer: int) -> Gate | None:
+        """The gate to try on that layer's input, as a guess at the next layer's experts."""
+        gate = None if self.slabs.all_pinned else self._next_gates.get(layer)
+        return gate if gate and self.trunk.keeps(gate.matrix) else None
 
     def announce_hash_routed(self, ids: Ids, from_layer: int) -> None:
         """Tell the router of the experts that follow from the tokens alone."""
@@ -114,20 +122,24 @@ class LayerExperts:
         self._experts, self._layer, self._predicted_by = experts, layer, predicted_by
         self._gate = gate = experts.family.gate(layer)
         self._bias = experts.trunk.host_vectors[gate.bias] if gate.bias else None
+        self._next_gate = None if predicted_by == "none" else experts.next_gate(layer)
         self._hash_routed = experts.hash_routed(layer, ids)
         decodes = experts.slabs.account == "decode"
         self._copies_early = decodes and experts.ops.copies_early and not experts.trunk.streams
         self._download: Download | None = None
         self._selecting: list[Future[tuple[Ids, Floats]]] = []  # by block
         self._routed = 0  # their rows
+        self._guess: list[Floats] = []  # the next gate's logits, if it was run
         self._waves: Iterator[Sequence[Place]] | None = None
 
     def route(self, x: Array, last: bool) -> None:
         """Run the gate on a block, and after the last block start the reads."""
         experts, ops, rows = self._experts, self._experts.ops, x.shape[0]
         wanted = [experts.trunk.linear(x, self._gate.matrix, precise=True)]
-        if last and experts.mailbox:
-            wanted.append(ops.take(x, sample_rows(rows)) if rows > SAMPLE_ROWS else x)
+        if last and self._next_gate:
+            if rows > SCORED_ROWS:
+                x = ops.take(x, np.arange(SCORED_ROWS) * rows // SCORED_ROWS)
+            wanted.append(experts.trunk.linear(x, self._next_gate.matrix, precise=True))
         before = self._download and self._download()[0]
         self._download = ops.start_download(*wanted)
         if before is not None:
@@ -177,9 +189,7 @@ class LayerExperts:
             experts.copy_early()
             if not experts.ops.is_downloading():
                 break
-        logits, *sample = download()
-        if experts.mailbox:
-            experts.mailbox.write(self._layer, sample[0])
+        logits, *self._guess = download()
         chosen, weights = last = self._select(logits, self._routed)
         if selected := [future.result() for future in self._selecting]:
             chosen, weights = map(np.concatenate, zip(*selected, last, strict=True))
@@ -199,7 +209,11 @@ class LayerExperts:
             slabs = self.chosen[-_LAST_ROWS:] + experts.family.layout.first_expert(self._layer)
             last_rows = [[slab for slab in row if slab in picks] for row in slabs.tolist()]
         ahead = predicts, self._copies_early, last_rows
-        return experts.slabs.borrow(list(picks), self._layer, len(self.chosen), *ahead)
+        waves = experts.slabs.borrow(list(picks), self._layer, len(self.chosen), *ahead)
+        if self._next_gate and experts.slabs.is_open:
+            scores = gate_scores(experts.family, experts.trunk, self._next_gate, *self._guess)
+            experts.slabs.send_scores(scores, previewed=False)
+        return waves
 
 
 class _PlaneOffsets(dict[tuple[int, ...], _Offsets]):

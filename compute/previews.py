@@ -17,11 +17,13 @@ from typing import TypeVar
 from deltafin_pipe.compute.backends.base import Array
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.compute.layers.base import Pass, Segment
+from deltafin_pipe.compute.layers.feed_forward import Gate
 from deltafin_pipe.compute.layers.state import Scratch
-from deltafin_pipe.compute.mailbox import SAMPLE_ROWS
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trials import AbTest
 from deltafin_pipe.compute.trunk import StreamingTrunk
+from deltafin_pipe.readers.ipc.messages import SCORED_ROWS
+from deltafin_pipe.readers.tensors import Floats
 
 Finish = Callable[[Array], tuple[Sequence[Segment], list[Array]]]
 """Finishes a layer, given the sum of its experts. Returns the sequences and their hidden state."""
@@ -33,6 +35,10 @@ _MOST_DELAY = 0.5  # of its own time, by which a preview may be expected to outl
 _LEAST_SPARE = 0.5  # of compute's busy time. With less waiting than that, nothing is tried
 _FADE = 0.75  # of those times, with each pass
 _TIMED = 8  # the latest previews, from which the time of the next is judged
+
+
+def gate_scores(family: Family, trunk: StreamingTrunk, gate: Gate, logits: Floats) -> Floats:
+    return family.scores(logits, trunk.host_vectors[gate.bias] if gate.bias else None)
 
 
 class Previews:
@@ -50,7 +56,7 @@ class Previews:
     def wanted(self, layer: int, rows: int) -> bool:
         """Whether to preview the layer after this one. Ask at each layer of a decode pass."""
         # A preview would need the streamed matrices too, and those leave the drives no idle time.
-        if self._mode == "off" or self._trunk.streams or rows > SAMPLE_ROWS:
+        if self._mode == "off" or self._trunk.streams or rows > SCORED_ROWS:
             return False
         if self._mode == "on":
             return layer in self._layers
@@ -91,7 +97,6 @@ class Previews:
         x, _ = family.layer(layer).first_half(Pass(trunk.ops, trunk, scratch), hidden)
         gate = family.gate(layer)
         (logits,) = trunk.ops.to_host(trunk.linear(x, gate.matrix, precise=True))
-        bias = trunk.host_vectors[gate.bias] if gate.bias else None
-        self._slabs.send_preview(family.scores(logits, bias))
+        self._slabs.send_scores(gate_scores(family, trunk, gate, logits), previewed=True)
         self._seconds.append(time.monotonic() - self._due_at)
         self._previewed += time.monotonic() - began

@@ -14,7 +14,6 @@ from deltafin_pipe.compute.forward import Runtime
 from deltafin_pipe.compute.generation.batcher import Batcher, Inbox
 from deltafin_pipe.compute.generation.budget import MemoryBudget
 from deltafin_pipe.compute.generation.heartbeat import report_activity
-from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.compute.messages import Load, Loaded, Order, Progress
 from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.compute.trunk import StreamingTrunk
@@ -85,8 +84,7 @@ def _load(
             main.send(Progress(None, done, total))
 
     trunk.load(ring, report)
-    mailbox = Mailbox(ring, family.hidden_size) if load.predict else None
-    routed = experts(family, ops, trunk, slabs, mailbox, load.preview)
+    routed = experts(family, ops, trunk, slabs, load.predict, load.preview)
     return Runtime(family, ops, slabs, trunk, routed, StreamingTower(family, ops, slabs, ring))
 
 

@@ -21,10 +21,10 @@ from deltafin_pipe.readers.ipc.messages import (
     Place,
     Prefetched,
     Prefill,
-    Preview,
     Ready,
     Release,
     ResizeCache,
+    Scores,
 )
 from deltafin_pipe.readers.tensors import Floats
 from deltafin_pipe.util.stopwatch import Stopwatch
@@ -60,6 +60,7 @@ class SlabClient:
         self._in_frame: dict[int, int] = {}  # the slab that each frame on the GPU keeps
         self._held: list[list[int]] = []  # by wave: slabs that the backend may still be reading
         self.is_open = False  # the waves of a borrow have not all been taken
+        self.all_pinned = False  # the last layer's experts were, so the router was not asked
         self._owed = 0  # its slabs that are in no wave yet
         self._landed: list[Place] = []  # those of them that have arrived
         self._answered = self._hurry = False
@@ -93,8 +94,8 @@ class SlabClient:
     def announce_hash_routed(self, slabs: Mapping[int, Sequence[int]]) -> None:
         self._router.send(HashRouted(slabs, self.account))
 
-    def send_preview(self, scores: Floats) -> None:
-        self._router.send(Preview(scores.astype(np.float32).tobytes()))
+    def send_scores(self, scores: Floats, previewed: bool) -> None:
+        self._router.send(Scores(np.asarray(scores, np.float32).tobytes(), previewed))
 
     def being_read(self) -> int:
         """How many slabs the open borrow waits for, or 0 if its next wave may be there at once."""
@@ -129,6 +130,7 @@ class SlabClient:
         owed = len(slabs) - len(here)
         if not owed and not [place for place in here if not place.pinned]:
             if layer is not None:
+                self.all_pinned = True
                 self.totals[f"{self.account}.cache_hits"] += len(slabs)
                 self.totals[f"{self.account}.experts_needed"] += len(slabs)
             return iter([here] if here else [])
@@ -136,7 +138,7 @@ class SlabClient:
         on_gpu = [place for place in here if not place.in_ring] if here else here
         asked = slabs, self.account, self._wave, layer, rows, predicts
         self._router.send(Need(*asked, self._finished(), copies_early, last_rows))
-        self._needs, self._prefetched = self._needs + 1, []
+        self._needs, self._prefetched, self.all_pinned = self._needs + 1, [], False
         self.were_prefetched, self._taken = self._taken, set()
         self._owed, self._landed, self._answered = len(slabs), on_gpu, False
         self.is_open, self._awaited = True, "trunk" if layer is None else "experts"

@@ -133,6 +133,10 @@ class StreamingTrunk:
         """Whether the device lacks any matrix, which each pass then reads from elsewhere."""
         return len(self._ready) < len(self._parts)
 
+    def keeps(self, name: str) -> bool:
+        """Whether that product needs nothing from the drives."""
+        return all(part in self._ready or part in self._hosted for part in self._products[name])
+
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Keep the matrices that reach the device meanwhile, so that each comes only once."""

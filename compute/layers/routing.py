@@ -1,7 +1,7 @@
 """Choosing each row's experts from its gate's logits.
 
-Routing runs in float32 NumPy on the host, so that compute and the predictor can share the code. A
-row's result depends on that row alone.
+Routing runs in float32 on the host, which must know the experts to ask for them. A row's result
+depends on that row alone.
 """
 
 from abc import ABC, abstractmethod

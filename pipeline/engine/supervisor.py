@@ -15,7 +15,6 @@ from typing import Any
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.checkpoint.usage import usage_by_slab
 from deltafin_pipe.compute.backends.hardware import NATIVE, Hardware
-from deltafin_pipe.compute.mailbox import mailbox_bytes
 from deltafin_pipe.compute.messages import (
     Activity,
     AnswerNow,
@@ -184,8 +183,7 @@ class Supervisor:
             plan = self._plan(model, budget, work)
             self.plan, self.drafts = plan, work.drafts
             saved = open_saved_state(model, self.hardware, settings)
-            slots, mailbox = plan.slots, mailbox_bytes(family.hidden_size)
-            ring = create_ring(slots, family.layout.slot_bytes, mailbox, ring_fd)
+            ring = create_ring(plan.slots, family.layout.slot_bytes, ring_fd)
             cores = limits.usable_cores()
             # Where the CPU multiplies hosted matrices, they need every core.
             multiplies = plan.residency.hosted and self.hardware.has_relay

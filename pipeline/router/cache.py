@@ -38,8 +38,9 @@ class ExpertCache(Generic[_Place]):
         self._layers, self._has_frames = layers, frames > 0
         self.lent = 0  # slots that reading ahead may use for now
         self._kept: list[dict[int, _Place]] = [{} for _ in range(layers)]
-        self._scores = [0.0] * (layers * per_layer)
         self._rates = np.zeros((layers, len(_FADE), per_layer))  # weighted; they add up to scores
+        self._sums = np.zeros((layers, per_layer))
+        self._scores = self._sums.ravel().data.cast("B").cast("d")  # quicker to index, by slab
         self.resize(slots, frames, {}, lambda place: True)
 
     def resize(
@@ -126,14 +127,14 @@ class ExpertCache(Generic[_Place]):
         for slabs in steps:
             rates *= _FADE
             rates[:, np.array(slabs, np.intp) - first] += _ONE_USE
-        self._scores[first : first + self._per_layer] = rates.sum(0).tolist()
+        rates.sum(0, out=self._sums[layer])
 
     def remember(self, uses: Mapping[int, int], top_k: int) -> None:
         """Start the long-run rates from how often earlier runs used each expert."""
         counts = np.zeros((self._layers, self._per_layer))
         counts.flat[list(uses)] = list(uses.values())
         self._rates[:, -1] = _WEIGHTS[-1] * top_k * counts / counts.sum(1, keepdims=True).clip(1)
-        self._scores = self._rates.sum(1).ravel().tolist()
+        self._rates.sum(1, out=self._sums)
 
     def missing(self) -> list[int]:
         """The experts that would win a slot if they were read, each layer's best first."""

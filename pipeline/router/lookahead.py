@@ -1,7 +1,7 @@
-"""Joins predictions to the scheduler: asks for them, scores them, and prefetches.
+"""Joins predictions to the scheduler: makes them from scores, checks them, and prefetches.
 
-A prediction comes from compute's preview of the next layer, or from the next gate alone. Where a
-preview may come, the gate's guesses fill any time that the drives have until it does.
+Compute sends the next gate's scores for this layer's input, and may later send better ones from a
+preview. The first guesses fill any time that the drives have until then.
 """
 
 import math
@@ -13,13 +13,12 @@ import numpy as np
 
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.readers.ipc.messages import HashRouted, Need
-from deltafin_pipe.router.chances import Calibration, Ranking, rank
-from deltafin_pipe.router.predictor import Prediction, Predictor
+from deltafin_pipe.readers.ipc.messages import HashRouted, Need, Scores
+from deltafin_pipe.router.chances import Calibration, rank
 from deltafin_pipe.router.prefetch import SURE, PrefetchPolicy
 from deltafin_pipe.router.scheduler import Scheduler
 
-# The predictor sees only a sample of a prefill's rows. When a layer uses more than this share of
+# Only a sample of a prefill's rows is scored. When a layer uses more than this share of
 # its experts, as many are prefetched for the next layer, beyond those that the sample chooses.
 _MOST = 0.5
 # Where nothing predicts a layer's experts, they are all prefetched if the pass has this many
@@ -37,21 +36,15 @@ class _Guess(NamedTuple):
 
 class Lookahead:
     def __init__(
-        self,
-        family: Family,
-        scheduler: Scheduler,
-        predictor: Predictor,
-        owned: Collection[int] | None = None,
+        self, family: Family, scheduler: Scheduler, owned: Collection[int] | None = None
     ) -> None:
         self._owned = range(family.layout.experts.per_layer) if owned is None else owned
-        self._layout, self._scheduler, self.predictor = family.layout, scheduler, predictor
-        self._top_k = family.top_k
+        self._layout, self._scheduler, self._top_k = family.layout, scheduler, family.top_k
         self._next = dict(pairwise(family.layout.experts.layers))
         self._policy = PrefetchPolicy(family.layout.experts.per_layer)
         self._is_owned = np.isin(np.arange(family.layout.experts.per_layer), list(self._owned))
         self._by_gate, self._by_preview = Calibration(0.35, 0.85), Calibration(0.5, 0.99)
         self._hash_routed = HashRouted({}, "load")
-        self._serial = 0
         self._last = Need((), "load")
         self._coming = 0  # the layer after `_last`'s
         self._guesses: list[_Guess] = []  # at its experts, the best last
@@ -83,36 +76,28 @@ class Lookahead:
                 self._policy.saw_gap(need.account, now - self._idle_since)
             if self._guesses and need.account == "decode":
                 self._learn(need.layer, need.slabs)
-        self._serial += 1
         self._needed_at = now
         self._last, self._guesses, self._idle_since = need, [], None
         self._coming = self._next.get(need.layer, need.layer)
         wanted = need.layer in self._next and need.predicts
         if wanted and self._coming in self._hash_routed.slabs:
             self._prefetch_hash_routed(self._coming)
-        elif wanted and self._policy.wants_prediction(need.account):
-            self.predictor.request(self._serial, need.layer, need.rows, self._coming)
 
     def on_satisfied(self, now: float) -> None:
         """The drives count as idle from when their reads could have ended, but for latency."""
         if self._idle_since is None:
             self._idle_since = min(now, self._needed_at + self._scheduler.reading_seconds)
 
-    def on_prediction(self, prediction: Prediction) -> None:
-        if prediction.serial != self._serial:
-            return  # too late
-        self._guesses.insert(0, self._guess(self._by_gate, prediction.ranking))
-        if len(self._guesses) == 1:
-            self._prefetch()
-
-    def on_preview(self, data: bytes) -> None:
-        scores = np.frombuffer(data, np.float32).reshape(self._last.rows, -1)
-        self._scheduler.totals["prediction.previews"] += 1
-        self._guesses.append(self._guess(self._by_preview, rank(scores, self._top_k)))
+    def on_scores(self, message: Scores) -> None:
+        if message.previewed:
+            self._scheduler.totals["prediction.previews"] += 1
+        elif not self._policy.wants_prediction(self._last.account):
+            return
+        scores = np.frombuffer(message.scores, np.float32).reshape(-1, len(self._is_owned))
+        source = self._by_preview if message.previewed else self._by_gate
+        ranked, margins = rank(scores, self._top_k)
+        self._guesses.append(_Guess(source, ranked, source.bands(self._coming, margins)))
         self._prefetch()
-
-    def _guess(self, source: Calibration, ranking: Ranking) -> _Guess:
-        return _Guess(source, ranking.ranked, source.bands(self._coming, ranking.margins))
 
     def _prefetch(self) -> None:
         need, scheduler, (source, ranked, bands) = self._last, self._scheduler, self._guesses[-1]

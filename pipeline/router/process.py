@@ -1,4 +1,4 @@
-"""The router process: a loop that connects the scheduler to compute, readers and predictor."""
+"""The router process: a loop that connects the scheduler to compute and the readers."""
 
 import gc
 import math
@@ -11,7 +11,6 @@ from functools import partial
 
 from deltafin_pipe.checkpoint import locks
 from deltafin_pipe.checkpoint.finding import left_out
-from deltafin_pipe.compute.mailbox import Mailbox
 from deltafin_pipe.readers.ipc.channel import Channel, channel_from
 from deltafin_pipe.readers.ipc.child import child_main
 from deltafin_pipe.readers.ipc.messages import (
@@ -29,10 +28,10 @@ from deltafin_pipe.readers.ipc.messages import (
     Idle,
     Need,
     Prefill,
-    Preview,
     Release,
     ResizeCache,
     Reuse,
+    Scores,
     SetReaders,
     Started,
     Traffic,
@@ -41,7 +40,6 @@ from deltafin_pipe.readers.ipc.ring import Ring
 from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.launch import RouterSetup
 from deltafin_pipe.router.lookahead import Lookahead
-from deltafin_pipe.router.predictor import Predictor
 from deltafin_pipe.router.readers import ReaderHandle
 from deltafin_pipe.router.scheduler import Scheduler
 from deltafin_pipe.util.logs import log
@@ -82,12 +80,7 @@ class Router:
         self._ring, self._resizing, self._can_discard = Ring(setup.ring), False, True
         self._lookahead = None
         if setup.predict:
-            mailbox = Mailbox(self._ring, setup.family.hidden_size)
-            predictor = Predictor(setup.family, setup.placement, mailbox)
-            self._lookahead = Lookahead(setup.family, self._scheduler, predictor, setup.owned)
-            self._selector.register(
-                predictor, selectors.EVENT_READ, partial(self._on_predictor, self._lookahead)
-            )
+            self._lookahead = Lookahead(setup.family, self._scheduler, setup.owned)
         self._main = main if setup.report_drives else None
         self._problems: list[str | None] = [None] * len(self._readers)  # as the readers last said
         self._left_out = left_out([drive.path for drive in setup.drives], setup.placement.files)
@@ -204,18 +197,12 @@ class Router:
                 case Release():
                     self._scheduler.release(message.slabs)
                 case Need():
-                    self._scheduler.need(message)
-                    self._answer()  # compute can start on what is here while the rest is planned
-                    if message.layer is not None and message.account == "decode":
-                        self._scheduler.totals["decode.experts_needed"] += len(message.slabs)
-                    # The first reads leave before the predictor's thread competes with this one.
-                    if not self._starting:
-                        self._scheduler.advance(now, 1)
-                    self._flush()
-                    if self._lookahead:
-                        self._lookahead.on_need(message, now)
-                case Preview() if self._lookahead:
-                    self._lookahead.on_preview(message.scores)
+                    self._on_need(message, now)
+                case Scores() if self._lookahead:
+                    began = time.monotonic()
+                    self._lookahead.on_scores(message)
+                    if self._tracer:
+                        self._tracer.span("predict", "predict", began, time.monotonic())
                 case Prefill() if self._lookahead:
                     self._lookahead.on_prefill(*message)
                 case HashRouted() if self._lookahead:
@@ -229,11 +216,18 @@ class Router:
                     direct = [reader.direct for reader in self._readers]
                     self._compute.post(Counters(self._totals(), direct))
 
-    def _on_predictor(self, lookahead: Lookahead, now: float) -> None:
-        for prediction in lookahead.predictor.results():
-            lookahead.on_prediction(prediction)
-            if self._tracer:
-                self._tracer.span("predict", "predict", prediction.began, prediction.ended)
+    def _on_need(self, need: Need, now: float) -> None:
+        """Compute hears what is here, and then the reads leave, before anything less urgent."""
+        self._scheduler.need(need)
+        self._answer()
+        if need.layer is not None and need.account == "decode":
+            self._scheduler.totals["decode.experts_needed"] += len(need.slabs)
+        more = not self._starting
+        while more:
+            more = self._scheduler.advance(now, 1)
+            self._flush()
+        if self._lookahead:
+            self._lookahead.on_need(need, now)
 
     def _on_reader(self, index: int, now: float) -> None:
         reader = self._readers[index]
@@ -334,8 +328,6 @@ class Router:
 
 
 def serve(main: Channel) -> None:
-    # The predictor's thread must not keep a demand read waiting for the default 5 ms.
-    sys.setswitchinterval(2e-4)
     setup: RouterSetup = main.receive()
     files = (path for paths in setup.placement.files for path in paths)
     with suppress(SystemExit), locks.reading(files, setup.user):

@@ -137,7 +137,7 @@ class Scheduler:
             self._to_report.remove(place.slab)
         return Prefetched(self._needs, landed) if landed else None
 
-    # From compute and the predictor
+    # From compute
 
     def need(self, need: Need) -> None:
         self.release(need.release)

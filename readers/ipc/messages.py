@@ -11,6 +11,7 @@ from deltafin_pipe.readers.ipc.ring import RingSpec
 Account = Literal["load", "prefill", "decode"]
 
 REPORT_S = 0.4  # between the reports of compute and the router for the live status
+SCORED_ROWS = 64  # at most, in Scores. Those of a longer pass are a sample
 
 
 class Failed(NamedTuple):
@@ -132,7 +133,7 @@ class Need(NamedTuple):
     """Lend these slabs, in any order. One Need is open at a time.
 
     The router waits for `wave` slabs before it answers, or fewer near the end. With `layer`, they
-    are that layer's experts for `rows` rows, of which the mailbox has a sample.
+    are that layer's experts for `rows` rows.
     """
 
     slabs: Sequence[int]
@@ -146,10 +147,14 @@ class Need(NamedTuple):
     last_rows: Sequence[Sequence[int]] = ()  # the slabs of each of a prompt's last rows
 
 
-class Preview(NamedTuple):
-    """The gate's scores in a preview of the layer after the open Need's: float32 [rows, E]."""
+class Scores(NamedTuple):
+    """What the gate after the open Need's is expected to give: float32 [rows, E].
+
+    That gate's input was a preview's, or else the same as this layer's gate had.
+    """
 
     scores: bytes
+    previewed: bool
 
 
 class Expect(NamedTuple):

@@ -1,6 +1,6 @@
 """The ring: one shared-memory object that drives write into and kernels read from.
 
-    | slot 0 | slot 1 | ... | slot n-1 | mailbox |        each aligned to 16 KiB
+    | slot 0 | slot 1 | ... | slot n-1 |        each aligned to 16 KiB
 
 The router's scheduler owns the slot table. A slot goes
 
@@ -9,9 +9,6 @@ The router's scheduler owns the slot table. A slot goes
 and changes hands only by a message on a socket. That kernel call orders the payload before the
 hand-over on any CPU; nothing in the ring is a flag. A read owns its slot until it returns, even
 when nobody wants it any more.
-
-The mailbox carries hidden states from compute to the predictor. It has no owner, since a torn
-state can only spoil a prediction.
 
 The ring shrinks from its end, and grows back. Its size and its mappings never change, which macOS
 would not allow: the router stops using the last slots, and hands their pages to the system.
@@ -30,7 +27,7 @@ from typing import NamedTuple
 
 from deltafin_pipe.readers.ipc.huge_pages import HUGE_PAGE, HugePages, advise, map_aligned
 from deltafin_pipe.util.errors import InputError
-from deltafin_pipe.util.units import format_size, page_ceil
+from deltafin_pipe.util.units import format_size
 
 # macOS takes reusable pages when it wants them, with no write to swap, unless they are wired.
 _MADV_REMOVE, _MADV_FREE_REUSABLE, _MADV_FREE_REUSE = 9, 7, 8
@@ -43,11 +40,10 @@ class RingSpec(NamedTuple):
     fd: int
     slots: int
     slot_bytes: int
-    mailbox_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
-        return self.slots * self.slot_bytes + self.mailbox_bytes
+        return self.slots * self.slot_bytes
 
 
 class Ring:
@@ -61,7 +57,6 @@ class Ring:
             self._huge_pages = HugePages(self.memory)
         else:
             self.memory = memoryview(mmap.mmap(spec.fd, spec.nbytes))
-        self.mailbox = self.memory[spec.slots * spec.slot_bytes :]
 
     def slot(self, index: int) -> memoryview:
         return self.memory[index * self.slot_bytes : (index + 1) * self.slot_bytes]
@@ -87,16 +82,12 @@ class Ring:
         return self.memory[slots.start * self.slot_bytes : slots.stop * self.slot_bytes]
 
 
-def create_ring(
-    slots: int, slot_bytes: int, mailbox_bytes: int = 0, fd: int | None = None
-) -> RingSpec:
+def create_ring(slots: int, slot_bytes: int, fd: int | None = None) -> RingSpec:
     """Set the size of `fd`, or of a new object. The caller closes the descriptor.
 
     macOS allows a shared-memory object to be sized only once.
     """
-    spec = RingSpec(
-        shared_memory() if fd is None else fd, slots, slot_bytes, page_ceil(mailbox_bytes)
-    )
+    spec = RingSpec(shared_memory() if fd is None else fd, slots, slot_bytes)
     try:
         os.ftruncate(spec.fd, spec.nbytes + HUGE_PAGE)  # the room to align a mapping
     except OSError as error:

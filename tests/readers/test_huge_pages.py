@@ -20,7 +20,7 @@ SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 
 @pytest.fixture
 def spec():
-    spec = create_ring(5, HUGE_PAGE + 3 * PAGE, 100)
+    spec = create_ring(5, HUGE_PAGE + 3 * PAGE)
     yield spec
     os.close(spec.fd)
 
@@ -63,13 +63,12 @@ def test_only_the_pages_that_are_about_to_be_written_take_memory(spec):
     assert os.fstat(spec.fd).st_blocks * 512 == 2 * HUGE_PAGE
 
 
-def test_discarded_slots_free_their_memory_and_spare_the_others_and_the_mailbox(spec):
+def test_discarded_slots_free_their_memory_and_spare_the_others(spec):
     ring, writer, data = Ring(spec), Ring(spec), random.Random(0).randbytes(spec.nbytes)
     writer.for_writing(0, spec.nbytes)[:] = data
     ring.discard(range(2, 5))
-    assert os.fstat(spec.fd).st_blocks * 512 == 2 * spec.slot_bytes + spec.mailbox_bytes
+    assert os.fstat(spec.fd).st_blocks * 512 == 2 * spec.slot_bytes
     assert bytes(writer.slot(0)) + bytes(writer.slot(1)) == data[: 2 * spec.slot_bytes]
-    assert bytes(writer.mailbox) == data[5 * spec.slot_bytes :]
     writer.reuse(range(2, 5))
     writer.for_writing(4 * spec.slot_bytes, 3)[:] = b"new"
     assert bytes(ring.slot(4)[:4]) == b"new\0"

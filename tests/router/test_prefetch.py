@@ -3,10 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deltafin_pipe.readers.ipc.messages import Need
+from deltafin_pipe.readers.ipc.messages import Need, Scores
 from deltafin_pipe.router.chances import Calibration, rank
 from deltafin_pipe.router.lookahead import Lookahead
-from deltafin_pipe.router.predictor import Prediction
 from deltafin_pipe.router.prefetch import PrefetchPolicy
 from deltafin_pipe.router.scheduler import Scheduler
 from support.simulation import make_drives, make_layout, mirror
@@ -26,9 +25,9 @@ def choose(policy, cached=(), read_seconds=1.0):
     return policy.choose(slabs, "decode", cached.__contains__, read_seconds)
 
 
-def ranking(ranked, top_k):
+def guess(ranked):
     """With equal steps between the scores."""
-    return rank(-np.argsort(ranked).astype(np.float32), top_k)
+    return Scores((-np.argsort(ranked)).astype(np.float32).tobytes(), previewed=False)
 
 
 def test_a_wide_margin_counts_for_more_than_a_high_rank():
@@ -77,8 +76,7 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches)
     drives = make_drives(layout, [mirror(layout)], [layout.expert_bytes])
     scheduler = Scheduler(*drives, slots=16, cache_slots=0, deadline=30)
     family = SimpleNamespace(layout=layout, top_k=4)
-    predictor = SimpleNamespace(request=lambda *what: None)
-    lookahead, chosen = Lookahead(family, scheduler, predictor), []
+    lookahead, chosen = Lookahead(family, scheduler), []
     scheduler.prefetch = lambda slabs, *how: chosen.extend(slabs)
     first = Need(range(4), "decode", 1, 0, 1)
     scheduler.need(first)
@@ -86,7 +84,7 @@ def test_the_gap_runs_from_when_the_drives_could_have_finished(late, prefetches)
     scheduler.advance(0)
     lookahead.on_satisfied(now=4 + late)
     lookahead.on_need(Need(range(8, 12), "decode", 1, 1, 1), now=6 + late)
-    lookahead.on_prediction(Prediction(2, ranking([[5, 2, 7, 1, 0, 3, 4, 6]], 4), 0, 0))
+    lookahead.on_scores(guess([[5, 2, 7, 1, 0, 3, 4, 6]]))
     assert len(chosen) == prefetches
 
 
@@ -95,8 +93,7 @@ def looking_ahead(owned=None):
     layout, chosen = make_layout(), []
     scheduler = Scheduler(*make_drives(layout, [mirror(layout)]), 16, 0, deadline=30)
     scheduler.prefetch = lambda slabs, *how: chosen.extend(slabs)
-    predictor = SimpleNamespace(request=lambda *what: None)
-    return Lookahead(SimpleNamespace(layout=layout, top_k=2), scheduler, predictor, owned), chosen
+    return Lookahead(SimpleNamespace(layout=layout, top_k=2), scheduler, owned), chosen
 
 
 @pytest.mark.parametrize(
@@ -106,7 +103,7 @@ def test_a_prefill_that_uses_most_experts_prefetches_as_many_with_the_likeliest_
     lookahead, chosen = looking_ahead()
     ranked = np.array([[3, 4, 7, 0, 5, 1, 2, 6]] * 63 + [[3, 4, 6, 7, 0, 5, 1, 2]])
     lookahead.on_need(Need(range(used), "prefill", 1, 0, 512), now=0)
-    lookahead.on_prediction(Prediction(1, ranking(ranked, 2), 0, 0))
+    lookahead.on_scores(guess(ranked))
     assert chosen == [8 + expert for expert in wanted]
 
 
@@ -114,8 +111,8 @@ def test_a_preview_replaces_the_gates_guesses_and_is_scored_on_the_needed_expert
     lookahead, chosen = looking_ahead()
     lookahead._policy.saw_gap("decode", 100)
     lookahead.on_need(Need([0, 1], "decode", 1, 0, 2), now=0)
-    lookahead.on_prediction(Prediction(1, ranking([[3, 4, 7, 0, 5, 1, 2, 6]] * 2, 2), 0, 0))
-    lookahead.on_preview(np.array([range(8)] * 2, np.float32).tobytes())
+    lookahead.on_scores(guess([[3, 4, 7, 0, 5, 1, 2, 6]] * 2))
+    lookahead.on_scores(Scores(np.array([range(8)] * 2, np.float32).tobytes(), previewed=True))
     assert chosen == [11, 12, 15, 14]
     lookahead.on_need(Need([8, 9, 14, 15], "decode", 1, 1, 2), now=1)
     totals = lookahead._scheduler.totals

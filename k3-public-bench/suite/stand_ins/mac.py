@@ -63,6 +63,11 @@ def handover(real: Real, ring: Any) -> Any:
     return _gpu().InPlace(ring)
 
 
+def tried_backend(real: Real, ring: Any, dtype: str) -> Any:
+    """The check before first use is a Mac's too, which has no relay to try."""
+    return import_module("deltafin_pipe.compute.backends.mlx.gpu").GpuBackend(ring, dtype)
+
+
 def kernel_source(real: Real, name: str) -> str:
     """CUDA's kernels find experts in bound buffers, as Metal's do."""
     if name != "cuda":

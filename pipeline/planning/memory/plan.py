@@ -15,11 +15,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from deltafin_pipe.checkpoint.int8.quantize import int8_form
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.backends.mlx import STAGING_FRAMES
 from deltafin_pipe.compute.families.base import Family
-from deltafin_pipe.compute.mailbox import mailbox_bytes
 from deltafin_pipe.compute.memory.lending import Lender, Pools, largest
 from deltafin_pipe.compute.memory.needs import USUAL_CHAT, Demand, Needs
 from deltafin_pipe.compute.products import Part, trunk_products
@@ -115,11 +113,8 @@ def plan_memory(family: Family, hardware: Hardware, budget: int, work: Workload)
         return plan_memory(family, hardware, budget, replace(work, state_memory=0))
     layout = family.layout
     experts_a_token = len(layout.experts.layers) * family.top_k * layout.expert_bytes
-    if work.predict and plan.streamed_bytes > experts_a_token // 4:
-        # Trunk read ahead leaves the drives no idle time for prefetching experts, so the
-        # predictor's copy of the gates is better spent on more trunk.
-        return _plan(family, hardware, budget, replace(work, predict=False))
-    return plan
+    # Much trunk to read ahead leaves the drives no idle time for prefetching experts.
+    return replace(plan, predict=False) if plan.streamed_bytes > experts_a_token // 4 else plan
 
 
 def _plan(family: Family, hardware: Hardware, budget: int, work: Workload) -> MemoryPlan:
@@ -350,10 +345,6 @@ def _process_bytes(family: Family, hardware: Hardware, work: Workload) -> int:
     total += 2 * _vector_bytes(family)
     if hardware.profile.staged and not hardware.profile.card:
         total += STAGING_FRAMES * layout.slot_bytes
-    if work.predict:
-        gates = (layout.trunk[family.gate(layer).matrix] for layer in layout.experts.layers[1:])
-        total += sum(int8_form(gate.form).nbytes for gate in gates)
-        total += mailbox_bytes(family.hidden_size)
     return total
 
 

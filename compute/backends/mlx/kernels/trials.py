@@ -26,6 +26,7 @@ from deltafin_pipe.readers.tensors import (
     from_floats,
 )
 from deltafin_pipe.util.errors import DeltafinError
+from deltafin_pipe.util.stand_ins import replaceable
 from deltafin_pipe.util.stopwatch import seconds_each
 from deltafin_pipe.util.units import PAGE, format_size
 
@@ -231,6 +232,7 @@ class KernelCases:
         return partial(self.ops.delta_rule, q, k, v, f, beta, rate, bias, lower_bound, state)
 
 
+@replaceable("tried_backend")
 def _backend(ring: Ring, dtype: str) -> GpuBackend:
     """Without a relay as yet, or the CPU's share could decide the verdict on another kernel."""
     if device.kind() == "cuda" and device.usable_bytes() is not None:
