@@ -79,8 +79,9 @@ class StreamingExperts:
         """
         if chosen.shape[0] > 1:
             return _picks_by_slab(chosen, weights, first_slab)
-        slabs, own = (chosen[0] + first_slab).tolist(), self._own_picks
-        return {slabs[k]: own[k] for k in (-weights[0]).argsort().tolist()}
+        (ids,), (shares,), own = chosen.tolist(), weights.tolist(), self._own_picks
+        order = sorted(range(len(ids)), key=shares.__getitem__, reverse=True)
+        return {first_slab + ids[k]: own[k] for k in order}
 
     def as_experts(
         self, layer: int, waves: Iterable[Sequence[Place]], picks: dict[int, Ids]

@@ -152,8 +152,10 @@ class StreamingTrunk:
         return self._whole(self._products[name][0])
 
     def linear(self, x: Array, name: str, precise: bool = False) -> Array:
-        outputs = []
-        for part in self._products[name]:
+        parts, outputs = self._products[name], []
+        if len(parts) == 1 and (matrix := self._ready.get(parts[0])) is not None:
+            return self.ops.linear(x, matrix, precise)
+        for part in parts:
             if part in self._ready or self._held is not None:
                 outputs.append(self.ops.linear(x, self._whole(part), precise))
             elif (matrix := self._for_cpu(part, x.shape[0])) is not None:

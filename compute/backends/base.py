@@ -289,6 +289,10 @@ class Backend(ABC):
         """The same bits as `experts` and then `combine`."""
         return self.combine(self.experts(x, weights.shape[1], form, waves), weights)
 
+    def add(self, x: Array, y: Array, scale: float = 1.0) -> Array:
+        """x + scale · y, for arrays of one shape."""
+        return x + (y if scale == 1 else y * scale)
+
     # Element-wise steps, all computed in float32
 
     @abstractmethod

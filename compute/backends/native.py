@@ -37,16 +37,18 @@ from deltafin_pipe.readers.tensors import Encoding, Floats, Form, to_floats
 
 Positions = NDArray[np.int32]
 
+_FLOAT32 = np.dtype(np.float32)  # NumPy takes longer to read the class
 _TWICE_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 # NumPy has no erf. Abramowitz and Stegun's formula 26.2.17 gives 1 − Φ(x) to within 7.5e-8.
 _TAIL_SCALE = 0.2316419
 _TAIL_SERIES = np.array([1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.31938153], "f4")
 
-_SWIGLU, _SITU, _CLAMPED, _SIGMOID = range(4)  # the kinds of `Activation` in kernels.h
-_ExpertDescription = tuple[Description, Description, Description, tuple[int, float, float, float]]
+_SWIGLU, _SITU, _CLAMPED, _SIGMOID, _SUM = range(5)  # the kinds of `Activation` in kernels.h
+_Function = tuple[int, float, float, float]
+_ExpertDescription = tuple[Description, Description, Description, _Function]
 
 
-def _describe_activation(activation: Activation) -> tuple[int, float, float, float]:
+def _describe_activation(activation: Activation) -> _Function:
     if isinstance(activation, Situ):
         return (_SITU, *activation, 0)
     return (_SWIGLU, 0, 0, 0) if activation is None else (_CLAMPED, *activation)
@@ -63,11 +65,7 @@ def _describe_experts(form: ExpertForm) -> _ExpertDescription | None:
 
 
 def _dense(x: Floats) -> Floats:
-    return np.ascontiguousarray(x, np.float32)
-
-
-def _empty(*shape: int) -> Floats:
-    return np.empty(shape, np.float32)
+    return np.ascontiguousarray(x, _FLOAT32)
 
 
 def _dense_rows(x: Floats) -> Floats:
@@ -111,7 +109,7 @@ class NativeBackend(Backend):
         end = used + len(rows)
         if buffer is None or end > len(buffer):
             # Spare rows cost no memory until they are written.
-            larger = _empty(end + max(end // 4, 64), *rows.shape[1:])
+            larger = np.empty((end + max(end // 4, 64), *rows.shape[1:]), _FLOAT32)
             if buffer is not None:
                 larger[:used] = buffer[:used]
             buffer = larger
@@ -135,14 +133,14 @@ class NativeBackend(Backend):
         return decode_rows(self._kernels, matrix, rows)
 
     def linear(self, x: Floats, matrix: EncodedMatrix, precise: bool = False) -> Floats:
-        out, rounded = _empty(len(x), matrix.form.rows), self._rounds and not precise
+        out, rounded = np.empty((len(x), matrix.form.rows), _FLOAT32), self._rounds and not precise
         self._kernels.linear(_dense(x), matrix.description, matrix.planes, rounded, out)
         return out
 
     def linear_streamed(
         self, x: Floats, form: Form, waves: Iterable[Sequence[Tile]], precise: bool = False
     ) -> Floats:
-        x, description, out = _dense(x), describe(form), _empty(len(x), form.rows)
+        x, description, out = _dense(x), describe(form), np.empty((len(x), form.rows), _FLOAT32)
         for tiles in landed_tiles(self._ring, waves):
             self._kernels.linear_tiles(x, description, tiles, self._rounds and not precise, out)
         return out
@@ -150,7 +148,7 @@ class NativeBackend(Backend):
     def head_linear(
         self, x: Floats, matrix: EncodedMatrix, first: int, count: int, transpose: bool
     ) -> Floats:
-        out = _empty(*x.shape[:2], matrix.form.cols if transpose else count)
+        out = np.empty((*x.shape[:2], matrix.form.cols if transpose else count), _FLOAT32)
         self._kernels.head_linear(
             _dense(x), matrix.description, matrix.planes, first, count, transpose, out
         )
@@ -161,20 +159,21 @@ class NativeBackend(Backend):
     def experts(
         self, x: Floats, top_k: int, form: ExpertForm, waves: Iterable[Sequence[Expert]]
     ) -> Floats:
-        x, out = _dense(x), _empty(len(x), top_k, form.down.rows)
+        x, out = _dense(x), np.empty((len(x), top_k, form.down.rows), _FLOAT32)
         description, slot = _describe_experts(form), self._slot
-        claimed: list[Ids] = []
+        claimed: list[Expert] = []
         for wave in waves:
             if description:
                 experts = [(slot(e.slot), e.gate, e.up, e.down, e.picks) for e in wave]
                 self._kernels.experts(x, top_k, *description, experts, self._rounds, out)
             else:
                 self._experts_one_by_one(x, form, wave, out)
-            claimed += [e.picks for e in wave]
-        if sum(map(len, claimed)) < len(x) * top_k:
-            unclaimed = np.ones(len(x) * top_k, bool)
-            for picks in claimed:
-                unclaimed[picks] = False
+            claimed += wave
+        count = len(x) * top_k
+        if len(claimed) < count and sum(len(e.picks) for e in claimed) < count:
+            unclaimed = np.ones(count, bool)
+            for e in claimed:
+                unclaimed[e.picks] = False
             out[unclaimed.reshape(-1, top_k)] = 0
         return out
 
@@ -212,7 +211,7 @@ class NativeBackend(Backend):
         return self._combine(outputs, weights, self._rounds)
 
     def _combine(self, outputs: Floats, weights: Floats, rounded: bool) -> Floats:
-        out = _empty(len(outputs), outputs.shape[2])
+        out = np.empty((len(outputs), outputs.shape[2]), _FLOAT32)
         self._kernels.combine(_dense(outputs), _dense(weights), rounded, out)
         return out
 
@@ -225,32 +224,38 @@ class NativeBackend(Backend):
         return self._norm(x, weight, eps, _dense(gate))
 
     def _norm(self, x: Floats, weight: Floats, eps: float, gate: Floats | None) -> Floats:
-        out = _empty(*x.shape)
-        self._kernels.norm(_dense(x).reshape(-1, x.shape[-1]), _dense(weight), eps, gate, out)
+        out, rows = (
+            np.empty(x.shape, _FLOAT32),
+            _dense(x if x.ndim == 2 else x.reshape(-1, x.shape[-1])),
+        )
+        self._kernels.norm(rows, _dense(weight), eps, gate, out)
         return out
 
     def glu(self, gate: Floats, up: Floats, activation: Activation) -> Floats:
-        out = _empty(*gate.shape)
-        function = _describe_activation(activation)
-        self._kernels.glu(_dense(gate).reshape(-1), _dense(up), function, out)
-        return out
+        return self._pairwise(gate, up, _describe_activation(activation))
+
+    def add(self, x: Floats, y: Floats, scale: float = 1.0) -> Floats:
+        return self._pairwise(y, x, (_SUM, scale, 0, 0))
 
     def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
         if x.shape != gate.shape:
             x, gate = np.broadcast_arrays(x, gate)
-        out = _empty(*x.shape)
-        self._kernels.glu(_dense(gate).reshape(-1), _dense(x), (_SIGMOID, 0, 0, 0), out)
+        return self._pairwise(gate, x, (_SIGMOID, 0, 0, 0))
+
+    def _pairwise(self, gate: Floats, up: Floats, function: _Function) -> Floats:
+        out = np.empty(gate.shape, _FLOAT32)
+        self._kernels.glu(_dense(gate).ravel(), _dense(up), function, out)
         return out
 
     def mix(self, values: Sequence[Floats], weight: Floats, eps: float) -> Floats:
-        out = _empty(*values[0].shape)
+        out = np.empty(values[0].shape, _FLOAT32)
         self._kernels.mix([_dense(value) for value in values], _dense(weight), eps, out)
         return out
 
     # Attention
 
     def rotate(self, x: Floats, position: int, rotation: Rotation) -> Floats:
-        out = _empty(*x.shape)
+        out = np.empty(x.shape, _FLOAT32)
         self._kernels.rotate(_dense(x), position, *rotation, out)
         return out
 
@@ -263,7 +268,7 @@ class NativeBackend(Backend):
         window: int = 0,
         sinks: Floats | None = None,
     ) -> Floats:
-        out = _empty(*q.shape[:2], v.shape[2])
+        out = np.empty((*q.shape[:2], v.shape[2]), _FLOAT32)
         q, k, v = _dense(q), _dense_rows(k), _dense_rows(v)
         self._kernels.attention(q, k, v, scale, window, sinks, out)
         return out
@@ -272,9 +277,9 @@ class NativeBackend(Backend):
         kept = len(taps) - 1
         if history is None:
             history = np.zeros((kept, y.shape[1]), np.float32)
-        out = _empty(*y.shape)
-        self._kernels.conv(_dense(y), _dense(history), _dense(taps), out)
-        return out, np.concatenate([history[len(y) :], y[max(len(y) - kept, 0) :]])
+        out, new_history = np.empty(y.shape, _FLOAT32), np.empty((kept, y.shape[1]), _FLOAT32)
+        self._kernels.conv(_dense(y), _dense(history), _dense(taps), new_history, out)
+        return out, new_history
 
     def delta_rule(
         self,
@@ -290,7 +295,7 @@ class NativeBackend(Backend):
     ) -> tuple[Floats, Floats]:
         _, heads, width = v.shape
         state = np.zeros((heads, width, width), np.float32) if state is None else _dense(state)
-        out = _empty(*v.shape)
+        out = np.empty(v.shape, _FLOAT32)
         q, k, v, f, beta, rate, bias = map(_dense, (q, k, v, f, beta, rate, bias))
         self._kernels.delta(q, k, v, f, beta, rate, bias, lower_bound, state, out)
         return out, state

@@ -233,6 +233,8 @@ class Batcher:
 
     def _goes_on(self, batch: Batch) -> bool:
         """After a layer. False if every sequence of the batch has been cancelled."""
+        if batch.forward.account == "decode" and self._inbox.empty():
+            return True  # only a message ends a sequence in mid-pass, and is answered at once
         self._take_messages()
         if all(sequence.finish_reason for sequence in batch.members):
             self._abandon(batch)

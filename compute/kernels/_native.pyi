@@ -95,7 +95,9 @@ class Kernels:
         out: Floats,
         /,
     ) -> None: ...
-    def conv(self, y: Floats, history: Floats, taps: Floats, out: Floats, /) -> None: ...
+    def conv(
+        self, y: Floats, history: Floats, taps: Floats, new_history: Floats, out: Floats, /
+    ) -> None: ...
     def attention(
         self,
         q: Floats,

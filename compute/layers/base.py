@@ -6,6 +6,7 @@ take a `Pass` may also use the sequences' state.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -65,7 +66,12 @@ class Pass(NamedTuple):
 
 def split(x: Array, widths: Sequence[int]) -> list[Array]:
     """The outputs of a group's matrices, from their joined product."""
-    return [x[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
+    return [x[columns] for columns in _columns(*widths)]
+
+
+@cache
+def _columns(*widths: int) -> list[tuple[slice, slice]]:
+    return [(slice(None), slice(*ends)) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 def mean_of_parts(x: Array, count: int) -> Array:

@@ -97,7 +97,7 @@ class Mixture:
         return (x,) if self._shared is None else (x, trunk.fused(self._shared.output, x))
 
     def output(self, trunk: Trunk, routed: Array, shared: Array | None = None) -> Array:
-        return routed if shared is None else routed + shared
+        return routed if shared is None else trunk.ops.add(routed, shared)
 
 
 class LatentMixture(Mixture):
@@ -131,4 +131,4 @@ class LatentMixture(Mixture):
         return latent, self._mlp.finish(trunk, gate, up)
 
     def output(self, trunk: Trunk, routed: Array, shared: Array | None = None) -> Array:
-        return trunk.linear(self._norm(trunk, routed), self._up) + shared
+        return trunk.ops.add(trunk.linear(self._norm(trunk, routed), self._up), shared)

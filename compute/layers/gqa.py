@@ -85,7 +85,8 @@ class GroupedQueryAttention(Attention):
         rows, dim, gate = x.shape[0], self._dim, None
         widths = (*self._widths, self._indexer.input_width) if self._indexer else self._widths
         q, k, v, *for_indexer = split(self._linear(trunk, x, f"{self._at}.inputs"), widths)
-        q, k, v = q.reshape(rows, self.heads, -1), *(part.reshape(rows, -1, dim) for part in (k, v))
+        q = q.reshape(rows, self.heads, -1)
+        k, v = k.reshape(rows, -1, dim), v.reshape(rows, -1, dim)
         if self._gated:
             q, gate = q[..., :dim], q[..., dim:]
         if self._norms:

@@ -55,7 +55,7 @@ class PreNorm(Residual):
         return self._norm(trunk, hidden[0]), hidden
 
     def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
-        return [carried[0] + (y if self._scale == 1 else y * self._scale)]
+        return [trunk.ops.add(carried[0], y, self._scale)]
 
 
 class Blend:
@@ -89,4 +89,6 @@ class AttentionResidual(Residual):
         return trunk.ops.mix_norm(hidden, *weights, self._norm.eps), hidden
 
     def write(self, trunk: Trunk, carried: list[Array], y: Array) -> list[Array]:
-        return [*carried, y] if self._opens_block else [*carried[:-1], carried[-1] + y]
+        if self._opens_block:
+            return [*carried, y]
+        return [*carried[:-1], trunk.ops.add(carried[-1], y)]

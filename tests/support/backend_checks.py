@@ -406,8 +406,15 @@ def hyper_connections(rig):
 
 
 @check()
+def add(rig):
+    (x, x64), (y, y64) = rig.random(3, 150), rig.random(3, 150)
+    for scale in (1, 0.25):
+        rig.expect(rig.backend.add(x, y, scale), x64 + scale * y64)
+
+
+@check()
 def short_conv(rig):
-    for window, width in [(4, 150), (2, 7)]:
+    for window, width in [(4, 150), (2, 7), (3, 2100)]:
         taps, taps64 = rig.parameter(window, width)
         history, seen = None, np.zeros((window - 1, width))
         for rows in (1, 2, 30, 1, 3):

@@ -130,9 +130,10 @@ static inline size_t lane_row_floats(const Form *form) { return (form->cols + 25
  *   SWIGLU    g·σ(g) · u
  *   SITU      a·tanh(g/a) · σ(g) · b·tanh(u/b)
  *   CLAMPED   g·σ(b·g) · (u + c), after g is capped at a and u is clipped to ±a
- *   SIGMOID   σ(g) · u */
+ *   SIGMOID   σ(g) · u
+ *   SUM       a·g + u */
 typedef struct {
-    enum { SWIGLU, SITU, CLAMPED, SIGMOID } kind;
+    enum { SWIGLU, SITU, CLAMPED, SIGMOID, SUM } kind;
     float a, b, c;
 } Activation;
 
@@ -196,7 +197,7 @@ typedef struct {
 typedef struct {
     const float *y, *history, *taps;
     size_t rows, width, window;
-    float *out;
+    float *new_history, *out;
 } Conv;
 
 typedef struct {

@@ -113,8 +113,8 @@ class Remote:
     def rotate(self, x, position, frequencies, interleaved, out):
         self.call("rotate", [*x.shape, position, interleaved, *frequencies], x, out)
 
-    def conv(self, y, history, taps, out):
-        self.call("conv", [*y.shape, len(taps)], y, history, taps, out)
+    def conv(self, y, history, taps, new_history, out):
+        self.call("conv", [*y.shape, len(taps)], y, history, taps, new_history, out)
 
     def attention(self, q, k, v, scale, window, sinks, out):
         numbers = [*q.shape[:2], *k.shape, v.shape[2], scale, window]

@@ -47,7 +47,7 @@ class Fenced:
         def call(*arguments):
             copies = fence(arguments)
             result = getattr(self.inner, name)(*copies)
-            written = slice(-2 if name == "delta" else -1, None)
+            written = slice(-2 if name in ("conv", "delta") else -1, None)
             arrays, copies = (x[-1] if name == "pack" else x[written] for x in (arguments, copies))
             for array, copy in zip(arrays, copies, strict=True):
                 array[...] = copy

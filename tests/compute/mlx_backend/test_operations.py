@@ -13,7 +13,7 @@ ACTIVATIONS = (
     *("rms_norm", "glu", "sigmoid_gate", "gated_norm", "mix", "rotate", "attention", "short_conv"),
     *("mix_norm", "add_bias", "layer_norm", "pool_keys", "sparse_attention", "blend_streams"),
     *("pooled_attention", "norm_streams", "match_streams"),
-    *("gelu", "rotate_by", "full_attention"),
+    *("add", "gelu", "rotate_by", "full_attention"),
 )
 
 

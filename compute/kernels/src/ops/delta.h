@@ -1,6 +1,7 @@
 /* The delta rule's recurrence. An item is one head, whose state stays in the CPU cache. */
 #pragma once
 
+#include "decode.h"
 #include "elementwise.h"
 
 /* Updates n rows of the state, which do not depend on each other, and gives their outputs. */
@@ -56,8 +57,11 @@ FUNCTION void delta_head(const void *job, size_t head, float *scratch) {
         const float *v = op.v + start;
         float *out = op.out + start;
         size_t r = 0;
-        for (; r + 4 <= width; r += 4)
+        for (; r + 4 <= width; r += 4) {
+            /* For the first row, the state still comes from memory. */
+            if (!row) prefetch((uintptr_t)(state + (r + 8) * width), 4 * width * sizeof(float));
             delta_rows(4, state + r * width, width, q, k, decay, v + r, beta, out + r);
+        }
         for (; r < width; r++)
             delta_rows(1, state + r * width, width, q, k, decay, v + r, beta, out + r);
     }

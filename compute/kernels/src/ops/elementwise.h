@@ -111,21 +111,32 @@ static void rotate(Pool *pool, const Rotate *op) {
     for_rows(pool, rotate_row, op, op->rows, op->heads * op->width);
 }
 
-FUNCTION void conv_row(const void *job, size_t row, float *scratch) {
+#define CONV_COLUMNS 2048 /* so that threads share even one row, whose taps come from memory */
+
+/* A row of the history followed by y. */
+INLINE const float *conv_input(const Conv *op, size_t row) {
+    size_t before = op->window - 1;
+    return row < before ? op->history + row * op->width : op->y + (row - before) * op->width;
+}
+
+/* Some columns of one row. Those of the last row also give the new history. */
+FUNCTION void conv_part(const void *job, size_t part, float *scratch) {
     const Conv op = *(const Conv *)job;
-    size_t before = op.window - 1;
-    FOR_VECTORS(i, left, op.width) {
+    size_t parts = ceil_div(op.width, CONV_COLUMNS), row = part / parts;
+    size_t first = part % parts * CONV_COLUMNS, size = least(CONV_COLUMNS, op.width - first);
+    FOR_VECTORS(i, left, size) {
         vf z = splat(0);
-        for (size_t tap = 0; tap < op.window; tap++) {
-            size_t at = row + tap;
-            const float *y =
-                at < before ? op.history + at * op.width : op.y + (at - before) * op.width;
-            z = madd(load_part(op.taps + tap * op.width + i, left), load_part(y + i, left), z);
-        }
-        store_part(op.out + row * op.width + i, left, z * sigmoid(z));
+        for (size_t tap = 0; tap < op.window; tap++)
+            z = madd(load_part(op.taps + tap * op.width + first + i, left),
+                     load_part(conv_input(&op, row + tap) + first + i, left), z);
+        store_part(op.out + row * op.width + first + i, left, z * sigmoid(z));
     }
+    for (size_t kept = 0; row + 1 == op.rows && kept + 1 < op.window; kept++)
+        memcpy(op.new_history + kept * op.width + first, conv_input(&op, op.rows + kept) + first,
+               size * sizeof(float));
 }
 
 static void conv(Pool *pool, const Conv *op) {
-    for_rows(pool, conv_row, op, op->rows, op->window * op->width);
+    size_t parts = op->rows * ceil_div(op->width, CONV_COLUMNS);
+    for_rows(pool, conv_part, op, parts, op->window * least(op->width, CONV_COLUMNS));
 }

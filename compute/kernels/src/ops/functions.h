@@ -81,6 +81,7 @@ INLINE vf hyperbolic_tan(vf x) {
 INLINE vf gated(vf gate, vf up, Activation f) {
     if (f.kind == SWIGLU) return gate * sigmoid(gate) * up;
     if (f.kind == SIGMOID) return sigmoid(gate) * up;
+    if (f.kind == SUM) return f.a * gate + up;
     if (f.kind == SITU) {
         vf bounded_gate = f.a * hyperbolic_tan(gate * (1 / f.a));
         return bounded_gate * sigmoid(gate) * (f.b * hyperbolic_tan(up * (1 / f.b)));

@@ -44,12 +44,14 @@ void *call_allocate(Call *call, size_t count, size_t size) {
 
 PyObject **items_of(Call *call, PyObject *object, size_t *count) {
     *count = 0;
-    Loan *loan = new_loan(call, 0);
-    if (!loan) return NULL;
-    loan->object = PyTuple_Check(object) ? Py_NewRef(object) : PySequence_Tuple(object);
-    if ((call->failed = !loan->object)) return NULL;
-    *count = PyTuple_GET_SIZE(loan->object);
-    return PySequence_Fast_ITEMS(loan->object);
+    if (call->failed) return NULL;
+    if (!PyTuple_Check(object)) { /* a tuple lasts as long as the arguments that hold it */
+        Loan *loan = new_loan(call, 0);
+        if (!loan || (call->failed = !(object = loan->object = PySequence_Tuple(object))))
+            return NULL;
+    }
+    *count = PyTuple_GET_SIZE(object);
+    return PySequence_Fast_ITEMS(object);
 }
 
 static Py_buffer *view_of(Call *call, PyObject *object, int flags) {
@@ -155,7 +157,7 @@ const double *doubles_in(Call *call, PyObject *object, size_t size) {
 
 Activation activation_in(Call *call, PyObject *object) {
     const double *n = doubles_in(call, object, 4);
-    if (!require(call, n && n[0] >= SWIGLU && n[0] <= SIGMOID, "no such activation"))
+    if (!require(call, n && n[0] >= SWIGLU && n[0] <= SUM, "no such activation"))
         return (Activation){0};
     return (Activation){n[0], n[1], n[2], n[3]};
 }

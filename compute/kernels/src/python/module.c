@@ -245,14 +245,16 @@ static PyObject *rotate(Kernels *self, PyObject *args) {
 }
 
 static PyObject *conv(Kernels *self, PyObject *args) {
-    PyObject *y, *history, *taps, *out;
-    if (!PyArg_ParseTuple(args, "OOOO", &y, &history, &taps, &out)) return NULL;
+    PyObject *y, *history, *taps, *new_history, *out;
+    if (!PyArg_ParseTuple(args, "OOOOO", &y, &history, &taps, &new_history, &out)) return NULL;
     Call call = {0};
     Floats rows = floats_in(&call, y, 2), window = floats_in(&call, taps, 2);
     Conv op = {.y = rows.at, .taps = window.at, .rows = rows.shape[0], .width = rows.shape[1]};
     op.window = window.shape[0];
+    require(&call, op.rows, "y has no rows");
     require(&call, op.window && window.shape[1] == op.width, "the taps do not fit y");
     op.history = sized_in(&call, history, window.size - op.width);
+    op.new_history = sized_out(&call, new_history, window.size - op.width);
     op.out = sized_out(&call, out, rows.size);
     RUN(self->isa->conv(self->pool, &op))
     return call_end(&call);

@@ -94,7 +94,7 @@ static void run(Pool *pool, const char *name, const double *n, void **a, size_t 
     } else if (!strcmp(name, "rotate")) {
         isa->rotate(pool, &(Rotate){a[0], n[0], n[1], n[2], n[3], n + 5, n[4], out});
     } else if (!strcmp(name, "conv")) {
-        isa->conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], out});
+        isa->conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], a[3], out});
     } else if (!strcmp(name, "attention")) {
         Cache k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
         isa->attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], n[7],
