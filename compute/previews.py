@@ -30,7 +30,7 @@ Finish = Callable[[Array], tuple[Sequence[Segment], list[Array]]]
 _Wave = TypeVar("_Wave")
 
 _SPARE_READS = 2  # are still under way when it ends, so that prefetches follow them without a gap
-_ROUND_TRIP_S = 1e-3  # from sending a preview until the drives deliver what it predicts
+_ROUND_TRIP_S = 2e-3  # from sending a preview until the drives deliver what it predicts
 _MOST_DELAY = 0.5  # of its own time, by which a preview may be expected to outlast the reads
 _LEAST_SPARE = 0.5  # of compute's busy time. With less waiting than that, nothing is tried
 _FADE = 0.75  # of those times, with each pass

@@ -5,6 +5,7 @@ preview. The first guesses fill any time that the drives have until then.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,8 +15,8 @@ import numpy as np
 from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.compute.families.base import Family
 from deltafin_pipe.readers.ipc.messages import HashRouted, Need, Scores
-from deltafin_pipe.router.chances import Calibration, rank
-from deltafin_pipe.router.prefetch import SURE, PrefetchPolicy
+from deltafin_pipe.router.chances import Calibration, Ranking, rank
+from deltafin_pipe.router.prefetch import SURE, PrefetchPolicy, backlogs
 from deltafin_pipe.router.scheduler import Scheduler
 
 # Only a sample of a prefill's rows is scored. When a layer uses more than this share of
@@ -30,8 +31,8 @@ class _Guess(NamedTuple):
     """The experts that a prediction expects some rows to choose."""
 
     source: Calibration
-    ranked: Ids  # [rows, E]
-    bands: Ids  # [rows, K]
+    chosen: list[int]
+    bands: list[int]
 
 
 class Lookahead:
@@ -41,8 +42,7 @@ class Lookahead:
         self._owned = range(family.layout.experts.per_layer) if owned is None else owned
         self._layout, self._scheduler, self._top_k = family.layout, scheduler, family.top_k
         self._next = dict(pairwise(family.layout.experts.layers))
-        self._policy = PrefetchPolicy(family.layout.experts.per_layer)
-        self._is_owned = np.isin(np.arange(family.layout.experts.per_layer), list(self._owned))
+        self._policy = PrefetchPolicy()
         self._by_gate, self._by_preview = Calibration(0.35, 0.85), Calibration(0.5, 0.99)
         self._hash_routed = HashRouted({}, "load")
         self._last = Need((), "load")
@@ -93,37 +93,36 @@ class Lookahead:
             self._scheduler.totals["prediction.previews"] += 1
         elif not self._policy.wants_prediction(self._last.account):
             return
-        scores = np.frombuffer(message.scores, np.float32).reshape(-1, len(self._is_owned))
+        scores = np.frombuffer(message.scores, np.float32)
+        ranking = rank(scores.reshape(-1, self._layout.experts.per_layer), self._top_k)
         source = self._by_preview if message.previewed else self._by_gate
-        ranked, margins = rank(scores, self._top_k)
-        self._guesses.append(_Guess(source, ranked, source.bands(self._coming, margins)))
-        self._prefetch()
+        bands = source.bands(self._coming, ranking.margins)
+        self._guesses.append(_Guess(source, ranking.chosen, bands))
+        self._prefetch(ranking, source.of(self._coming, bands), message.previewed)
 
-    def _prefetch(self) -> None:
-        need, scheduler, (source, ranked, bands) = self._last, self._scheduler, self._guesses[-1]
-        first, chances = self._layout.first_expert(self._coming), source.of(self._coming, bands)
-        experts = self._policy.likely(ranked[:, : self._top_k], chances, need.rows, need.account)
+    def _prefetch(self, ranking: Ranking, chances: Sequence[float], previewed: bool) -> None:
+        need, scheduler = self._last, self._scheduler
+        first, each = self._layout.first_expert(self._coming), need.rows / len(ranking.ranked)
+        experts = self._policy.likely(ranking.chosen, chances, each, need.account)
         likely = {first + e: chance for e, chance in experts.items() if e in self._owned}
         cached = scheduler.cache.__contains__
         slabs = self._policy.choose(likely, need.account, cached, scheduler.read_seconds)
         if need.account == "prefill" and len(need.slabs) > _MOST * len(self._owned):
-            others = [first + e for e in _by_best_place(ranked) if e in self._owned]
+            others = [first + e for e in _by_best_place(ranking.ranked) if e in self._owned]
             slabs = list(dict.fromkeys(slabs + others[: len(need.slabs)]))
-        sure = [slab for slab, chance in likely.items() if chance >= SURE]
-        scheduler.prefetch(slabs, need.account, need.rows, likely.keys() - sure)
+        scheduler.prefetch(slabs, need.account, need.rows, backlogs(likely, previewed))
         if need.copies_early:
-            scheduler.report_when_landed(sure)
+            scheduler.report_when_landed([s for s, chance in likely.items() if chance >= SURE])
 
     def _learn(self, layer: int, slabs: Sequence[int]) -> None:
         """Only an owned expert's outcome is known, and only that of all the rows together."""
-        needed, totals = np.zeros_like(self._is_owned), self._scheduler.totals
-        needed[np.array(slabs, np.intp) - self._layout.first_expert(layer)] = True
-        for source, ranked, bands in self._guesses:
-            chosen = ranked[:, : self._top_k]
-            votes = np.bincount(chosen.ravel(), minlength=len(needed)) * self._is_owned
-            telling = votes[chosen] == 1
-            source.learn(layer, bands[telling], needed[chosen[telling]])
-        totals["prediction.found"] += int(needed[votes > 0].sum())
+        first, totals = self._layout.first_expert(layer), self._scheduler.totals
+        needed = {slab - first for slab in slabs}
+        for source, chosen, bands in self._guesses:
+            votes, pairs = Counter(chosen), zip(chosen, bands, strict=True)
+            telling = [(e, band) for e, band in pairs if votes[e] == 1 and e in self._owned]
+            source.learn(layer, [(band, expert in needed) for expert, band in telling])
+        totals["prediction.found"] += len(needed.intersection(votes))
         totals["prediction.sought"] += len(slabs)
 
 

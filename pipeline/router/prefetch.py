@@ -6,12 +6,8 @@ is wrong. So a prefetch is taken when its chance times the idle time that it use
 of the chance times its overhang. The gap is learnt during the run, like the chances.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from deltafin_pipe.compute.backends.base import Ids
 from deltafin_pipe.readers.ipc.messages import Account
 
 # Even a free read costs power and memory bandwidth, and a prefill should read little in vain.
@@ -20,12 +16,21 @@ _LEAST_CHANCE: dict[Account, float] = {"decode": 0.4, "prefill": 0.95}
 # read's latency. The latency is taken to be this many seconds, or two reads' time if that is less.
 _UNSEEN_S = 1e-3
 SURE = 0.9  # so likely an expert is read however short the gap seems, and copied to a card early
+_LEAST_DOUBT = 1e-3
+# The backlog of reads that an expert at even odds may join. A read cannot be recalled, so one that
+# a preview or the real gate may yet rule out starts late. More can overrule the gate's guesses.
+_EVEN_BACKLOG_S = {"gate": 5e-4, "preview": 1.5e-3}
 _USELESS, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
 
 
+def backlogs(likely: Mapping[int, float], previewed: bool) -> dict[int, float]:
+    """For each slab, the seconds of reading that may be in flight when it starts, by its odds."""
+    even = _EVEN_BACKLOG_S["preview" if previewed else "gate"]
+    return {slab: even * chance / max(1 - chance, _LEAST_DOUBT) for slab, chance in likely.items()}
+
+
 class PrefetchPolicy:
-    def __init__(self, experts: int) -> None:
-        self._experts = experts
+    def __init__(self) -> None:
         self._gap: dict[Account, float] = {}
         self._useless = 0
 
@@ -38,18 +43,17 @@ class PrefetchPolicy:
         self._gap[account] = usual + 0.1 * (min(seconds, 4 * usual + 1e-3) - usual)
 
     def likely(
-        self, chosen: Ids, chances: NDArray[np.float64], rows: int, account: Account
+        self, chosen: Sequence[int], chances: Sequence[float], each: float, account: Account
     ) -> dict[int, float]:
         """The experts that some row may choose, the likeliest first, each with that chance.
 
-        `chosen` and `chances` are [S, K], best first, for a sample of `rows` rows.
+        `chosen` are the choices of a sample of rows, of which `each` stands for so many rows.
         """
-        by_place = 1e-9 * np.arange(chosen.shape[1])  # to order those of equal chance
-        doubt = np.log1p(-np.minimum(chances, 0.999)) * (rows / len(chosen)) + by_place
-        doubts = np.bincount(chosen.ravel(), doubt.ravel(), self._experts)
-        likely = np.flatnonzero(doubts <= np.log1p(-_LEAST_CHANCE[account]))
-        likely = likely[np.argsort(doubts[likely])]
-        return dict(zip(likely.tolist(), (-np.expm1(doubts[likely])).tolist(), strict=True))
+        doubts: dict[int, float] = {}
+        for expert, chance in zip(chosen, chances, strict=True):
+            doubts[expert] = doubts.get(expert, 1) * max(1 - chance, _LEAST_DOUBT) ** each
+        ordered, most = sorted(doubts, key=doubts.__getitem__), 1 - _LEAST_CHANCE[account]
+        return {expert: 1 - doubts[expert] for expert in ordered if doubts[expert] <= most}
 
     def choose(
         self,

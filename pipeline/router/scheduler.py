@@ -11,7 +11,7 @@ the slots that demands need to make progress.
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import get_args
 
 from deltafin_pipe.readers.ipc.messages import (
@@ -33,11 +33,9 @@ from deltafin_pipe.router.health import DriveHealth
 from deltafin_pipe.router.split import split_slab
 
 FEWEST_SLOTS = 4
-# A demand waits behind the prefetches in flight. Two keep slow drives busy, and fast ones get as
-# many as they read in some time. For a sure expert, that covers a router that is slow to get its
-# turn. A doubtful one waits until the drives are about to run dry, since a preview or the real gate
-# may rule it out meanwhile.
-_PREFETCHES_IN_FLIGHT, _SURE_BACKLOG_S, _DOUBTFUL_BACKLOG_S = (2, 6), 3e-3, 1e-3
+# A demand waits behind the prefetches in flight. Two keep slow drives busy. Fast ones need more,
+# to cover their latency, and get as many as they read within the backlog that a slab allows.
+_PREFETCHES_IN_FLIGHT = 2, 8
 # A slab that goes whole to one mirror costs fewer messages than one that is split among them. It
 # goes whole only if, for each drive:
 _TO_COME = 4  # this many slabs are still queued, so that the drives can finish together
@@ -75,7 +73,7 @@ class Scheduler:
         self._landed: list[Place] = []  # demands that wait for their wave
         self._crowded = False  # some demands of this need have had to wait for slots
         self._may_borrow = False  # the queued prefetches may take the cache's slots
-        self._doubtful: Collection[int] = ()  # some of them
+        self._backlogs: Mapping[int, float] = {}  # for those that are in doubt
         self._owed = 0  # demands that have not landed
         # Seconds of reading for each drive: its backlog when the need came, and the demands since.
         self._work = [0.0] * len(drives)
@@ -181,12 +179,19 @@ class Scheduler:
         self._queues["expected"], self._accounts["expected"] = deque(slabs), account
 
     def prefetch(
-        self, slabs: Iterable[int], account: Account, rows: int = 1, doubtful: Collection[int] = ()
+        self,
+        slabs: Iterable[int],
+        account: Account,
+        rows: int = 1,
+        backlogs: Mapping[int, float] | None = None,
     ) -> None:
-        """Experts for the next layer of a pass with that many rows, the likeliest first."""
+        """Experts for the next layer of a pass with that many rows, the likeliest first.
+
+        In decode, one of `backlogs` waits until only so many seconds of reading are in flight.
+        """
         self._queues["prefetch"], self._accounts["prefetch"] = deque(slabs), account
         self._may_borrow = account == "prefill" and rows >= _LONG_PREFILL
-        self._doubtful = doubtful
+        self._backlogs = backlogs or {}
 
     def warm(self, slabs: Iterable[int]) -> None:
         """Read these experts into the cache. Stop it with `warm([])` before any other request."""
@@ -336,8 +341,7 @@ class Scheduler:
         if self._accounts[kind] != "decode":
             return self._working
         fewest, most = _PREFETCHES_IN_FLIGHT
-        backlog_s = _DOUBTFUL_BACKLOG_S if slab in self._doubtful else _SURE_BACKLOG_S
-        return min(max(fewest, round(backlog_s / self.read_seconds)), most)
+        return max(fewest, round(min(self._backlogs.get(slab, math.inf) / self.read_seconds, most)))
 
     def _borrow_cache(self) -> int:
         """Take cache slots, so that the drives can go on while a prefill's trunk computes.

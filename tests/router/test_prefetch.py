@@ -6,21 +6,19 @@ import pytest
 from deltafin_pipe.readers.ipc.messages import Need, Scores
 from deltafin_pipe.router.chances import Calibration, rank
 from deltafin_pipe.router.lookahead import Lookahead
-from deltafin_pipe.router.prefetch import PrefetchPolicy
+from deltafin_pipe.router.prefetch import PrefetchPolicy, backlogs
 from deltafin_pipe.router.scheduler import Scheduler
 from support.simulation import make_drives, make_layout, mirror
 
-RANKED = np.array([[5, 2, 7, 1]])
-
 
 def taught(gap):
-    policy = PrefetchPolicy(8)
+    policy = PrefetchPolicy()
     policy.saw_gap("decode", gap)
     return policy
 
 
 def choose(policy, cached=(), read_seconds=1.0):
-    likely = policy.likely(RANKED, np.array([[0.99, 0.75, 0.5, 0.1]]), 1, "decode")
+    likely = policy.likely([5, 2, 7, 1], [0.99, 0.75, 0.5, 0.1], 1, "decode")
     slabs = {100 + expert: chance for expert, chance in likely.items()}
     return policy.choose(slabs, "decode", cached.__contains__, read_seconds)
 
@@ -34,12 +32,12 @@ def test_a_wide_margin_counts_for_more_than_a_high_rank():
     rng, chances = np.random.default_rng(0), Calibration(0.5, 0.5)
     for _ in range(300):
         true = rng.normal(size=(1, 64)).astype(np.float32)
-        ranked, margins = rank(true + 0.2 * rng.normal(size=64), 4)
-        right = np.isin(ranked[:, :4], np.argsort(-true[0])[:4])
-        chances.learn(7, chances.bands(7, margins)[0], right[0])
+        _, chosen, margins = rank(true + 0.2 * rng.normal(size=64), 4)
+        right = np.isin(chosen, np.argsort(-true[0])[:4])
+        chances.learn(7, list(zip(chances.bands(7, margins), right, strict=True)))
     close, clear = (np.array([[*best, *[1] * 60]]) for best in ([1.02] * 4, [2.0] * 4))
     close, clear = (chances.of(7, chances.bands(7, rank(s, 4).margins)) for s in (close, clear))
-    assert close[0, 0] < 0.7 and clear[0, -1] > 0.95
+    assert close[0] < 0.7 and clear[-1] > 0.95
 
 
 def test_idle_drives_fetch_every_likely_expert_but_no_hopeless_one():
@@ -55,6 +53,12 @@ def test_fast_drives_also_fill_the_latency_that_hides_in_their_rates():
     assert choose(taught(gap=0), read_seconds=1e-4) == [105, 102]
 
 
+def test_better_odds_and_a_preview_allow_a_longer_backlog():
+    guessed, previewed = (backlogs({1: 0.5, 2: 0.9, 3: 1.0}, kind) for kind in (False, True))
+    assert guessed[1] < guessed[2] == pytest.approx(9 * guessed[1]) and guessed[2] < guessed[3]
+    assert all(guessed[slab] < previewed[slab] for slab in guessed)
+
+
 def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
     policy = taught(gap=10)
     wanted = [policy.wants_prediction("decode") for _ in range(200)]
@@ -64,8 +68,8 @@ def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
 
 
 def test_a_prefill_reads_ahead_what_many_rows_agree_on():
-    ranked = np.array([[3, 4, 5, 6]] * 63 + [[3, 4, 5, 0]])
-    likely = PrefetchPolicy(8).likely(ranked, np.full(ranked.shape, 0.5), 64, "prefill")
+    chosen = [3, 4, 5, 6] * 63 + [3, 4, 5, 0]
+    likely = PrefetchPolicy().likely(chosen, [0.5] * len(chosen), 1, "prefill")
     assert sorted(likely) == [3, 4, 5, 6]
 
 

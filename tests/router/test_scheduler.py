@@ -53,7 +53,7 @@ def run_layer(scheduler, slabs, rates, now, account="decode", last_rows=()):
 def test_demands_go_before_prefetches_and_wrong_prefetches_are_cancelled():
     s = make()
     s.need(Need([0, 1, 2], "decode", 1, 0, 1))
-    s.prefetch([8, 9, 10, 11], "decode")
+    s.prefetch([8, 9, 10, 11], "decode", backlogs=dict.fromkeys(range(8, 12), 3e-3))
     demands = started(s)
     assert slabs_of(demands) == [0, 1, 2]
     finish(s, demands, now=0.02)
@@ -65,17 +65,17 @@ def test_demands_go_before_prefetches_and_wrong_prefetches_are_cancelled():
     assert s.totals["decode.cache_hits"] == 0
 
 
-@pytest.mark.parametrize(("rate", "in_flight"), [(1e9, 2), (9e9, 4), (1e12, 6)])
+@pytest.mark.parametrize(("rate", "in_flight"), [(1e9, 2), (9e9, 4), (1e12, 8)])
 def test_faster_drives_have_more_prefetches_in_flight(rate, in_flight):
-    s = make([rate])
-    s.prefetch(range(8, 16), "decode")
+    s = make([rate], slots=32)
+    s.prefetch(range(8, 24), "decode", backlogs=dict.fromkeys(range(8, 24), 3e-3))
     assert len(started(s)) == in_flight
 
 
 def test_a_doubtful_prefetch_waits_until_the_drives_are_about_to_run_dry():
     s = make([9e9])
     s.need(Need([0, 1], "decode", 1, 0, 1))
-    s.prefetch([8, 9, 10], "decode", doubtful=[9, 10])
+    s.prefetch([8, 9, 10], "decode", backlogs={9: 1e-3, 10: 1e-3})
     reads = started(s)
     assert slabs_of(reads) == [0, 1, 8]
     for read, follows in zip(reads, ([], [9], [10]), strict=True):

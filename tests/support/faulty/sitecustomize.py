@@ -65,8 +65,8 @@ def _break_reads(fault):
 def _prefetch_wrongly():
     from deltafin_pipe.router.prefetch import PrefetchPolicy
 
-    def likely(self, chosen, chances, rows, account):
-        return {e: 1.0 for e in range(self._experts) if e not in chosen[0]}
+    def likely(self, chosen, chances, each, account):
+        return {e: 1.0 for e in range(max(chosen)) if e not in chosen[: len(chosen) // 2]}
 
     PrefetchPolicy.likely = likely
 
