@@ -28,7 +28,7 @@ _Offsets = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class StreamingExperts:
-    """`owned`, `agree`, `picks`, `mixture` and `combine` differ where ranks share the experts."""
+    """`owned`, `agree`, `picks`, `mixture` and `total` differ where ranks share the experts."""
 
     def __init__(
         self,
@@ -98,8 +98,9 @@ class StreamingExperts:
     def mixture(self, layer: int, x: Array, chosen: Ids, weights: Floats, waves: Waves) -> Array:
         return self.ops.mixture(x, weights, self.family.experts[layer].form, waves)
 
-    def combine(self, outputs: Array, chosen: Ids, weights: Floats) -> Array:
-        return self.ops.combine(outputs, weights)
+    def total(self, outputs: Array, own_sum: Array, chosen: Ids, weights: Floats) -> Array:
+        """The layer's result, given those of `Backend.add_experts`."""
+        return own_sum
 
     def copy_early(self) -> None:
         """Start copying to a card the experts that the next layer is predicted to need."""
@@ -171,18 +172,16 @@ class LayerExperts:
         return family.weigh(logits, self._hash_routed[start : start + len(logits)])
 
     def _run_with_preview(self, x: Array, waves: Waves, finish: Finish) -> Array:
-        """The experts run in two parts. Each part is zero for the other's, so no bit changes."""
-        experts, ops, previews = self._experts, self._experts.ops, self._experts.previews
-        run = partial(
-            ops.experts, x, experts.family.top_k, experts.family.experts[self._layer].form
-        )
-        outputs = run(previews.until_due(waves))
+        experts, previews = self._experts, self._experts.previews
+        form = experts.family.experts[self._layer].form
+        add = partial(experts.ops.add_experts, x, self._weights, form)
+        outputs, routed = add(previews.until_due(waves))
         if experts.slabs.is_open:
-            previews.run(self._layer + 1, finish, ops.combine(outputs, self._weights))
-            outputs = outputs + run(waves)
+            previews.run(self._layer + 1, finish, routed)
+            outputs, routed = add(waves, outputs)
         if self._copies_early:
             experts.copy_early()
-        return experts.combine(outputs, self.chosen, self._weights)
+        return experts.total(outputs, routed, self.chosen, self._weights)
 
     def _choose(self, download: Download) -> None:
         experts, self._download = self._experts, None

@@ -289,6 +289,22 @@ class Backend(ABC):
         """The same bits as `experts` and then `combine`."""
         return self.combine(self.experts(x, weights.shape[1], form, waves), weights)
 
+    def add_experts(
+        self,
+        x: Array,
+        weights: Floats,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        before: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """A `mixture` in parts: the outputs so far, with those from `before`, and their sum.
+
+        Each part is zero for the others' picks, so no bit changes.
+        """
+        outputs = self.experts(x, weights.shape[1], form, waves)
+        outputs = outputs if before is None else self.add(before, outputs)
+        return outputs, self.combine(outputs, weights)
+
     def add(self, x: Array, y: Array, scale: float = 1.0) -> Array:
         """x + scale · y, for arrays of one shape."""
         return x + (y if scale == 1 else y * scale)

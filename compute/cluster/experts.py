@@ -34,9 +34,9 @@ class ParallelExperts(StreamingExperts):
 
     def mixture(self, layer: int, x: Array, chosen: Ids, weights: Floats, waves: Waves) -> Array:
         outputs = self.ops.experts(x, chosen.shape[1], self.family.experts[layer].form, waves)
-        return self.combine(outputs, chosen, weights)
+        return self.ops.combine(self._gather_outputs(outputs, chosen), weights)
 
-    def combine(self, outputs: Array, chosen: Ids, weights: Floats) -> Array:
+    def total(self, outputs: Array, own_sum: Array, chosen: Ids, weights: Floats) -> Array:
         return self.ops.combine(self._gather_outputs(outputs, chosen), weights)
 
     def _gather_outputs(self, outputs: Array, chosen: Ids) -> Array:

@@ -4,7 +4,8 @@ Those between the main process and compute are in `compute/messages.py`.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from itertools import repeat
+from typing import Any, Literal, NamedTuple
 
 from deltafin_pipe.readers.ipc.ring import RingSpec
 
@@ -235,6 +236,14 @@ class Ready(NamedTuple):
     slabs: Sequence[Place]
     crowded: bool = False  # the rest of the Need waits for slots, so release them promptly
     read_seconds: float = 0  # that each slab which is still to come will take
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples, since pickling each Place would run Python while compute waits."""
+        return _ready, (list(map(tuple, self.slabs)), self.crowded, self.read_seconds)
+
+
+def _ready(slabs: Sequence[tuple[Any, ...]], crowded: bool, read_seconds: float) -> Ready:
+    return Ready(list(map(tuple.__new__, repeat(Place), slabs)), crowded, read_seconds)
 
 
 class Prefetched(NamedTuple):

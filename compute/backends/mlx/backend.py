@@ -280,8 +280,15 @@ class MlxBackend(Backend):
         if x.shape[0] > BLOCK_ROWS:
             outputs = chain.from_iterable(self._handover.experts(x, weights.shape[1], form, waves))
             return experts.sum_in_blocks(outputs, weights, self, self._handover.upload)
-        result = self._handover.one_row(x, weights, form, waves) if x.shape[0] == 1 else None
-        return super().mixture(x, weights, form, waves) if result is None else result
+        mix = self._mix_one_row if x.shape[0] == 1 else super().mixture
+        return mix(x, weights, form, waves)
+
+    def _mix_one_row(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array:
+        started = self._handover.experts(x, weights.shape[1], form, waves)
+        own = {picks[0]: row for outputs in started for picks, row in outputs}
+        return experts.sum_of_outputs([own[k] for k in sorted(own)], self.vector(weights))
 
     # Element-wise steps
 

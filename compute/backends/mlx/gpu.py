@@ -5,12 +5,12 @@ change no token. Our kernels have that property. Stock operations choose their k
 so those that add across channels are given one row at a time.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 
 import mlx.core as mx
 
-from deltafin_pipe.compute.backends.base import FEW_ROWS, Rotation
+from deltafin_pipe.compute.backends.base import FEW_ROWS, Expert, ExpertForm, Rotation
 from deltafin_pipe.compute.backends.mlx import band_size, fused
 from deltafin_pipe.compute.backends.mlx.backend import MlxBackend
 from deltafin_pipe.compute.backends.mlx.kernels import products, steps
@@ -73,6 +73,29 @@ class GpuBackend(MlxBackend):
             return super()._unpack(matrix)
         size = matrix.form.rows * matrix.form.cols
         return products.unpack(matrix, max(size, band_size(size)))
+
+    # Experts
+
+    def _mix_one_row(
+        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
+    ) -> mx.array:
+        """The sum is always `combine`'s, which may round otherwise than the stock operations."""
+        if mixed := self._handover.one_row(x, weights, form, waves, None):
+            return mixed[1]
+        return self.combine(self.experts(x, weights.shape[1], form, waves), weights)
+
+    def add_experts(
+        self,
+        x: mx.array,
+        weights: Floats,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        before: mx.array | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        if x.shape[0] == 1 and (mixed := self._handover.one_row(x, weights, form, waves, before)):
+            self._handover.collect()
+            return mixed
+        return super().add_experts(x, weights, form, waves, before)
 
     # Small steps
 

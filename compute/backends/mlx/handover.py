@@ -43,9 +43,14 @@ class Handover(Protocol):
         """The outputs, as their work is started."""
 
     def one_row(
-        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
-    ) -> mx.array | None:
-        """`Backend.mixture`, or None where it has no quicker way than `experts`."""
+        self,
+        x: mx.array,
+        weights: Floats,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        before: mx.array | None,
+    ) -> tuple[mx.array, mx.array] | None:
+        """`Backend.add_experts`, or None where it has no quicker way than `experts`."""
 
     def is_downloading(self) -> bool: ...
 

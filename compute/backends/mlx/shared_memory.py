@@ -103,13 +103,14 @@ class CopiedSlots:
                 self.settle(1)
 
     def one_row(
-        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
-    ) -> mx.array | None:
-        if self._suits_jobs(x, form):
-            return None
-        started = self.experts(x, weights.shape[1], form, waves)
-        own = {picks[0]: row for outputs in started for picks, row in outputs}
-        return experts.sum_of_outputs([own[k] for k in sorted(own)], mx.array(weights))
+        self,
+        x: mx.array,
+        weights: Floats,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        before: mx.array | None,
+    ) -> tuple[mx.array, mx.array] | None:
+        return None
 
     def is_downloading(self) -> bool:
         return False

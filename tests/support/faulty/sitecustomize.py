@@ -66,7 +66,7 @@ def _prefetch_wrongly():
     from deltafin_pipe.router.prefetch import PrefetchPolicy
 
     def likely(self, chosen, chances, each, account):
-        return {e: 1.0 for e in range(max(chosen)) if e not in chosen[: len(chosen) // 2]}
+        return {e: 1.0 for e in range(max(chosen)) if e not in chosen[:4]}
 
     PrefetchPolicy.likely = likely
 

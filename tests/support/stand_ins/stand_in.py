@@ -59,7 +59,7 @@ def install(kind, log, card=None, hasty=False, download_s=0, most_pins=None, bus
         if hasty == "release":
             frames.Frames.settle = lambda self, keep: self.collect()
         elif hasty:
-            HostCard.after_copies = lambda self: None
+            HostCard.after_copies = HostCard.signal_copies = lambda self: None
     finish = Forward.finish
 
     def finish_and_log(self):
@@ -81,11 +81,11 @@ def emulate_card(bus, setattr=setattr):
 
     one_row, build, relay = frames.Frames.one_row, frames._one_row_function, transfers.relay
 
-    def collect_first(self, x, weights, form, waves):
-        if one_row(self, x, weights, form, waves) is None:
+    def collect_first(self, x, weights, form, waves, before):
+        if (given := one_row(self, x, weights, form, waves, before)) is None:
             return None
         self.collect()
-        return build(self.card.read_table, form, weights.shape[1])(x)
+        return build(self.card.read_table, form)(*given)
 
     def counted_relay(*args):
         COUNTS["relays_of_experts" if args[-1] else "relays_of_trunk"] += 1
@@ -110,7 +110,7 @@ def emulate_card(bus, setattr=setattr):
     setattr(mx, "compile", lambda function: function)
     setattr(backend, "open_handover", lambda ring: frames.Frames(ring, HostCard()))
     setattr(frames.Frames, "one_row", collect_first)
-    setattr(frames, "_one_row_function", lambda *_: lambda x: x)
+    setattr(frames, "_one_row_function", lambda *_: lambda *arrays: arrays)
     setattr(transfers, "relay", counted_relay)
     setattr(HostCard, "copy_rate", bus)
 
@@ -195,7 +195,6 @@ class HostCard:
     def __init__(self):
         self.driver, self._used = HostDriver(), 0
         self._table = mx.array(np.zeros(1024, np.uint32))
-        self.table = np.asarray(self._table)
 
     def allocate(self, shapes):
         placed = []
@@ -210,6 +209,12 @@ class HostCard:
     def after_copies(self):
         mark = self.driver.mark()
         DUE.append(lambda: self.driver.wait(mark))
+
+    signal_copies = after_copies
+
+    def write_table(self, words, floats):
+        both = np.append(words.view(np.uint32), floats.view(np.uint32))
+        np.asarray(self._table)[: both.size] = both
 
     def upload(self, values):
         return mx.array(values)

@@ -46,7 +46,7 @@ class Card:
         self.driver.copy(self._reached_at, self._marks_at, 4)
         self.driver.wait(self.driver.mark())
         memory, self._table_at = self.driver.pinned(4 * _TABLE_WORDS)
-        self.table = np.frombuffer(memory, np.uint32)  # for `read_table`
+        self._table = np.frombuffer(memory, np.int32)
         memory, self._result_at = self.driver.pinned(4 * (1 + _WORDS))
         self._stored, self._result = (
             memory.cast("B").cast("i"),
@@ -77,18 +77,27 @@ class Card:
 
         return self._words.nbytes / seconds_each(copy, 0.002)
 
-    def after_copies(self) -> None:
-        """Kernels launched from now on wait for the copies started so far. The host need not."""
+    def signal_copies(self) -> None:
+        """The next `write_table` has its readers wait for the copies started so far."""
         if UNDER_WSL:  # Windows may not start the copies until a kernel that waits for them ends
             self.driver.wait(self.driver.mark())
             return
         self._signal = (self._signal + 1) % _MARKS
         self.driver.copy(self._reached_at, self._marks_at + 4 * self._signal, 4)
+
+    def after_copies(self) -> None:
+        """Kernels launched from now on wait for the copies started so far. The host need not."""
+        self.signal_copies()
         mx.async_eval(transfers.wait(self._reached_at, self._signal))
 
+    def write_table(self, words: NDArray[np.int32], floats: Floats) -> None:
+        end = words.size + floats.size
+        self._table[: words.size], self._table[words.size : end] = words, floats.view(np.int32)
+        self._table[end] = self._signal
+
     def read_table(self, words: int, after: mx.array) -> mx.array:
-        """The start of `table`, as it will be when the result is evaluated."""
-        return transfers.load(self._table_at, words, after)
+        """The table that will have been written when the result is evaluated."""
+        return transfers.load(self._table_at, words, after, self._reached_at)
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         if values.nbytes <= 8:

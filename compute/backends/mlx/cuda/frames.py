@@ -22,7 +22,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import mlx.core as mx
@@ -186,21 +186,26 @@ class Frames:
         if x.shape[0] <= most:
             outputs = jobs.PickOutputs(x, top_k, form, self.upload)
             waves = self.cpu.share(form, waves, outputs) if self.cpu else waves
-            for placed in self._place(form, waves, wave_by_wave=False):
+            for placed in self._place(form, waves, False, self.card.after_copies):
                 outputs.add([expert.picks for expert, _ in placed], _places(placed))
                 mx.async_eval(outputs.values)
                 self._readers.update({frame: outputs.values for _, frame in placed})
             yield [(outputs.picks, outputs.values)]
             return
-        for placed in self._place(form, waves, wave_by_wave=True):
+        for placed in self._place(form, waves, True, self.card.after_copies):
             if light := [pair for pair in placed if len(pair[0].picks) <= most]:
                 yield self._run_together(x, top_k, form, light)
             if heavy := [pair for pair in placed if len(pair[0].picks) > most]:
                 yield from self._run_each(x, top_k, form, heavy)
 
     def one_row(
-        self, x: mx.array, weights: Floats, form: ExpertForm, waves: Iterable[Sequence[Expert]]
-    ) -> mx.array | None:
+        self,
+        x: mx.array,
+        weights: Floats,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        before: mx.array | None,
+    ) -> tuple[mx.array, mx.array] | None:
         top_k = weights.shape[1]
         if top_k > _AT_ONCE or not (self.runs_jobs and jobs.suits(form)):
             return None
@@ -209,19 +214,19 @@ class Frames:
         waves = self.cpu.share(form, waves, None) if self.cpu else waves
         if self._table_in_use:
             self.download([x])()
-        result = _one_row_function(self.card.read_table, form, top_k)(x)
+        before = jobs.zeros((1, top_k, form.down.rows), x.dtype) if before is None else before
+        outputs, total = _one_row_function(self.card.read_table, form)(x, before)
 
         def collect() -> None:
-            (placed,) = self._place(form, waves, wave_by_wave=False)
-            placed.sort(key=lambda pair: pair[0].picks[0])
-            table = jobs.job_table(form, _places(placed), 0, top_k).reshape(-1)
-            self.card.table[: table.size] = table
-            self.card.table[table.size : table.size + top_k] = weights[0].view(np.uint32)
-            mx.async_eval(result)
-            self._readers.update({frame: result for _, frame in placed})
+            placed = list(chain(*self._place(form, waves, False, self.card.signal_copies)))
+            picks = [expert.picks.item() for expert, _ in placed]
+            table = jobs.one_row_table(form, _places(placed), picks, top_k)
+            self.card.write_table(table.reshape(-1), weights[0])
+            mx.async_eval(total)
+            self._readers.update({frame: total for _, frame in placed})
 
         self._uncollected, self._table_in_use = collect, True
-        return result
+        return outputs, total
 
     def is_downloading(self) -> bool:
         return self.card.is_downloading()
@@ -235,9 +240,13 @@ class Frames:
             staging.append(frame)
 
     def _place(
-        self, form: ExpertForm, waves: Iterable[Sequence[Expert]], wave_by_wave: bool
+        self,
+        form: ExpertForm,
+        waves: Iterable[Sequence[Expert]],
+        wave_by_wave: bool,
+        fence: Callable[[], None],
     ) -> Iterator[_Placed]:
-        """Groups of experts with their frames. Kernels launched next will find them there."""
+        """Groups of experts with their frames. `fence` has the next kernels wait for copies."""
         kept, staging = self._kept, self._staging[form]
         placed: _Placed = []
         copied = 0  # of those placed
@@ -245,7 +254,7 @@ class Frames:
         def group() -> _Placed:
             nonlocal placed, copied
             if copied:
-                self.card.after_copies()
+                fence()
             ready, placed, copied = placed, [], 0
             return ready
 
@@ -360,13 +369,14 @@ def _take_copied_early(expert: Expert, staging: deque[_Frame]) -> _Frame | None:
 
 @cache
 def _one_row_function(
-    read_table: Callable[[int, mx.array], mx.array], form: ExpertForm, top_k: int
-) -> Callable[[mx.array], mx.array]:
-    def run(x: mx.array) -> mx.array:
-        words = 3 * top_k * JOB_WORDS
+    read_table: Callable[[int, mx.array], mx.array], form: ExpertForm
+) -> Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]:
+    def run(x: mx.array, before: mx.array) -> tuple[mx.array, mx.array]:
+        words = 3 * (top_k := before.shape[1]) * JOB_WORDS
         table = read_table(words + top_k, x)
-        outputs = jobs.run_jobs(form, table[:words].reshape(3, -1, JOB_WORDS), x)
-        return steps.combine(outputs[None], table[words:].view(mx.float32)[None, None])
+        by_part, weights = table[:words].reshape(3, -1, JOB_WORDS), table[words:].view(mx.float32)
+        outputs = jobs.run_jobs(form, by_part, x, (), before.squeeze(0))[None]
+        return outputs, steps.combine(outputs, weights[None, None])
 
     return fused.compiled(run)
 

@@ -24,9 +24,13 @@ def allocate(shape: tuple[int, int], address: int, stream: mx.Stream) -> mx.arra
     )[0]
 
 
-def load(address: int, count: int, after: mx.array) -> mx.array:
-    """32-bit words from pinned host memory, read when `after` has been computed."""
+def load(address: int, count: int, after: mx.array, reached: int = 0) -> mx.array:
+    """32-bit words from pinned host memory, read when `after` has been computed.
+
+    With `reached`, it is also a `wait` on that address, for the mark that follows the words.
+    """
     outputs, scalars = {"out": ((count,), mx.uint32)}, split_address(address) | {"count": count}
+    scalars |= {f"reached_{half}": word for half, word in split_address(reached).items()}
     groups = (-(-count // 128), 1)
     return launch("transfer", {"after": after}, outputs, scalars, groups, 128, DOES=_LOAD)[0]
 

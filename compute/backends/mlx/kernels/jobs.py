@@ -59,6 +59,18 @@ def job_table(form: ExpertForm, places: Places, rows: Ids | int, jobs: int) -> N
     return table
 
 
+def one_row_table(
+    form: ExpertForm, places: Places, picks: Sequence[int], top_k: int
+) -> NDArray[np.int32]:
+    """A job for each of one row's picks. Only `picks` have experts, and the others are left out."""
+    table = _blank(form, top_k).copy()
+    if picks:
+        at = np.array(picks)
+        table.view(np.uint64)[:, at, :4] = places[:, _columns(form)].swapaxes(0, 1)
+        table[:2, at, _INPUT], table[2, at, _INPUT] = 0, at
+    return table
+
+
 class PickOutputs:
     """The outputs of a pass of a few rows, by pick, filled as its experts arrive in groups.
 
@@ -69,7 +81,7 @@ class PickOutputs:
     def __init__(self, x: mx.array, top_k: int, form: ExpertForm, upload: Upload) -> None:
         self.x, self.top_k, self.form, self._upload = x, top_k, form, upload
         self.picks = np.arange(x.shape[0] * top_k)
-        self.values = _zeros(self.picks.size, form.down.rows, x.dtype)
+        self.values = zeros((self.picks.size, form.down.rows), x.dtype)
 
     @replaceable("add_experts", hot=True)
     def add(self, picks: Sequence[Ids], places: Places, buffers: Sequence[mx.array] = ()) -> None:
@@ -82,9 +94,9 @@ class PickOutputs:
         self.values = _compiled(self.form)(self._upload(table), self.x, padded, self.values)
 
 
-@lru_cache(2)
-def _zeros(picks: int, width: int, dtype: mx.Dtype) -> mx.array:
-    return mx.zeros((picks, width), dtype)
+@lru_cache(4)
+def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    return mx.zeros(shape, dtype)
 
 
 def by_pick(picks: Sequence[Ids], places: Places) -> tuple[Ids, Places]:
