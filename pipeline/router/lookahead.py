@@ -48,7 +48,7 @@ class Lookahead:
         self._last = Need((), "load")
         self._coming = 0  # the layer after `_last`'s
         self._guesses: list[_Guess] = []  # at its experts, the best last
-        self._needed_at = 0.0
+        self._needed_at = self._read = self._wasted = 0.0  # the last two are totals, in experts
         self._idle_since: float | None = None
 
     def on_prefill(self, rows: int, layer: int, alone: bool) -> None:
@@ -76,6 +76,7 @@ class Lookahead:
                 self._policy.saw_gap(need.account, now - self._idle_since)
             if self._guesses and need.account == "decode":
                 self._learn(need.layer, need.slabs)
+                self._count_waste()
         self._needed_at = now
         self._last, self._guesses, self._idle_since = need, [], None
         self._coming = self._next.get(need.layer, need.layer)
@@ -124,6 +125,13 @@ class Lookahead:
             source.learn(layer, [(band, expert in needed) for expert, band in telling])
         totals["prediction.found"] += len(needed.intersection(votes))
         totals["prediction.sought"] += len(slabs)
+
+    def _count_waste(self) -> None:
+        totals, size = self._scheduler.totals, self._layout.expert_bytes
+        read, wasted = totals["decode.expert_reads"], totals["decode.wasted_bytes"] / size
+        previewed = self._guesses[-1].source is self._by_preview
+        self._policy.saw_layer(previewed, read - self._read, wasted - self._wasted)
+        self._read, self._wasted = read, wasted
 
 
 def _by_best_place(ranked: Ids) -> list[int]:

@@ -4,6 +4,9 @@ Drives stand idle from the end of one layer's reads until those of the next laye
 A prefetch that is read within that gap is free. One that overhangs it delays the next demands if it
 is wrong. So a prefetch is taken when its chance times the idle time that it uses outweighs the rest
 of the chance times its overhang. The gap is learnt during the run, like the chances.
+
+With previews, few experts are left to be demanded, so a doubtful read gains little. The least
+chance that is worth a read then rises until few bytes are wasted.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +23,8 @@ _LEAST_DOUBT = 1e-3
 # The backlog of reads that an expert at even odds may join. A read cannot be recalled, so one that
 # a preview or the real gate may yet rule out starts late. More can overrule the gate's guesses.
 _EVEN_BACKLOG_S = {"gate": 5e-4, "preview": 1.5e-3}
+_MOST_WASTE = 0.045  # of the experts that are read, with previews
+_CAUTION_STEP = 0.01  # of chance, for each expert that is wasted beyond that
 _USELESS, _PROBE_EVERY = 32, 8  # after that many useless predictions, make only one in so many
 
 
@@ -33,6 +38,7 @@ class PrefetchPolicy:
     def __init__(self) -> None:
         self._gap: dict[Account, float] = {}
         self._useless = 0
+        self._least = self._least_with_previews = _LEAST_CHANCE["decode"]
 
     def wants_prediction(self, account: Account) -> bool:
         self._useless += 1
@@ -41,6 +47,13 @@ class PrefetchPolicy:
     def saw_gap(self, account: Account, seconds: float) -> None:
         usual = self._gap.get(account, seconds)
         self._gap[account] = usual + 0.1 * (min(seconds, 4 * usual + 1e-3) - usual)
+
+    def saw_layer(self, previewed: bool, read: float, wasted: float) -> None:
+        """In decode: how many experts were read since the last layer, and how many in vain."""
+        self._least = _LEAST_CHANCE["decode"]
+        if previewed:
+            least = self._least_with_previews + _CAUTION_STEP * (wasted - _MOST_WASTE * read)
+            self._least = self._least_with_previews = min(max(self._least, least), SURE)
 
     def likely(
         self, chosen: Sequence[int], chances: Sequence[float], each: float, account: Account
@@ -52,7 +65,8 @@ class PrefetchPolicy:
         doubts: dict[int, float] = {}
         for expert, chance in zip(chosen, chances, strict=True):
             doubts[expert] = doubts.get(expert, 1) * max(1 - chance, _LEAST_DOUBT) ** each
-        ordered, most = sorted(doubts, key=doubts.__getitem__), 1 - _LEAST_CHANCE[account]
+        most = 1 - (self._least if account == "decode" else _LEAST_CHANCE[account])
+        ordered = sorted(doubts, key=doubts.__getitem__)
         return {expert: 1 - doubts[expert] for expert in ordered if doubts[expert] <= most}
 
     def choose(

@@ -59,6 +59,23 @@ def test_better_odds_and_a_preview_allow_a_longer_backlog():
     assert all(guessed[slab] < previewed[slab] for slab in guessed)
 
 
+def test_with_previews_the_least_chance_settles_where_few_reads_are_wasted():
+    policy, rng, chances = (
+        PrefetchPolicy(),
+        np.random.default_rng(0),
+        np.linspace(1, 0.45, 12) ** 0.5,
+    )
+    counts = []
+    for _ in range(2000):
+        likely = policy.likely(range(12), chances, 1, "decode")
+        counts.append((len(likely), sum(rng.random() > chance for chance in likely.values())))
+        policy.saw_layer(True, *counts[-1])
+    read, wasted = np.sum(counts[200:], 0)
+    assert 0.04 < wasted / read < 0.05 and len(likely) < 12
+    policy.saw_layer(False, 12, 6)
+    assert len(policy.likely(range(12), chances, 1, "decode")) == 12
+
+
 def test_it_backs_off_when_nothing_is_worth_fetching_and_comes_back():
     policy = taught(gap=10)
     wanted = [policy.wants_prediction("decode") for _ in range(200)]
