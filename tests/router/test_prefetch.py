@@ -60,12 +60,8 @@ def test_better_odds_and_a_preview_allow_a_longer_backlog():
 
 
 def test_with_previews_the_least_chance_settles_where_few_reads_are_wasted():
-    policy, rng, chances = (
-        PrefetchPolicy(),
-        np.random.default_rng(0),
-        np.linspace(1, 0.45, 12) ** 0.5,
-    )
-    counts = []
+    policy, rng, counts = PrefetchPolicy(), np.random.default_rng(0), []
+    chances = [0.99] * 6 + [0.9, 0.8, 0.7, 0.6, 0.5, 0.45]
     for _ in range(2000):
         likely = policy.likely(range(12), chances, 1, "decode")
         counts.append((len(likely), sum(rng.random() > chance for chance in likely.values())))
