@@ -49,6 +49,48 @@ def only_the_input_is_rounded(rig, case):
         rig.expect(ops.linear(x[:2], matrix, precise=True), x64[:2] @ weights.T)
 
 
+def assert_few_rows_have_the_bits_of_many(ops, x, matrix):
+    """AMX streams the weights for up to 16 rows, and has a decoder for one row of MXFP4."""
+    wanted = ops.linear(x, matrix)
+    for count in (1, 3, 16):
+        assert_same_bits(ops.linear(x[:count], matrix), wanted[:count])
+
+
+@check({name: name for name in (*PAIRED, "packed")})
+def few_rows_have_the_bits_of_many(rig, case):
+    widest = [(16, 2**17)] if case == "mxfp8" else []  # whose scales take the most room
+    for rows, cols in [(16, 32), (203, 384), (203, 608), *widest]:
+        if case == "packed":
+            words = checks.normal_words(rig, rows, cols)
+            words[rig.rng.random(words.shape) < 0.01] = 0  # escapes
+            matrix, plain = checks.packed_and_plain(rig, words)
+            assert matrix.nbytes < plain.nbytes
+        else:
+            matrix, _ = rig.matrix(Form(rows, cols, ENCODINGS[case]))
+        assert_few_rows_have_the_bits_of_many(rig.backend, rig.random(17, cols)[0], matrix)
+
+
+@check({str(scale): scale for scale in (0, 1, 2, 252, 253)})
+def few_rows_keep_extreme_mxfp4_scales(rig, case):
+    form = Form(32, 128, ENCODINGS["mxfp4"])
+    codes, scales = random_matrix(rig.rng, form)[0]
+    scales[-4:] = case
+    matrix = rig.backend.gather(form, rig.tiles(form, [codes, scales]))
+    x = rig.random(17, 128)[0] * np.float32(2.0 ** (100 if case < 127 else -100))
+    assert_few_rows_have_the_bits_of_many(rig.backend, x, matrix)
+
+
+@check()
+def few_rows_keep_every_fp8_code(rig):
+    form = Form(256, 128, ENCODINGS["fp8"])
+    planes = [np.arange(256, dtype=np.uint8).repeat(128), from_floats(np.array([0.3, -7]), "F32")]
+    matrix = rig.backend.gather(form, rig.tiles(form, planes))
+    x, _ = rig.random(17, 128)
+    found, wanted = rig.backend.linear(x[:1], matrix), rig.backend.linear(x, matrix)[:1]
+    np.testing.assert_array_equal(found, wanted)
+    assert np.flatnonzero(np.isnan(found)).tolist() == [127, 255]
+
+
 @check({"bf16": "BF16", "f16": "F16"})
 def rounding_is_to_nearest_even(rig, case):
     form = Form(1, 1, ENCODINGS["bf16"]._replace(dtype=case))

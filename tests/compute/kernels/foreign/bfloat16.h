@@ -52,42 +52,57 @@ EMULATED __m512 convert_pairs(Register high, Register low) {
 #define _mm512_dpbf16_ps(c, a, b) dot_pairs(AS_REGISTER(c), AS_REGISTER(a), AS_REGISTER(b))
 #define _mm512_cvtne2ps_pbh(high, low) convert_pairs(AS_REGISTER(high), AS_REGISTER(low))
 
-/* Each thread has its own tiles, which fault until it configures them. Only whole ones are known. */
-static _Thread_local int are_configured;
-static _Thread_local Register tile_rows[8][16];
+/* Each thread has its own tiles, which fault until it configures them. */
+typedef struct {
+    int rows, bytes;
+    Register at[16];
+} EmulatedTile;
 
-EMULATED Register *tile_number(int number) {
-    assert(are_configured && number < 8);
-    return tile_rows[number];
+static _Thread_local EmulatedTile emulated_tiles[8];
+
+EMULATED EmulatedTile *tile_number(int number) {
+    assert(number < 8 && emulated_tiles[number].rows);
+    return emulated_tiles + number;
 }
+
+EMULATED void release_tiles(void) { memset(emulated_tiles, 0, sizeof emulated_tiles); }
 
 EMULATED void configure_tiles(const void *configuration) {
-    uint8_t whole[64] = {1};
-    for (int i = 0; i < 8; i++) whole[16 + 2 * i] = 64, whole[48 + i] = 16;
-    assert(!memcmp(configuration, whole, 64));
-    memset(tile_rows, 0, sizeof tile_rows);
-    are_configured = 1;
+    const uint8_t *given = configuration;
+    uint8_t known[64] = {1};
+    release_tiles();
+    for (int i = 0; i < 8; i++) {
+        EmulatedTile *tile = emulated_tiles + i;
+        tile->bytes = known[16 + 2 * i] = given[16 + 2 * i];
+        tile->rows = known[48 + i] = given[48 + i];
+        assert(tile->rows <= 16 && tile->bytes <= 64 && tile->bytes % 4 == 0);
+        assert(!tile->rows == !tile->bytes);
+    }
+    assert(!memcmp(given, known, 64));
 }
 
-EMULATED void load_tile(Register *tile, const void *base, size_t stride) {
-    for (int row = 0; row < 16; row++) memcpy(tile + row, (const char *)base + row * stride, 64);
+EMULATED void load_tile(EmulatedTile *tile, const void *base, size_t stride) {
+    for (int row = 0; row < tile->rows; row++)
+        memcpy(tile->at + row, (const char *)base + row * stride, tile->bytes);
 }
 
-EMULATED void store_tile(const Register *tile, void *base, size_t stride) {
-    for (int row = 0; row < 16; row++) memcpy((char *)base + row * stride, tile + row, 64);
+EMULATED void store_tile(const EmulatedTile *tile, void *base, size_t stride) {
+    for (int row = 0; row < tile->rows; row++)
+        memcpy((char *)base + row * stride, tile->at + row, tile->bytes);
 }
 
 /* The even and the odd products are summed apart, so the bits are not those of VDPBF16PS. */
-EMULATED void dot_tiles(Register *c, const Register *a, const Register *b) {
+EMULATED void dot_tiles(EmulatedTile *c, const EmulatedTile *a, const EmulatedTile *b) {
     assert(c != a && c != b && a != b);
-    for (int m = 0; m < 16; m++)
-        for (int i = 0; i < 2; i++) {
-            Floats8 even = {0}, odd = {0};
-            for (int k = 0; k < 16; k++) {
-                even = pair_fma(0, a[m].lanes[k] + (Words8){0}, b[k].words[i], even);
-                odd = pair_fma(1, a[m].lanes[k] + (Words8){0}, b[k].words[i], odd);
+    assert(c->rows == a->rows && c->bytes == b->bytes && a->bytes == 4 * b->rows);
+    for (int m = 0; m < c->rows; m++)
+        for (int i = 0; 32 * i < c->bytes; i++) {
+            Floats8 even = {0}, odd = {0}, *sums = c->at[m].floats + i;
+            for (int k = 0; k < b->rows; k++) {
+                even = pair_fma(0, a->at[m].lanes[k] + (Words8){0}, b->at[k].words[i], even);
+                odd = pair_fma(1, a->at[m].lanes[k] + (Words8){0}, b->at[k].words[i], odd);
             }
-            c[m].floats[i] = flushed((Words8)(c[m].floats[i] + flushed((Words8)(even + odd))));
+            *sums = flushed((Words8)(*sums + flushed((Words8)(even + odd))));
         }
 }
 
@@ -97,9 +112,9 @@ EMULATED void dot_tiles(Register *c, const Register *a, const Register *b) {
 #undef _tile_zero
 #undef _tile_dpbf16ps
 #define _tile_loadconfig configure_tiles
-#define _tile_release() (are_configured = 0)
+#define _tile_release release_tiles
 #define _tile_loadd(tile, base, stride) load_tile(tile_number(tile), base, stride)
 #define _tile_stream_loadd _tile_loadd
 #define _tile_stored(tile, base, stride) store_tile(tile_number(tile), base, stride)
-#define _tile_zero(tile) memset(tile_number(tile), 0, sizeof *tile_rows)
+#define _tile_zero(tile) memset(tile_number(tile)->at, 0, 16 * sizeof(Register))
 #define _tile_dpbf16ps(c, a, b) dot_tiles(tile_number(c), tile_number(a), tile_number(b))
