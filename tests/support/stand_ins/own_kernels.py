@@ -30,7 +30,7 @@ def install(check=False, plant=None, slow=False, fallback=False):
 
         trials.WIDTH, trials.TILES, trials.HEADS = 256, 2, 1
         # An emulation's time means nothing. Stock is timed first, and the product first of all.
-        times = iter([1.0, 2.0 if slow else 1.0])
+        times = iter([1.0, 2.0] * (3 if slow else 2))  # two lost races may be noise
         trials.seconds_of = lambda case: next(times, 1.0)
         if fallback:
             delta._METAL_HEADS = (3,)

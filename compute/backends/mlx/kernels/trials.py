@@ -1,6 +1,6 @@
 """Comparing each kernel of ours with stock operations, for its results and its speed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 import mlx.core as mx
@@ -44,7 +44,7 @@ _SLOTS = 3
 # changes the rounding, so neither noise nor the cost of a call from Python may decide it.
 _SLOWER, _NOISE_S = 1.25, 1e-4
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 0.02}  # of the largest value
-_REPEATS = 4
+_REPEATS, _RACES = 4, 3
 _LONG_ROWS = 256
 
 Case = Callable[[], mx.array | Sequence[mx.array]]
@@ -71,24 +71,33 @@ class KernelCases:
 
     def judge(self, kernel: str) -> KernelResult:
         ops, others = self.ops, set(KERNELS) - {kernel, "combine" * (kernel == "experts")}
-        seconds = stock_seconds = 0.0
         try:
             for number, case in enumerate(getattr(self, kernel)()):
                 ops.leave_to_stock(KERNELS)
                 wanted = ops.to_host(*_listed(case()))
-                stock_seconds = stock_seconds if number else seconds_of(case)
                 ops.leave_to_stock(others)
                 for found, right in zip(ops.to_host(*_listed(case())), wanted, strict=True):
                     if not np.abs(found - right).max() <= _TOLERANCE[ops.dtype] * abs(right).max():
                         return KernelResult(kernel, "differs from the stock operations")
-                seconds = seconds if number else seconds_of(case)
+                if not number:
+                    slow, seconds, stock_seconds = self._race(case, others)
         except (RuntimeError, ValueError, DeltafinError) as error:
             return _failed(kernel, error)
-        slow = seconds > _SLOWER * stock_seconds + _NOISE_S
         problem = f"takes {seconds / stock_seconds:.1f} times as long as stock" if slow else None
         return KernelResult(
             kernel, problem, seconds, stock_seconds, self._read * (kernel == "product")
         )
+
+    def _race(self, case: Case, others: Collection[str]) -> tuple[bool, float, float]:
+        """Whether our kernel loses every race, then its seconds and stock's in the last."""
+        for _ in range(_RACES):
+            self.ops.leave_to_stock(KERNELS)
+            stock_seconds = seconds_of(case)
+            self.ops.leave_to_stock(others)
+            seconds = seconds_of(case)
+            if not (slow := seconds > _SLOWER * stock_seconds + _NOISE_S):
+                break
+        return slow, seconds, stock_seconds
 
     def judge_relay(self, ops: CardBackend) -> KernelResult:
         """The CPU must give the very bits of our product, or placement would change the logits."""
