@@ -129,7 +129,7 @@ class SlabClient:
         here = [known[slab] for slab in slabs if slab in known]
         owed = len(slabs) - len(here)
         if not owed and not [place for place in here if not place.pinned]:
-            if layer is not None:
+            if layer is not None and slabs:  # a rank may own none of the chosen experts
                 self.all_pinned = True
                 self.totals[f"{self.account}.cache_hits"] += len(slabs)
                 self.totals[f"{self.account}.experts_needed"] += len(slabs)
