@@ -2,9 +2,6 @@
 
 import functools
 import time
-from collections.abc import Sequence
-
-import numpy as np
 
 from deltafin_pipe.compute.kernels._native import Kernels
 from deltafin_pipe.compute.kernels._native import Order as Order
@@ -14,7 +11,7 @@ from deltafin_pipe.compute.kernels._native import choose_experts as choose_exper
 from deltafin_pipe.compute.kernels._native import instruction_sets as instruction_sets
 from deltafin_pipe.compute.kernels._native import score_experts as score_experts
 from deltafin_pipe.compute.kernels.matrix import describe
-from deltafin_pipe.readers.tensors import Bytes, Floats, Form
+from deltafin_pipe.readers.tensors import Bytes, Form
 from deltafin_pipe.util.errors import InputError, ModelError
 
 _FASTER_PACKED = {"avx512", "avx2"}
@@ -54,18 +51,6 @@ def relay_reads(form: Form) -> bool:
         return Relay.reads(describe(form))
     except (ModelError, ValueError):
         return False
-
-
-@functools.cache
-def _single_thread() -> Kernels:
-    return start(1)
-
-
-def matmul(x: Floats, form: Form, planes: Sequence[Bytes]) -> Floats:
-    """[T, cols] -> [T, rows], on the calling thread and without the GIL."""
-    x, out = np.ascontiguousarray(x, np.float32), np.empty((len(x), form.rows), np.float32)
-    _single_thread().linear(x, describe(form), planes, False, out)
-    return out
 
 
 def read_bandwidth(buffer: Bytes | memoryview, threads: int, isa: str | None = None) -> float:

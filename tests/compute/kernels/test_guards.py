@@ -10,6 +10,7 @@ import pytest
 from deltafin_pipe.compute import kernels
 from deltafin_pipe.compute.backends.base import Expert, ExpertForm, Rotation, Tile
 from deltafin_pipe.compute.backends.native import NativeBackend
+from deltafin_pipe.compute.kernels.matrix import describe
 from deltafin_pipe.readers.tensors import MXFP4, Encoding, Form
 from deltafin_pipe.util.errors import InputError, ModelError
 from support.rig import ENCODINGS, Rig, make_ring, random_matrix
@@ -19,6 +20,13 @@ from .checks import CHECKS
 
 BF16 = ENCODINGS["bf16"]
 SQUARE = Form(8, 8, BF16)
+
+
+def product(x, form, planes):
+    """From planes as they are given, where a backend would first copy them."""
+    out = np.empty((len(x), form.rows), np.float32)
+    kernels.start(1).linear(x, describe(form), planes, False, out)
+    return out
 
 
 def fenced(array):
@@ -119,8 +127,8 @@ def delta(backend, state):
         (lambda b: b.attention(ones(3, 2, 4), ones(2, 1, 4), ones(2, 1, 4), 1), "do not fit"),
         (lambda b: b.attention(ones(1, 3, 4), ones(2, 2, 4), ones(2, 2, 4), 1), "do not fit"),
         (lambda b: delta(b, ones(2, 4, 3)), "do not agree"),
-        (lambda b: kernels.matmul(ones(1, 8), SQUARE, [bytes(127)]), "wrong size"),
-        (lambda b: kernels.matmul(ones(1, 48), Form(1, 48, MXFP4), [b"", b""]), "cannot read"),
+        (lambda b: product(ones(1, 8), SQUARE, [bytes(127)]), "wrong size"),
+        (lambda b: product(ones(1, 48), Form(1, 48, MXFP4), [b"", b""]), "cannot read"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(call, message):
@@ -163,11 +171,11 @@ def test_callers_on_several_threads_share_a_pool():
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=ENCODINGS)
-def test_matmul_reads_planes_at_odd_addresses(encoding):
+def test_a_product_reads_planes_at_odd_addresses(encoding):
     form = Form(11, 128, encoding)
     rng = np.random.default_rng(0)
     planes, weights = random_matrix(rng, form)
     shifted = [np.concatenate([plane[:1], plane])[1:] for plane in planes]
     for rows in (0, 1, 6):
         x = rng.normal(size=(rows, 128)).astype(np.float32)
-        np.testing.assert_allclose(kernels.matmul(x, form, shifted), x @ weights.T, atol=1e-5)
+        np.testing.assert_allclose(product(x, form, shifted), x @ weights.T, atol=1e-5)

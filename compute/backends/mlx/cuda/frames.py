@@ -55,7 +55,7 @@ _ALIGNMENT = 256
 _PINNED_FOR_MLX = 1 << 29
 
 
-class _Frame:
+class _CardFrame:
     """Its planes are in the order of a slot's, so that one copy can move those that adjoin."""
 
     def __init__(self, card: Card, form: ExpertForm, offsets: Sequence[int]) -> None:
@@ -89,7 +89,7 @@ class _Frame:
         return copies
 
 
-_Placed = list[tuple[Expert, _Frame]]
+_Placed = list[tuple[Expert, _CardFrame]]
 
 
 class Frames:
@@ -106,9 +106,9 @@ class Frames:
         self._pinned: dict[int, int] = {}  # sizes, by address
         weakref.finalize(self, _unpin, card.driver, self._pinned, ring)
         self._can_pin = True
-        self._kept: dict[int, _Frame] = {}
-        self._staging: dict[ExpertForm, deque[_Frame]] = defaultdict(deque)  # longest unused first
-        self._readers: dict[_Frame, Any] = {}  # the last arrays that read each, perhaps unfinished
+        self._kept: dict[int, _CardFrame] = {}
+        self._staging: dict[ExpertForm, deque[_CardFrame]] = defaultdict(deque)  # oldest first
+        self._readers: dict[_CardFrame, Any] = {}  # the last arrays to read each, maybe unfinished
         self._marks: list[int] = []  # the driver's, after each wave whose copies may not have ended
         self._uncollected: Callable[[], None] | None = None
         self._table_in_use = False
@@ -305,10 +305,10 @@ class Frames:
         self._readers.update({frame: values for _, frame in placed})
         return [(picks, values)]
 
-    def _fill(self, expert: Expert, form: ExpertForm, staging: deque[_Frame]) -> _Frame:
+    def _fill(self, expert: Expert, form: ExpertForm, staging: deque[_CardFrame]) -> _CardFrame:
         """Take a frame out of staging, and start a copy into it."""
         offsets, full = expert.gate + expert.up + expert.down, len(staging) == STAGING_FRAMES
-        frame = staging.popleft() if full else _Frame(self.card, form, offsets)
+        frame = staging.popleft() if full else _CardFrame(self.card, form, offsets)
         if (reader := self._readers.pop(frame, None)) is not None:
             mx.eval(reader)
         for copy in frame.copies(self._slot_address(expert.slot), offsets):
@@ -358,7 +358,7 @@ def _places(placed: _Placed) -> jobs.Places:
     return np.array([frame.addresses for _, frame in placed], np.uint64)
 
 
-def _take_copied_early(expert: Expert, staging: deque[_Frame]) -> _Frame | None:
+def _take_copied_early(expert: Expert, staging: deque[_CardFrame]) -> _CardFrame | None:
     """The latest early copy. One from an earlier pass may have read a slot that was reused."""
     for frame in reversed(staging) if expert.copied else ():
         if frame.copied_early == expert.slab:
