@@ -1,6 +1,5 @@
 """`deltafin-pipe chat`."""
 
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from deltafin_pipe.cli.opening import open_engine, take_sampling_flags
 from deltafin_pipe.cli.output import echo, notice
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.serving.access import KEY_VARIABLE
+from deltafin_pipe.util import interrupts
 from deltafin_pipe.util.errors import InputError
 
 
@@ -133,7 +133,5 @@ def _remote(url: str, key: str | None, options: dict[str, Any]) -> Iterator[Chat
     model = RemoteModel(url, key)
     if sys.stdin.isatty():
         notice(f"Talking with {model.name} at {url}.")
-    for ending in (signal.SIGHUP, signal.SIGTERM):  # unwind, or the server would go on answering
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    yield model
+    with interrupts.unwinding():  # or the server would go on answering
+        yield model

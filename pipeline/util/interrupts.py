@@ -1,9 +1,13 @@
-"""Ctrl-C in the main process of a command."""
+"""Ctrl-C, and other requests to end, in the main process of a command."""
 
 import _thread
 import os
 import signal
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 STATUS = 128 + signal.SIGINT
@@ -33,6 +37,21 @@ def defer_during_imports() -> None:
 def exit_at_once() -> None:
     """Make Ctrl-C exit at once. During shutdown, KeyboardInterrupt would print a traceback."""
     _handle_with(lambda number, frame: os._exit(STATUS))
+
+
+@contextmanager
+def unwinding() -> Iterator[None]:
+    """Meanwhile SIGHUP and SIGTERM raise SystemExit, unless the program has other plans for them.
+
+    So what is under way cleans up after itself. Only the main thread can arrange that.
+    """
+    with ExitStack() as stack:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        for ending in (signal.SIGHUP, signal.SIGTERM):
+            if in_main_thread and signal.getsignal(ending) == signal.SIG_DFL:
+                stack.callback(signal.signal, ending, signal.SIG_DFL)
+                signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+        yield
 
 
 def _handle_with(handler: "signal._HANDLER") -> None:

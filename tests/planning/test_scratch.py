@@ -2,6 +2,9 @@
 
 import os
 import resource
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -41,3 +44,16 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot measure .*gone .* limit="):
         scratch.measure([tmp_path, tmp_path / "gone"], 1)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGTERM])
+def test_a_closed_terminal_or_a_request_to_end_leaves_no_scratch_file(tmp_path, ending):
+    code = f"""
+import pathlib, signal
+from deltafin_pipe.planning.measuring import scratch
+signal.signal({ending:d}, signal.SIG_DFL)
+scratch.readers_alone = lambda model: signal.raise_signal({ending:d})
+scratch.measure([pathlib.Path({str(tmp_path)!r})], 1)
+"""
+    status = subprocess.run([sys.executable, "-c", code]).returncode
+    assert not list(tmp_path.iterdir()) and status == 128 + ending

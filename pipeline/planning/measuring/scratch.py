@@ -16,7 +16,7 @@ from deltafin_pipe.planning.measuring.readers_alone import readers_alone
 from deltafin_pipe.readers import direct
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.placement import Holdings, Placement
-from deltafin_pipe.util import durable
+from deltafin_pipe.util import durable, interrupts
 from deltafin_pipe.util.errors import InputError
 
 _SCRATCH = 2**28
@@ -53,7 +53,7 @@ def measure(folders: Sequence[Path], size: int) -> list[float]:
     Each has its own router, so that a fast drive never waits for a slow one.
     """
     family, seconds = _family_of(size), _SECONDS_PER_GIB * size / 2**30
-    with ThreadPoolExecutor(len(folders)) as pool, ExitStack() as stack:
+    with interrupts.unwinding(), ThreadPoolExecutor(len(folders)) as pool, ExitStack() as stack:
         try:
             files = [stack.enter_context(_scratch_file(folder)) for folder in folders]
             models = list(pool.map(lambda file: _write_experts(file, family), files))
