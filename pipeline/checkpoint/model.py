@@ -1,7 +1,7 @@
 """Opening a model: finding its folder and drives, and checking that every byte is there."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -164,15 +164,16 @@ def _described_config(path: Path) -> dict[str, Any]:
 
 
 def read_family(name: ModelName) -> Family:
-    """The family of a model, which is found as by `read_config`.
+    """The family of a model, which is found as by `read_config`."""
+    return load_family(read_config(name), lambda: stored_dtypes(os.fspath(name)))
 
-    Tensors get their dtypes from the shards' headers or the stores, if this machine has either.
-    """
-    config, name = read_config(name), os.fspath(name)
+
+def stored_dtypes(name: str) -> Mapping[str, str]:
+    """By tensor, from the shards' headers or the stores. Empty if this machine has neither."""
     if root := checkpoint_root(name):
-        return load_family(config, lambda: shards.ShardDtypes(root))
+        return shards.ShardDtypes(root)
     found = None if Path(name).is_file() else remembered_stores(name)
-    return load_family(config, lambda: found.newest.dtypes if found and found.stores else {})
+    return found.newest.dtypes if found and found.stores else {}
 
 
 def checkpoint_root(name: str, revision: str | None = None) -> Path | None:

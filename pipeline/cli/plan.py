@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from deltafin_pipe.checkpoint.model import read_family
+from deltafin_pipe.checkpoint.model import read_family, stored_dtypes
 from deltafin_pipe.cli.flags import flag, setting_flags, state_memory_flag
 from deltafin_pipe.cli.options import (
     RATE,
@@ -192,7 +192,7 @@ def command(
 
     Lists of machines, memory sizes, drive counts or prompts give a table of each combination.
     """
-    family = read_family(model)
+    family, has_weights = read_family(model), bool(stored_dtypes(model))
     capacities = {drive.path: size for drive, size in drives if size is not None}
     found_drives = find_drives(model, [drive for drive, _ in drives]).with_capacities(capacities)
     if drive_count and not found_drives.speeds:
@@ -219,7 +219,7 @@ def command(
         setup, own = setups[values.pop("machine")], work | {"prompt": values.pop("prompt")}
         if "drives" in values:
             values["drives"] = setup.drives.first(values["drives"])
-        return facts(family, outlook(family, replace(setup, **values), own), own)
+        return facts(family, outlook(family, replace(setup, **values), own), own, has_weights)
 
     if swept := {name: values for name, values in lists.items() if values and values[1:]}:
         points = _sweep(swept, plan)

@@ -134,7 +134,8 @@ class ShardDtypes(Mapping[str, str]):
     """The dtype of each tensor in the folders' shards. A lookup reads headers until it succeeds."""
 
     def __init__(self, *folders: Path) -> None:
-        self._unread = (path for folder in dict.fromkeys(folders) for path in shard_files(folder))
+        self._folders = dict.fromkeys(folders)
+        self._unread = (path for folder in self._folders for path in shard_files(folder))
         self._known: dict[str, str] = {}
 
     def _read_until(self, name: str | None) -> dict[str, str]:
@@ -150,3 +151,7 @@ class ShardDtypes(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._read_until(None))
+
+    def __bool__(self) -> bool:
+        """Without reading any header."""
+        return any(map(shard_files, self._folders))

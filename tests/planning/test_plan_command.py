@@ -249,6 +249,12 @@ def test_drive_counts_pass_over_a_drive_that_holds_no_experts():
             assert [speed.rate for speed in Drives(order).first(count).speeds] == [7e9] * count
 
 
+def test_nothing_is_assumed_of_the_dtypes_of_weights_that_are_here(small_granite):
+    for name, assumes in ((small_granite, False), (small_granite / "config.json", True)):
+        found = run_json("plan", name, *MAC, *DRIVES, "--prompt-tokens", 8)
+        assert any("Without the weights" in line for line in found["assumptions"]) == assumes
+
+
 def test_a_quantisation_that_the_config_omits_is_named_or_the_assumption_is_stated(config):
     assert "NVFP4" not in run_cli("plan", config, *MAC).stdout
     config.write_text(json.dumps(PUBLISHED["deepseek-v3"] | {"quantization_config": None}))

@@ -15,7 +15,7 @@ from deltafin_pipe.util.units import format_rate
 Facts = dict[str, Any]
 
 
-def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
+def facts(family: Family, found: Outlook, work: Mapping[str, Any], has_weights: bool) -> Facts:
     setup, target, result, changes, why_native = found
     layout, memory, compute = family.layout, result.memory, target.compute
     rooms = setup.drives.rooms(layout, target.machines)
@@ -78,7 +78,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any]) -> Facts:
         "images": _images(family, memory),
         "load_s": result.load_s,
         "changes": [change._asdict() for change in changes],
-        "assumptions": _assumptions(family, found, work["trunk"]),
+        "assumptions": _assumptions(family, found, work["trunk"], has_weights),
     }
 
 
@@ -112,7 +112,7 @@ def _cost(cost: Cost, prefill: bool) -> Facts:
     }
 
 
-def _assumptions(family: Family, found: Outlook, trunk: str) -> list[str]:
+def _assumptions(family: Family, found: Outlook, trunk: str, has_weights: bool) -> list[str]:
     setup, target, result, *_ = found
     compute, hardware = target.compute, target.hardware
     said = [
@@ -122,7 +122,7 @@ def _assumptions(family: Family, found: Outlook, trunk: str) -> list[str]:
         f"Routing is as skewed as published K3 figures: one token's worth of experts gets "
         f"{routing.FAVOURED:.0%} of uses.",
     ]
-    if (encoding := family.expert_form.gate.encoding).kind == "float":
+    if (encoding := family.expert_form.gate.encoding).kind == "float" and not has_weights:
         said.append(
             f"The experts are unquantised, in {encoding.dtype}. Without the weights, that rests on "
             "config.json, in which some quantised forms, such as NVFP4, leave no trace."

@@ -78,7 +78,9 @@ def _memory(memory: Facts) -> list[list[str]]:
         for name, parts in pools.items()
     ]
     if size := memory["trunk_packed"]:
-        sections[-1].append(f"  {format_size(size)} of the trunk is packed, with no loss.")
+        sections[-1].append(
+            f"  Trunk matrices that took {format_size(size)} are packed smaller, with no loss."
+        )
     if size := memory["trunk_streamed"]:
         sections[-1].append(
             f"  {format_size(size)} of the trunk does not fit, and is read on every pass."
