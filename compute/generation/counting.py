@@ -9,12 +9,16 @@ from deltafin_pipe.compute.slabs import SlabClient
 from deltafin_pipe.readers.ipc.messages import Account, Counters
 from deltafin_pipe.readers.layout import Layout
 
+_ROWS_AT_ONCE = 256  # so that a long prefill needs little memory for this
+
 
 class PassCounter:
     def __init__(self, layout: Layout, slabs: SlabClient, owned: NDArray[np.bool_]) -> None:
         """Only the experts that are `owned` count."""
         self._owned = owned
-        self._slabs, self._per_layer = slabs, layout.experts.per_layer
+        self._slabs = slabs
+        firsts = np.arange(0, layout.expert_slabs, layout.experts.per_layer)
+        self._first_slabs = firsts[:, None, None]
         self._usage = np.zeros(layout.expert_slabs, np.int64)
         self._prefilled = np.zeros(layout.expert_slabs, bool)
 
@@ -23,8 +27,11 @@ class PassCounter:
         self._prefilled[:] = False
 
     def count_pass(self, account: Account, routes: Routes) -> None:
-        counts = [np.bincount(layer.ravel(), minlength=self._per_layer) for layer in routes]
-        uses, totals = (np.array(counts) * self._owned).ravel(), self._slabs.totals
+        counts = np.zeros_like(self._usage)
+        for start in range(0, routes.shape[1], _ROWS_AT_ONCE):
+            slabs = routes[:, start : start + _ROWS_AT_ONCE] + self._first_slabs
+            counts += np.bincount(slabs.ravel(), minlength=len(counts))
+        uses, totals = (counts.reshape(len(routes), -1) * self._owned).ravel(), self._slabs.totals
         used = uses > 0
         totals[f"{account}.passes"] += 1
         totals[f"{account}.layer_passes"] += len(routes)

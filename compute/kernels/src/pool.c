@@ -1,5 +1,5 @@
-/* Threads claim items one at a time, and a job ends when its items are done, whichever threads did
- * them. So a thread that is asleep or preempted delays only the item that it has claimed. */
+/* A job's items are dealt out in turn. A thread claims its own one at a time, and then those that
+ * the others have left. So one that is asleep or preempted delays only the item it has claimed. */
 #include "pool.h"
 
 #include <pthread.h>
@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #define LINE 128 /* the largest cache line in use, Apple's */
@@ -17,6 +18,10 @@
 #define SPIN_NS 20000
 #define YIELD_NS 500000
 
+#define AHEAD_BYTES (512 * 1024) /* that an idle thread prefetches; they must fit its L2 cache */
+#define AHEAD_STEP 1024          /* bytes between its looks for work */
+#define SEQUEL_BITS 12
+
 /* Threads wait here for a condition that another thread makes true. */
 typedef struct {
     pthread_mutex_t mutex;
@@ -25,7 +30,8 @@ typedef struct {
 } Condition;
 
 typedef struct {
-    Pool *pool;
+    _Alignas(LINE) atomic_long unclaimed; /* of its own items; under 1 means none */
+    _Alignas(LINE) Pool *pool;
     pthread_t thread;
     float *scratch;
 } Worker;
@@ -34,16 +40,21 @@ struct Pool {
     /* A thread reads these only after claiming an item, so the job cannot end or be replaced. */
     Task task;
     const void *job;
-    size_t items;
+    size_t items, owners; /* the items are dealt to the last `owners` threads */
+    Reading expected;
 
-    _Alignas(LINE) atomic_size_t unclaimed;
-    atomic_bool stopping;
+    _Alignas(LINE) atomic_bool stopping;
+    int threads;
     _Alignas(LINE) atomic_size_t unfinished;
     _Alignas(LINE) Condition work, done;
 
+    /* Every pass reads the same matrices in the same order. So this has the matrix that followed
+     * each the last time, by a hash of its address. A wrong entry costs only idle time. */
+    _Alignas(LINE) Reading sequels[1 << SEQUEL_BITS];
+    size_t last_hash;
+
     float *workspace;
     size_t workspace_floats;
-    int threads;
     Worker workers[]; /* the first is the caller */
 };
 
@@ -66,11 +77,11 @@ static void relax(void) {
 #endif
 }
 
-static void condition_wait(Condition *condition, bool (*ready)(Pool *), Pool *pool) {
-    if (ready(pool)) return;
+static void condition_wait(Condition *condition, bool (*ready)(Worker *), Worker *worker) {
+    if (ready(worker)) return;
     for (long long start = now_ns(), waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
         for (int i = 0; i < 32; i++) {
-            if (ready(pool)) return;
+            if (ready(worker)) return;
             relax();
         }
         if (waited > SPIN_NS) sched_yield();
@@ -79,7 +90,7 @@ static void condition_wait(Condition *condition, bool (*ready)(Pool *), Pool *po
      * this sleeper, or this thread sees `ready` return true. */
     pthread_mutex_lock(&condition->mutex);
     condition->sleepers++;
-    while (!ready(pool)) pthread_cond_wait(&condition->changed, &condition->mutex);
+    while (!ready(worker)) pthread_cond_wait(&condition->changed, &condition->mutex);
     condition->sleepers--;
     pthread_mutex_unlock(&condition->mutex);
 }
@@ -91,27 +102,54 @@ static void condition_wake(Condition *condition) {
     pthread_cond_broadcast(&condition->changed);
 }
 
-static bool has_work(Pool *pool) { return pool->unclaimed || pool->stopping; }
-static bool is_done(Pool *pool) { return !pool->unfinished; }
+static bool has_work(Worker *worker) { return worker->unclaimed > 0 || worker->pool->stopping; }
+static bool is_done(Worker *worker) { return !worker->pool->unfinished; }
 
-static void take_items(Pool *pool, float *scratch) {
-    size_t left = pool->unclaimed;
-    while (left) {
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) continue;
-        pool->task(pool->job, pool->items - left, scratch);
-        if (--pool->unfinished == 0) condition_wake(&pool->done);
-        left = pool->unclaimed;
+/* The first item that is dealt to a thread, and how many are. */
+static size_t first_item(const Worker *worker, size_t owners) {
+    return worker - worker->pool->workers - (worker->pool->threads - owners);
+}
+
+static size_t items_from(const Pool *pool, size_t first) {
+    return (pool->items - first + pool->owners - 1) / pool->owners;
+}
+
+/* If it takes any, it also learns what the next job should read. */
+static void take_items(Worker *worker, Reading *expected) {
+    Pool *pool = worker->pool;
+    size_t taken = 0;
+    for (int i = 0; i < pool->threads; i++) {
+        Worker *owner = &pool->workers[(worker - pool->workers + i) % pool->threads];
+        for (long left; owner->unclaimed > 0 && (left = owner->unclaimed--) > 0; taken++) {
+            size_t first = first_item(owner, pool->owners), done = items_from(pool, first) - left;
+            pool->task(pool->job, first + done * pool->owners, worker->scratch);
+        }
     }
+    if (!taken) return;
+    *expected = pool->expected;
+    if ((pool->unfinished -= taken) == 0) condition_wake(&pool->done);
+}
+
+/* Prefetches what the thread's own items will read, until there is work. No address can fault. */
+static void read_ahead(Worker *worker, Reading r) {
+    if (!r.at) return;
+    for (size_t item = first_item(worker, r.threads), read = 0;; item += r.threads)
+        for (size_t at = item * r.item_bytes; at < (item + 1) * r.item_bytes; at += AHEAD_STEP) {
+            if (at >= r.bytes || (read += AHEAD_STEP) > AHEAD_BYTES || has_work(worker)) return;
+            for (size_t i = 0; i < AHEAD_STEP; i += 64)
+                __builtin_prefetch((const void *)(r.at + at + i), 0, 2);
+        }
 }
 
 static void *work(void *argument) {
     Worker *worker = argument;
-    Pool *pool = worker->pool;
-    while (!pool->stopping) {
-        take_items(pool, worker->scratch);
-        condition_wait(&pool->work, has_work, pool);
+    Reading expected = {0};
+    for (;;) {
+        condition_wait(&worker->pool->work, has_work, worker);
+        if (worker->pool->stopping) return NULL;
+        take_items(worker, &expected);
+        read_ahead(worker, expected);
     }
-    return NULL;
 }
 
 static bool add_worker(Pool *pool) {
@@ -129,7 +167,7 @@ static bool add_worker(Pool *pool) {
 Pool *pool_new(int threads) {
     Pool *pool = allocate(sizeof(Pool) + threads * sizeof(Worker));
     if (!pool) return NULL;
-    *pool = (Pool){0};
+    memset(pool, 0, sizeof *pool);
     for (int i = 0; i < 2; i++) {
         Condition *condition = i ? &pool->work : &pool->done;
         pthread_mutex_init(&condition->mutex, NULL);
@@ -164,20 +202,37 @@ void pool_free(Pool *pool) {
 
 size_t pool_threads(const Pool *pool) { return pool->threads; }
 
-void pool_run(Pool *pool, Task task, const void *job, size_t items) {
-    float *scratch = pool->workers[0].scratch;
+static void run(Pool *pool, Task task, const void *job, size_t items, size_t owners) {
+    Worker *caller = pool->workers, *first_owner = caller + pool->threads - owners;
     if (items < 2 || pool->threads < 2) {
-        for (size_t item = 0; item < items; item++) task(job, item, scratch);
+        for (size_t item = 0; item < items; item++) task(job, item, caller->scratch);
         return;
     }
     pool->task = task;
     pool->job = job;
     pool->items = items;
+    pool->owners = owners;
+    pool->expected = pool->sequels[pool->last_hash];
     pool->unfinished = items;
-    pool->unclaimed = items; /* publishes the job */
+    for (size_t i = 0; i < owners && i < items; i++) /* publishes the job */
+        atomic_store_explicit(&first_owner[i].unclaimed, items_from(pool, i), memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst); /* one for all the stores, for condition_wake */
     condition_wake(&pool->work);
-    take_items(pool, scratch);
-    condition_wait(&pool->done, is_done, pool);
+    /* With few items the caller helps anyway, because all their owners might be preempted. */
+    if (first_owner == caller || items < owners) take_items(caller, &(Reading){0});
+    condition_wait(&pool->done, is_done, caller);
+}
+
+void pool_run(Pool *pool, Task task, const void *job, size_t items) {
+    run(pool, task, job, items, pool->threads);
+}
+
+void pool_run_reading(Pool *pool, Task task, const void *job, size_t items, Reading reading) {
+    if (reading.at) {
+        pool->sequels[pool->last_hash] = reading;
+        pool->last_hash = reading.at * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SEQUEL_BITS);
+    }
+    run(pool, task, job, items, reading.threads);
 }
 
 float *pool_workspace(Pool *pool, size_t floats) {

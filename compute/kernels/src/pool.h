@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #define SCRATCH_FLOATS (256 * 1024)
 
@@ -17,6 +18,16 @@ size_t pool_threads(const Pool *pool);
 
 /* Returns when every item is done. One caller at a time. */
 void pool_run(Pool *pool, Task task, const void *job, size_t items);
+
+/* The weights that a job reads. */
+typedef struct {
+    uintptr_t at; /* 0 unless it is one matrix, of which each item reads the next `item_bytes` */
+    size_t bytes, item_bytes;
+    size_t threads; /* all, or one fewer to leave the caller out */
+} Reading;
+
+/* Like `pool_run`. Idle threads then prefetch the matrix that followed this one the last time. */
+void pool_run_reading(Pool *pool, Task task, const void *job, size_t items, Reading reading);
 
 /* Aligned memory that all threads share, valid until the next call. NULL if memory ran out. */
 float *pool_workspace(Pool *pool, size_t floats);

@@ -158,12 +158,13 @@ def test_unusable_settings_name_the_remedy():
         NativeBackend(ring, 1).gather(Form(1, 64, Encoding("affine", "BF16", 7, 64)), [])
 
 
-def test_callers_on_several_threads_share_a_pool():
+@pytest.mark.parametrize("threads", [4, 13])  # with 13, callers leave short products to the others
+def test_callers_on_several_threads_share_a_pool(threads):
     ring = make_ring()
-    rig = Rig(NativeBackend(ring, 4), ring)
+    rig, alone = Rig(NativeBackend(ring, threads), ring), NativeBackend(ring, 1)
     matrix, _ = rig.matrix(Form(700, 512, BF16))
     inputs = [rig.random(1 + i % 7, 512)[0] for i in range(300)]
-    wanted = [rig.backend.linear(x, matrix).tobytes() for x in inputs]
+    wanted = [alone.linear(x, matrix).tobytes() for x in inputs]
     with ThreadPoolExecutor(3) as callers:
         assert (
             list(callers.map(lambda x: rig.backend.linear(x, matrix).tobytes(), inputs)) == wanted

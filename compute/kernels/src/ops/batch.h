@@ -7,7 +7,13 @@
 #define MAX_TOKENS 256 /* in one product; this bounds the working memory */
 #define MAX_PRODUCTS 64
 #define MAX_RUN 16
+#define STREAM_TOKENS 4 /* with no more, memory bandwidth is the limit */
 #define STREAM_ITEM_BYTES (256 * 1024)
+
+/* Weights that pass through the caller's cache evict the interpreter, which then runs a third
+ * slower. With this many threads, that costs more than the caller's help with a short job gains. */
+#define SPARING_THREADS 12
+#define SHORT_JOB_BYTES (2 << 20) /* for each thread */
 
 typedef struct {
     const Multiplier *by;
@@ -96,11 +102,26 @@ static inline size_t batch_cut(Batch *batch, size_t divisor) {
 }
 
 FUNCTION void batch_run(Pool *pool, Batch *batch) {
+    size_t bytes = 0, threads = pool_threads(pool);
+    bool streams = true;
+    for (const Product *p = batch->products; p < batch->products + batch->count; p++) {
+        bytes += p->rows * p->form->row_bytes[0];
+        streams &= p->tokens <= STREAM_TOKENS;
+    }
+    threads -= streams && threads >= SPARING_THREADS && bytes <= threads * SHORT_JOB_BYTES;
+    batch->threads = threads;
+
+    /* Threads wait for the last item. Small ones cost a stream little, so it gets more of them. */
     size_t items = batch_cut(batch, 1);
-    batch->threads = pool_threads(pool);
-    for (size_t divisor = 2; divisor <= 8 && items < 2 * batch->threads; divisor *= 2)
-        items = batch_cut(batch, divisor);
-    pool_run(pool, product_item, batch, items);
+    for (size_t divisor = 2; divisor <= 8; divisor *= 2)
+        if (items < (streams && divisor <= 4 ? 10 : 2) * threads) items = batch_cut(batch, divisor);
+
+    Reading reading = {.bytes = bytes, .threads = threads};
+    if (batch->count == 1) {
+        reading.at = (uintptr_t)batch->products->planes.at[0];
+        reading.item_bytes = batch->item_rows[0] * batch->products->form->row_bytes[0];
+    }
+    pool_run_reading(pool, product_item, batch, items, reading);
     batch->count = 0;
 }
 

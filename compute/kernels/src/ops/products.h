@@ -11,7 +11,6 @@
 
 #include "batch.h"
 
-#define STREAM_TOKENS 4
 #define STREAM_ROWS 4
 #define STREAM_AHEAD 4096 /* bytes, shared between the runs that are read side by side */
 
