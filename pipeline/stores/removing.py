@@ -182,7 +182,7 @@ def _page_sums(folders: Sequence[Path]) -> Iterable[FileGroup]:
     """The sums that the data folder has for the weights in a checkpoint and its mirrors."""
     weights = (p for f in folders for p in (*shard_files(f), *deltafin.weight_files(f)))
     with suppress(ModelError):  # a damaged checkpoint must not stop the removal
-        if files := [*filter(Path.exists, {sums_path(path, path.stat()) for path in weights})]:
+        if files := [*filter(Path.exists, {Path(sums_path(p, p.stat())) for p in weights})]:
             yield FileGroup("page sums", files[0], files)
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+VARIABLE = "DELTAFIN_PIPE_HOME"
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Absolute, with `~` expanded, and with no `..`, which fails once the folder before it is gone.
@@ -18,5 +20,5 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 def home() -> Path:
     """The data folder, which may not exist yet."""
-    chosen = os.environ.get("DELTAFIN_PIPE_HOME")
+    chosen = os.environ.get(VARIABLE)
     return user_path(chosen) if chosen else platformdirs.user_data_path("deltafin-pipe")

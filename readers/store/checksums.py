@@ -142,13 +142,13 @@ class Int8Checksums(Checksums):
 class ShardChecksums(Checksums):
     """The loss of these sums, or damage to them, must not fail the reads of a good file."""
 
-    def __init__(self, sums: Path, fd: int) -> None:
+    def __init__(self, sums: str, fd: int) -> None:
         super().__init__(fd)
         self._path = sums
 
     def bad_pages(self, offset: int, data: memoryview) -> list[int]:
         bad = super().bad_pages(offset, data)
-        return bad if bad and shard_sums.read_intact(self._path) else []
+        return bad if bad and shard_sums.read_intact(Path(self._path)) else []
 
     def content_id(self) -> str:
         """Empty, which matches no file: no small part of a shard proves it to be the same."""
@@ -160,7 +160,7 @@ class ShardChecksums(Checksums):
         return b""
 
 
-def _read_sums(path: Path, offset: int, count: int) -> bytes:
+def _read_sums(path: str | Path, offset: int, count: int) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), count * SUM_BYTES, offset)
 

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from deltafin_pipe.readers.formats.hub_cache import cached_sha256
 from deltafin_pipe.util.durable import write_atomically
-from deltafin_pipe.util.home import home
+from deltafin_pipe.util.home import VARIABLE, home
 
 HEAD = struct.Struct("<8sqqQq")
 _MAGIC = b"DFPSUMS1"
@@ -31,8 +31,15 @@ class SumsHeader(NamedTuple):
     damaged_ns: int  # the ctime at which the file failed its published hash, and got no sums; or 0
 
 
-def sums_path(path: str | Path, stat: os.stat_result) -> Path:
-    return home().joinpath("page-sums", _identify(os.fspath(path), stat.st_ino)[0])
+def sums_path(path: str | Path, stat: os.stat_result) -> str:
+    """Named by the file's real path.
+
+    Where each expert is a file, readers ask for every read, and their threads take turns with the
+    GIL. So the folders are resolved only once.
+    """
+    folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+    real = os.path.join(_real_folder(folder, stat.st_dev), name)
+    return f"{_sums_folder(os.environ.get(VARIABLE))}/{xxh3_64_hexdigest(os.fsencode(real))}"
 
 
 def read_head(path: str | Path, stat: os.stat_result) -> SumsHeader | None:
@@ -40,8 +47,7 @@ def read_head(path: str | Path, stat: os.stat_result) -> SumsHeader | None:
     with suppress(OSError, struct.error), open(sums_path(path, stat), "rb", buffering=0) as file:
         head = SumsHeader(*HEAD.unpack(file.read(HEAD.size)))
         now = _head(stat, damaged=bool(head.damaged_ns))
-        named_by_hash = _identify(os.fspath(path), stat.st_ino)[1]
-        if head == now or (named_by_hash and not head.damaged_ns and head[:2] == now[:2]):
+        if head == now or (not head.damaged_ns and head[:2] == now[:2] and cached_sha256(path)):
             return head
     return None
 
@@ -49,13 +55,13 @@ def read_head(path: str | Path, stat: os.stat_result) -> SumsHeader | None:
 def save(path: str | Path, stat: os.stat_result, sums: bytes | None) -> None:
     """Keep the sums of a file that had that `stat` when it was read. None marks it as damaged."""
     data = HEAD.pack(*_head(stat, damaged=sums is None)) + (sums or b"")
-    write_atomically(sums_path(path, stat), data + xxh3_64_digest(data), shared=True)
+    write_atomically(Path(sums_path(path, stat)), data + xxh3_64_digest(data), shared=True)
 
 
 def load(path: str | Path, stat: os.stat_result) -> bytes | None:
     """All of a file's sums, if it has any that apply."""
     head = read_head(path, stat)
-    return read_intact(sums_path(path, stat)) if head and not head.damaged_ns else None
+    return read_intact(Path(sums_path(path, stat))) if head and not head.damaged_ns else None
 
 
 def read_intact(sums: Path) -> bytes | None:
@@ -74,7 +80,11 @@ def _head(stat: os.stat_result, damaged: bool) -> SumsHeader:
     )
 
 
-@lru_cache(4096)  # readers ask at each change of file
-def _identify(path: str, inode: int) -> tuple[str, bool]:
-    """The name of the file's sums, and whether it is in the Hub's cache."""
-    return xxh3_64_hexdigest(os.fsencode(os.path.realpath(path))), bool(cached_sha256(path))
+@lru_cache
+def _real_folder(folder: str, device: int) -> str:
+    return os.path.realpath(folder)
+
+
+@lru_cache
+def _sums_folder(chosen_home: str | None) -> str:
+    return str(home() / "page-sums")

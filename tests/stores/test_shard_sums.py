@@ -14,6 +14,7 @@ from deltafin_pipe.checkpoint.summing import lacks_sums
 from deltafin_pipe.engine import idle
 from deltafin_pipe.engine.engine import core_of
 from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.store import shard_sums
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.removing import remove
 from deltafin_pipe.stores.verifying import verify
@@ -170,3 +171,19 @@ def test_a_shard_that_was_only_touched_is_compared_once(own, tmp_path, monkeypat
     open_model(own)
     monkeypatch.delattr(source_changes, "run_jobs")
     open_model(own)
+
+
+def test_finding_the_sums_of_many_files_resolves_their_folder_once(tmp_path, monkeypatch):
+    """Readers do it for every read, where each expert is a file."""
+    (tmp_path / "real").mkdir()
+    (tmp_path / "linked").symlink_to("real")
+    files = [tmp_path / "linked" / f"expert-{number}" for number in range(5)]
+    for file in files:
+        file.touch()
+    (link := tmp_path / "link").symlink_to(files[0])
+    resolved, realpath = [], os.path.realpath
+    monkeypatch.setattr(os.path, "realpath", lambda path: resolved.append(path) or realpath(path))
+    found = [shard_sums.sums_path(str(file), file.stat()) for file in files]
+    assert len(set(found)) == 5 and resolved == [str(tmp_path / "linked")]
+    for same in (link, tmp_path / "real" / "expert-0"):
+        assert shard_sums.sums_path(same, same.stat()) == found[0]
