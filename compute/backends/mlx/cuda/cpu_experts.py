@@ -37,6 +37,7 @@ class CpuExperts:
     def __init__(self, ring: Ring, card: Card, relay: CpuRelay, split: ExpertSplit) -> None:
         self._ring, self._card, self._relay, self._split = ring, card, relay, split
         self._launches: list[_Launch] = []  # that may not have ended
+        self._dealt: tuple[ExpertForm, Sequence[Expert], PickOutputs] | None = None
 
     def would_help(self, form: ExpertForm, picks: int) -> bool:
         return self._split.pays and _suits(self._relay, form, picks)
@@ -49,7 +50,7 @@ class CpuExperts:
     def _share(
         self, form: ExpertForm, waves: Waves, outputs: PickOutputs | None
     ) -> Iterator[Sequence[Expert]]:
-        nbytes = _expert_bytes(form)
+        nbytes, self._dealt = _expert_bytes(form), None  # a failed pass may have left one
         self._split.begin_layer(time.monotonic())
         for wave in waves:
             crossing = [e for e in wave if not (e.copied or (e.frame and e.frame.filled))]
@@ -59,11 +60,21 @@ class CpuExperts:
             rows = [len(expert.picks) for expert in free]
             taken = self._split.deal(time.monotonic(), nbytes, len(crossing) - len(free), rows)
             if outputs and taken:
-                self._launch(form, free[:taken], outputs)
+                self._dealt = form, free[:taken], outputs
                 gone = {expert.slab for expert in free[:taken]}
                 yield [expert for expert in wave if expert.slab not in gone]
+                self.start()
             else:
                 yield wave
+
+    def start(self) -> None:
+        """Launch the CPU's share of the last wave. That takes a while, so the copies go first.
+
+        Call it before any kernel that waits for those copies, which would hold the CPU up.
+        """
+        if dealt := self._dealt:
+            self._dealt = None
+            self._launch(*dealt)
 
     def settle(self) -> None:
         """Wait until the CPU reads no slot."""

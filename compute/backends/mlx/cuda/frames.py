@@ -186,7 +186,7 @@ class Frames:
         if x.shape[0] <= most:
             outputs = jobs.PickOutputs(x, top_k, form, self.upload)
             waves = self.cpu.share(form, waves, outputs) if self.cpu else waves
-            for placed in self._place(form, waves, False, self.card.after_copies):
+            for placed in self._place(form, waves, False, self._start_cpu_and_wait):
                 outputs.add([expert.picks for expert, _ in placed], _places(placed))
                 mx.async_eval(outputs.values)
                 self._readers.update({frame: outputs.values for _, frame in placed})
@@ -197,6 +197,11 @@ class Frames:
                 yield self._run_together(x, top_k, form, light)
             if heavy := [pair for pair in placed if len(pair[0].picks) > most]:
                 yield from self._run_each(x, top_k, form, heavy)
+
+    def _start_cpu_and_wait(self) -> None:
+        if self.cpu:
+            self.cpu.start()
+        self.card.after_copies()
 
     def one_row(
         self,
