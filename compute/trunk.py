@@ -72,11 +72,23 @@ class StreamingTrunk:
                 "every token: lower --cache to make room for it"
             )
 
-    def residence(self) -> tuple[dict[Part, int], list[Part]]:
-        """The size of each matrix that the device keeps, and the other matrices."""
-        kept = self._ready
-        sizes = {part: int(kept[part].nbytes) for part in self._parts if part in kept}
-        return sizes, [part for part in self._parts if part not in kept]
+    def residence(self) -> tuple[dict[Part, int], list[Part], dict[Part, int]]:
+        """As loaded: the device's matrices with their sizes, the others, and the hosted ones."""
+        kept, hosted = (
+            {part: int(held[part].nbytes) for part in self._parts if part in held}
+            for held in (self._ready, self._hosted)
+        )
+        return kept, [part for part in self._parts if part not in kept], hosted
+
+    def cache(self, parts: Collection[Part]) -> None:
+        """Of the hosted matrices, have just these on the device too. Not within a layer."""
+        for part in self._hosted.keys() - parts:
+            self._ready.pop(part, None)
+        try:
+            for part in parts:
+                self._ready[part] = self._whole(part)
+        finally:
+            self._sort_out()
 
     def spill(self, parts: Collection[Part]) -> None:
         """Free these matrices, which stream until they are regained. Not within a layer."""
@@ -95,7 +107,7 @@ class StreamingTrunk:
             self._sort_out()
 
     def _sort_out(self) -> None:
-        self._streamed = [part for part in self.residence()[1] if part not in self._hosted]
+        self._streamed = [p for p in self._parts if p not in self._ready and p not in self._hosted]
         self._unkept = frozenset(self._streamed)
         self.borrows_after_gate = {part.layer for part in self._streamed if part.after_gate}
         tied = (m for p, m in self._ready.items() if p.weights[0].tensors == self._table.tensors)

@@ -88,15 +88,19 @@ class MemoryBudget:
         now, extra = self._now, self._extra
         if self._needs.hardware.profile.card:  # that is where a paused prefill lies
             extra += self.prefix_cache.reserved
-        slots, frames, spilled = self._lender.allot(self._demand, extra, prefix)
+        slots, frames, spilled, cached = self._lender.allot(self._demand, extra, prefix)
         if self._failures:
+            cached = frozenset()
             slots, frames = (slots // 2, frames // 2) if self._failures == 1 else (0, 0)
         shrunk = Allotment(
-            min(slots, now.cache_slots), min(frames, now.frames), spilled | now.spilled
+            min(slots, now.cache_slots),
+            min(frames, now.frames),
+            spilled | now.spilled,
+            cached & now.cached,
         )
         if shrunk != now:
             self._lend(shrunk)
-        if give_back and (wanted := Allotment(slots, frames, spilled)) != shrunk:
+        if give_back and (wanted := Allotment(slots, frames, spilled, cached)) != shrunk:
             self._take_back(wanted)
 
     def _lend(self, left: Allotment) -> None:
@@ -112,6 +116,7 @@ class MemoryBudget:
         places = now.cache_slots - left.cache_slots + now.frames - left.frames
         totals["memory.cache_lent"] += places * self._slot
         self._trunk.spill(left.spilled - now.spilled)
+        self._trunk.cache(left.cached)
         self._resize(left)
 
     def _take_back(self, wanted: Allotment) -> None:
@@ -120,6 +125,7 @@ class MemoryBudget:
             self._resize(self._now)  # which frees what the requests have left behind
             self._trunk.regain(regained)
         self._resize(wanted)
+        self._trunk.cache(wanted.cached)
 
     def _resize(self, allotment: Allotment) -> None:
         slots = self._other_slots + allotment.cache_slots
@@ -154,7 +160,8 @@ class MemoryBudget:
         gc.collect()  # a traceback's frames hold the pass's arrays
         self._slabs.abandon()
         self._trunk.spill(self._now.spilled)  # in case it was being regained
-        self._resize(self._now._replace(frames=0))
+        self._trunk.cache(())
+        self._resize(self._now._replace(frames=0, cached=frozenset()))
 
     def request_ended(self) -> None:
         self._failures, self._settled = 0, None

@@ -2,16 +2,19 @@
 
 Requests first take what the plan left free, then the expert cache, then the prefix cache down to
 its floor, and last the trunk. Matrices that are *spilled* stream from the drives meanwhile.
+
+A card that lacks part of the trunk has no expert cache. What the requests leave free there *caches*
+matrices that the host keeps, so decode has the use of the room that is set aside for a prefill.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from deltafin_pipe.compute.backends.base import BLOCK_ROWS
 from deltafin_pipe.compute.memory.needs import Demand, Needs
 from deltafin_pipe.compute.products import Part
-from deltafin_pipe.compute.residency import shed, streaming_bytes
+from deltafin_pipe.compute.residency import shed, streaming_bytes, streaming_order
 
 
 class Pools(NamedTuple):
@@ -28,17 +31,28 @@ class Allotment(NamedTuple):
     cache_slots: int
     frames: int
     spilled: frozenset[Part]
+    cached: frozenset[Part] = frozenset()
 
 
 class Lender:
     def __init__(
-        self, needs: Needs, pools: Pools, kept: Mapping[Part, int], streamed: Sequence[Part]
+        self,
+        needs: Needs,
+        pools: Pools,
+        kept: Mapping[Part, int],
+        streamed: Sequence[Part],
+        hosted: Mapping[Part, int],
     ) -> None:
-        """`kept` has the size of each matrix in memory, and `streamed` the others."""
+        """`kept` has the size of each matrix on the device, and `streamed` are the others.
+
+        `hosted` has the sizes of those among them that the host keeps beside a card.
+        """
         self.needs, self.pools, self.kept, self.streamed = needs, pools, kept, streamed
         self._on_card = needs.hardware.profile.card
         self._floor = 0 if self._on_card else pools.prefix_floor
         self._kept_bytes = sum(kept.values())
+        leaving = streaming_order(list(hosted), to_host=True) if hosted else []
+        self._returning = [(part, hosted[part]) for part in reversed(leaving)]
         # By whether a pass has several blocks: the room with no matrix spilled, and with all.
         self._rooms = {
             rows > BLOCK_ROWS: (
@@ -79,7 +93,14 @@ class Lender:
             cache_slots=max(0, min(pools.cache_slots, on_host // slot)),
             frames=max(0, min(pools.frames, free // slot)),
             spilled=frozenset(self._spill(-free, demand.rows) if free < 0 and self.kept else ()),
+            cached=frozenset(self._cached(free)),
         )
+
+    def _cached(self, room: int) -> Iterator[Part]:
+        for part, size in self._returning:
+            if size <= room:
+                room -= size
+                yield part
 
     def _free(self, demand: Demand, extra: int) -> int:
         """The bytes left for the caches on the device, if the whole trunk stays."""

@@ -35,8 +35,7 @@ def as_measured(bus):
 
 @pytest.fixture(scope="module")
 def small_card(small_k3):
-    third = open_model(small_k3).family.layout.trunk_bytes // 3
-    return least(small_k3, CUDA._replace(dtype="float32"), card=True) + third
+    return least(small_k3, CUDA._replace(dtype="float32"), card=True)
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def test_loans_stay_within_the_budget_and_take_the_trunk_last(k3):
             tokens = min(plan.context, int(2 ** rng.uniform(8, 20)))
             demand = Demand.prefill(tokens, lender.most_rows(Demand.prefill(tokens)))
             prefix = min(plan.state_memory, lender.prefix_room(demand))
-            slots, frames, spilled = lender.allot(demand, prefix=prefix)
+            slots, frames, spilled, _ = lender.allot(demand, prefix=prefix)
             used = parts["processes"] + parts["ring"] + lender.needs.total(demand)
             used += parts["trunk"] - sum(lender.kept[part] for part in spilled)
             used += streaming_bytes([*lender.streamed, *spilled], hardware, demand.rows)

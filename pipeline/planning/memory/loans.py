@@ -18,7 +18,7 @@ class Loan(NamedTuple):
     trunk_read: int  # from the drives, on every pass
     trunk_copied: int  # to where the kernels work, on every pass
     trunk_packed: int
-    trunk_hosted: int  # kept in the host's memory, beside a card
+    trunk_hosted: int  # kept only in the host's memory, beside a card
     hosted_packed: int  # of both the last two
     predict: bool
 
@@ -29,8 +29,9 @@ def loan(plan: MemoryPlan, demand: Demand, conversations: int = 0) -> Loan:
     snapshots = conversations * (_CHECKPOINTS if needs.recurrent else 1)
     prefixes = min(snapshots, plan.checkpoints) * needs.snapshot(max(demand.lengths))
     prefixes = min(prefixes, plan.state_memory, lender.prefix_room(demand))
-    slots, frames, parts = lender.allot(demand, prefix=prefixes)
-    spilled = frozenset(name for part in parts for name in part.names)
+    slots, frames, *moved = lender.allot(demand, prefix=prefixes)
+    spilled, cached = (frozenset(name for part in parts for name in part.names) for parts in moved)
+    hosted = residency.hosted - cached
 
     def size(names: frozenset[str]) -> int:
         return sum(needs.family.layout.trunk[name].form.nbytes for name in names)
@@ -43,7 +44,7 @@ def loan(plan: MemoryPlan, demand: Demand, conversations: int = 0) -> Loan:
         trunk_read=plan.streamed_bytes + size(spilled),
         trunk_copied=size(residency.streamed | spilled),
         trunk_packed=size(residency.packed - spilled),
-        trunk_hosted=size(residency.hosted),
-        hosted_packed=size(residency.hosted & residency.packed),
+        trunk_hosted=size(hosted),
+        hosted_packed=size(hosted & residency.packed),
         predict=plan.predict,
     )

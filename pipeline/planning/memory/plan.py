@@ -139,7 +139,7 @@ def _plan(family: Family, hardware: Hardware, budget: int, work: Workload) -> Me
         host, trunk, slack = _plan_device(needs, budget, work, processes, promised)
         beside, host_slack = TrunkPlan([], trunk.streamed, {}, 0), 0
         pools = Pools(host.movable, 0, host.cache_slots, 0, floor)
-    lender = Lender(needs, pools, trunk.sizes, trunk.streamed)
+    lender = Lender(needs, pools, trunk.sizes, trunk.streamed, beside.sizes)
 
     context, sequences = work.context or _usual_context(lender, work), work.sequences
     if work.fit_sequences:

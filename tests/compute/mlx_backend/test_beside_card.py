@@ -4,6 +4,9 @@ import pytest
 
 from deltafin_pipe.checkpoint.model import open_model
 from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.compute.memory.needs import Demand
+from deltafin_pipe.planning.memory.loans import loan
+from deltafin_pipe.planning.memory.plan import Workload, plan_memory
 from support import emulation
 from support.gpus import generate, least, stand_in
 
@@ -34,6 +37,25 @@ def test_the_logits_hold_for_three_cards_and_three_caches(small_k3, tmp_path, mo
         hosted.append(result.stats["memory"]["trunk"])
         assert bool(counts.get("relays_of_trunk")) == bool(hosted[-1])
     assert hosted[0] > hosted[1] > hosted[2] == 0
+
+
+def test_decode_caches_hosted_matrices_in_the_room_that_a_prefill_had(
+    small_k3, tmp_path, monkeypatch
+):
+    family, work = open_model(small_k3).family, {"drafts": True, "prefill_rows": 128}
+    card = least(small_k3, CUDA, card=True, **work) + family.layout.trunk_bytes // 4
+    plan = plan_memory(
+        family, CUDA._replace(device_bytes=card), 10**11, Workload(context=128, **work)
+    )
+    prefill, decode = (loan(plan, demand) for demand in (Demand.prefill(128), Demand([3])))
+    assert prefill.trunk_hosted > decode.trunk_hosted == 0
+    stand_in(monkeypatch, tmp_path, "cuda", card=CUDA.device_bytes, bus=SLOW_BUS)
+    wanted = generate(small_k3, prompt=[7, 8, 9], max_new=3, prefill_rows=128)
+    counts = stand_in(monkeypatch, tmp_path, "cuda", card=card, bus=SLOW_BUS)
+    found = generate(small_k3, prompt=[7, 8, 9], max_new=3, prefill_rows=128)
+    assert found.logits_sha256 == wanted.logits_sha256
+    relays = [so_far.get("relays_of_trunk", 0) for so_far in counts()]
+    assert len(relays) == 3 and 0 < relays[0] == relays[-1]
 
 
 @pytest.mark.parametrize("prompt", [3, 33])
