@@ -3,13 +3,18 @@
 import json
 import shlex
 import subprocess
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from deltafin_pipe import Engine, EngineError
+from deltafin_pipe import Engine, EngineError, InputError
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
-from deltafin_pipe.planning.memory.plan import Workload, plan_memory
+from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.compute.memory.lending import largest
+from deltafin_pipe.compute.memory.needs import Demand
+from deltafin_pipe.planning.memory.loans import loan
+from deltafin_pipe.planning.memory.plan import MemoryPlan, Workload, plan_memory
 from deltafin_pipe.planning.projection.cost import Costs, Target
 from deltafin_pipe.planning.projection.presets import PRESETS
 from deltafin_pipe.planning.projection.speed import project
@@ -20,11 +25,13 @@ from deltafin_pipe.tools.synth.presets import k3_config
 from deltafin_pipe.util.tables import table
 from deltafin_pipe.util.units import parse_size
 from suite import environment
+from suite.config import Table
 from suite.parts import Logged, Ratio, Section, record
-from suite.rehearsal.describe import gb
 from suite.rehearsal.stage import Stage, stage
 
 _HOST = 10**12  # bytes: ample, for plans that only the card's memory decides
+_STEP = 10**7
+_K3, _DECODE = load_family(k3_config()), Demand([1])
 
 
 def run(stage: Stage) -> None:
@@ -33,29 +40,72 @@ def run(stage: Stage) -> None:
     fixed = settings.get("fixed_routes")
     places = stage.family.top_k if fixed else settings["places"]
     options = {"cache": places * len(layout.experts.layers) * layout.slot_bytes, "state_memory": 0}
-    options["context"] = max(256, settings["prompt"] + 8)
+    options["context"] = _context(stage)
     with (
         stage.checkpoint.fixed_routes() if fixed else nullcontext(),
         stage.engine("cpu", backend="native", **options) as cpu,
     ):
         _warm_up(stage, cpu, "CPU")
         for card in settings["cards"]:
-            budget = _scaled(stage, parse_size(card))
+            budget = _scaled(stage, parse_size(card), _DECODE)
+            arms = [card, f"{card} alone"] if settings["alone"] else [card]
             with stage.card_held_to(budget):
-                for arm in [card, f"{card} alone"] if settings["alone"] else [card]:
-                    alone = environment.with_stand_ins("card_alone") if arm != card else {}
-                    with environment.changed(alone), stage.engine(arm, **options) as engine:
+                for arm in arms:
+                    with _engine(stage, arm, options) as engine:
                         _take_turns(stage, {arm: engine, f"CPU, against {arm}": cpu})
-                if settings["release"]:
+            if settings["release"]:
+                with stage.card_held_to(_in_proportion(stage, parse_size(card))):
                     _run_release(stage, f"{card}, last release", options["cache"])
             _log_projection(stage, card, budget, options["cache"])
+            if tokens := settings["prompt"]:
+                with stage.card_held_to(_scaled(stage, parse_size(card), Demand.prefill(tokens))):
+                    for arm in arms:
+                        with _engine(stage, arm, options) as engine:
+                            stage.generate(engine, f"{arm}, compiling", stage.ids(tokens, 1), 1)
+                            stage.generate(engine, f"{arm}, prefill", stage.ids(tokens, 0), 1)
+        if tokens := settings["prompt"]:
+            arm = f"CPU, against {settings['cards'][0]}, prefill"
+            stage.generate(cpu, arm, stage.ids(tokens, 0), 1)
 
 
-def _scaled(stage: Stage, card: int) -> int:
-    """The memory with which a card holds the share of this trunk that `card` holds of all K3's."""
-    k3, hardware = load_family(k3_config()), Hardware("mlx", "bfloat16", "cuda", card)
-    held = plan_memory(k3, hardware, _HOST, Workload(context=256)).card["trunk"]
-    return card - round(held * (1 - stage.family.layout.trunk_bytes / k3.layout.trunk_bytes))
+@contextmanager
+def _engine(stage: Stage, arm: str, options: Table) -> Iterator[Engine]:
+    alone = environment.with_stand_ins("card_alone") if arm.endswith("alone") else {}
+    with environment.changed(alone), stage.engine(arm, **options) as engine:
+        yield engine
+
+
+def _plan(stage: Stage, family: Family, memory: int) -> MemoryPlan:
+    hardware = Hardware("mlx", "bfloat16", "cuda", memory)
+    return plan_memory(family, hardware, _HOST, Workload(context=_context(stage)))
+
+
+def _held(stage: Stage, family: Family, memory: int, demand: Demand) -> float:
+    """The share of the trunk that is on a card of that memory, while `demand` runs."""
+    try:
+        found = loan(_plan(stage, family, memory), demand)
+    except InputError:
+        return 0
+    return 1 - (found.trunk_hosted + found.trunk_copied) / family.layout.trunk_bytes
+
+
+def _scaled(stage: Stage, card: int, demand: Demand) -> int:
+    """The most memory that holds no greater share of this trunk than `card` holds of all K3's."""
+    if (share := _held(stage, _K3, card, demand)) == 1:
+        return _in_proportion(stage, card)
+    steps = largest(card // _STEP, lambda n: _held(stage, stage.family, n * _STEP, demand) <= share)
+    too_small = not _held(stage, stage.family, steps * _STEP, demand)
+    return (steps + too_small) * _STEP
+
+
+def _in_proportion(stage: Stage, card: int) -> int:
+    """`card`, less what it keeps for good of the layers that this model lacks."""
+    lacking = 1 - stage.family.layout.trunk_bytes / _K3.layout.trunk_bytes
+    return card - round(_plan(stage, _K3, card).card["trunk"] * lacking)
+
+
+def _context(stage: Stage) -> int:
+    return int(max(256, stage.settings["prompt"] + 8))
 
 
 def _warm_up(stage: Stage, engine: Engine, arm: str) -> None:
@@ -69,12 +119,6 @@ def _take_turns(stage: Stage, engines: dict[str, Engine]) -> None:
     for turn in range(settings["repeats"]):
         for arm, engine in engines.items():
             stage.generate(engine, arm, stage.ids(1, 2 + turn), settings["tokens"] + 1)
-    if settings["prompt"]:
-        prompt = stage.ids(settings["prompt"], 0)
-        stage.generate(engines[first], f"{first}, compiling", stage.ids(settings["prompt"], 1), 1)
-        for arm, engine in engines.items():
-            if arm == first or first == settings["cards"][0]:  # the CPU's is slow, so it runs once
-                stage.generate(engine, f"{arm}, prefill", prompt, 1)
 
 
 def _run_release(stage: Stage, arm: str, cache: int) -> None:
@@ -103,15 +147,16 @@ def _log_projection(stage: Stage, card: str, budget: int, cache: int) -> None:
     if stage.settings.get("fixed_routes"):
         on_card = left.frames / (left.frames + left.cache_slots)
         step = Costs(stage.family, target, left).decode(1, 1.0, on_card, 1)
-    record(stage.log, f"{card}, projected", steady_tok_s=1 / (step.seconds or 1))
+    held = _held(stage, stage.family, budget, _DECODE)
+    record(stage.log, f"{card}, projected", steady_tok_s=1 / (step.seconds or 1), held=held)
 
 
 def _row(results: Results, arm: str) -> list[str]:
-    stats, short = results[arm].runs[0]["stats"], results[f"{arm}, short"].runs
+    short = results[f"{arm}, short"].runs
     projected, prefill = (results[f"{arm}, {kind}"] for kind in ("projected", "prefill"))
     return [
         arm,
-        f"{gb((stats['gpu_memory'] or {}).get('trunk', 0))} + {gb(stats['memory']['trunk'])}",
+        tables.percent(projected.median("held")),
         tables.spread(results[arm].spread("steady_tok_s")),
         tables.spread(projected.spread("steady_tok_s")),
         tables.spread(prefill.spread("ttft_s")),
@@ -127,12 +172,13 @@ def report(title: str, logged: Logged) -> list[Section]:
     ]
     text = (
         "Each card is held to the memory with which it keeps the share of this trunk that its "
-        "size keeps of all K3's. *Alone*, it gets no help from the CPU. The CPU's own engine is "
-        "`--backend native`, which takes turns with each. The stand-in drives share its cores."
+        "size keeps of all K3's, in decode and again in a prefill. *Alone*, it gets no help from "
+        "the CPU. The CPU's own engine is `--backend native`, which takes turns with each. The "
+        "stand-in drives share its cores."
     )
     if settings["prompt"]:
         text += f" Each prefill is one prompt of {settings['prompt']:,} tokens."
-    header = ["", "Trunk on the card + on the host, GB", "Steady tok/s", "Projected", "Prefill, s"]
+    header = ["", "Trunk on the card", "Steady tok/s", "Projected", "Prefill, s"]
     found = table([*header, "A short request's logits"], [_row(results, arm) for arm in arms])
     speed = {arm: results[arm].series("steady_tok_s") for arm in arms}
     ratios = [
