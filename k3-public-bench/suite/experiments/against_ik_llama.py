@@ -1,6 +1,7 @@
 """Granite in memory beside ik_llama.cpp, the fastest engine for CPUs that we know of."""
 
 import shutil
+from collections.abc import Callable
 from functools import partial
 
 from deltafin_pipe.compute import kernels
@@ -8,7 +9,7 @@ from deltafin_pipe.tools.bench import tables
 from deltafin_pipe.tools.bench.arms import Arm
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.tools.bench.outputs import arms_chart
-from deltafin_pipe.tools.bench.results import paired
+from deltafin_pipe.tools.bench.results import Results, paired
 from deltafin_pipe.util.errors import InputError
 from suite.config import Table
 from suite.ik_llama import IkLlamaJob
@@ -17,7 +18,7 @@ from suite.rig import Rig
 
 _PEER = "ik_llama.cpp"
 _FLOAT32 = f"{OURS} --dtype float32"
-_PHASES = {
+_PHASES: dict[Page, tuple[str, str, Callable[[Results], str]]] = {
     "PREFILL": ("prefill_tok_s", "Prompt tok/s", tables.prefill_table),
     "DECODE": ("steady_tok_s", "Steady tok/s", tables.decode_table),
 }
@@ -42,7 +43,7 @@ def _run(rig: Rig, settings: Table, log: Log) -> None:
     rig.run(arms, settings, log)
 
 
-def _report(page: Page, logged: Logged) -> list[Section]:
+def _report(page: Page, title: str, logged: Logged) -> list[Section]:
     (results, settings), (key, unit, table) = logged, _PHASES[page]
     tries = [arm for arm in results if arm.name.startswith(_PEER)]
     best, ours = max(tries, key=lambda arm: arm.median(key) or 0), results[OURS].series(key)
@@ -57,13 +58,19 @@ def _report(page: Page, logged: Logged) -> list[Section]:
         Ratio("The default's speed over float32's", paired(ours, results[_FLOAT32].series(key))),
     ]
     chart = arms_chart(list(results), key, unit)
-    return [Section(page, f"Granite beside {_PEER}", [text, table(results)], ratios, chart)]
+    return [Section(page, title, [text, table(results)], ratios, chart)]
 
 
-def _experiment(page: Page) -> Experiment:
-    summary = f"Granite in memory: {page.lower()} beside {_PEER}, which you build"
-    report, needs = partial(_report, page), [_program, Rig.gguf]
-    return Experiment(f"ik-{page.lower()}", summary, page, _run, report, needs, by_default=False)
+def _experiment(page: Page, suffix: str, where: str) -> Experiment:
+    name, title = f"ik-{page.lower()}{suffix}", f"Granite beside {_PEER}{where}"
+    summary = f"Granite in memory: {page.lower()} beside {_PEER}, which you build{where}"
+    report, needs = partial(_report, page, title), [_program, Rig.gguf]
+    return Experiment(name, summary, page, _run, report, needs, by_default=False)
 
 
-EXPERIMENTS = [_experiment("PREFILL"), _experiment("DECODE")]
+# The second pair keeps the logs of a CPU with many cores and AMX apart from the first's.
+EXPERIMENTS = [
+    _experiment(page, suffix, where)
+    for suffix, where in (("", ""), ("-server", ", on a server's CPU"))
+    for page in _PHASES
+]

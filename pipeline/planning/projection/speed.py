@@ -58,9 +58,8 @@ def project(
         family = copy.copy(family)
         family.layout = int8_layout(family.layout)
     work = Workload(
-        **settings,
+        **{"drafts": target.hardware.profile.exact_rows} | settings,
         state_memory=0 if command == "run" else state_memory,
-        drafts=target.hardware.profile.exact_rows,
         drives=max(1, len(target.rates)),
         owned=-(-experts.per_layer // machines) if machines > 1 else None,
         budget_option=target.budget_option,

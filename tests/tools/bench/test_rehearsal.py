@@ -4,13 +4,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from suite.config import load_config
 from suite.experiments import gpu
+from suite.experiments.gpu import small_card
 
+from deltafin_pipe import Drive
 from deltafin_pipe.compute import kernels
-from deltafin_pipe.tools.bench.log import read_log
+from deltafin_pipe.compute.families import load_family
+from deltafin_pipe.compute.memory.needs import Demand
+from deltafin_pipe.tools.bench.log import Log, read_log
 from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.synth.presets import k3_config
 from support import emulation
 
 HERE = Path(__file__).parent
@@ -67,3 +74,17 @@ def test_each_kind_of_step_in_decode_waits_at_a_macs_pace(tmp_path, names):
     assert steps == {"product", "head_product", "add_experts", "delta_rule", "attention"}
     stats = logged(tmp_path, names[0])["decode"].runs[0]["stats"]
     assert (stats["memory"]["budget"], stats["gpu_memory"]) == (109_630_000_000, None)
+
+
+@pytest.mark.parametrize("name", ["gpu-pc", "gpu-pc-drives"])
+def test_the_scaled_cards_of_record_can_be_planned_and_projected(tmp_path, name):
+    """At K3's widths, which the toy stages do not have."""
+    config = load_config([HERE.parents[2] / "k3-public-bench/record.toml"], [])
+    settings, log = config["rehearsal"] | config[name], Log(tmp_path / "log.jsonl")
+    family = load_family(k3_config(num_hidden_layers=settings["layers"]))
+    drives = [Drive(tmp_path, limit=10**10)]
+    stage = SimpleNamespace(family=family, settings=settings, log=log, drives=lambda: drives)
+    budget = small_card._scaled(stage, 24 * 10**9, Demand([1]))
+    small_card._log_projection(stage, "24GB", budget, 16 * 12 * family.layout.slot_bytes)
+    (projected,) = Results(log.records)["24GB, projected"].runs
+    assert 0.2 < projected["held"] < 0.25 and projected["steady_tok_s"] > 1

@@ -142,7 +142,8 @@ def _log_projection(stage: Stage, card: str, budget: int, cache: int) -> None:
         rates=[drive.limit or 0 for drive in stage.drives()],
         compute=PRESETS["h200"].compute,
     )
-    found = project(stage.family, target, prompt=1, max_new=stage.settings["tokens"], cache=cache)
+    work: Table = {"cache": cache, "context": _context(stage), "drafts": False}  # as the engine's
+    found = project(stage.family, target, prompt=1, max_new=stage.settings["tokens"], **work)
     step, left = found.step, found.in_decode
     if stage.settings.get("fixed_routes"):
         on_card = left.frames / (left.frames + left.cache_slots)
