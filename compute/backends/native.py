@@ -224,10 +224,8 @@ class NativeBackend(Backend):
         return self._norm(x, weight, eps, _dense(gate))
 
     def _norm(self, x: Floats, weight: Floats, eps: float, gate: Floats | None) -> Floats:
-        out, rows = (
-            np.empty(x.shape, _FLOAT32),
-            _dense(x if x.ndim == 2 else x.reshape(-1, x.shape[-1])),
-        )
+        out = np.empty(x.shape, _FLOAT32)
+        rows = _dense(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
         self._kernels.norm(rows, _dense(weight), eps, gate, out)
         return out
 

@@ -57,8 +57,9 @@ def project(
     if trunk == "int8":
         family = copy.copy(family)
         family.layout = int8_layout(family.layout)
+    settings.setdefault("drafts", target.hardware.profile.exact_rows)
     work = Workload(
-        **{"drafts": target.hardware.profile.exact_rows} | settings,
+        **settings,
         state_memory=0 if command == "run" else state_memory,
         drives=max(1, len(target.rates)),
         owned=-(-experts.per_layer // machines) if machines > 1 else None,
