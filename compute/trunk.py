@@ -35,8 +35,7 @@ class StreamingTrunk:
         self._parts = [part for parts in self._products.values() for part in parts]
         self._ready: dict[Part, Matrix] = {}  # kept, plain or packed
         self._hosted: dict[Part, Matrix] = {}
-        self._streamed: list[Part] = []  # in order of use
-        self._unkept: frozenset[Part] = frozenset()  # the same
+        self._streamed: dict[Part, None] = {}  # a set, in order of use
         self._held: list[Part] | None = None  # those of these two that are in `_ready` for now
         self.borrows_after_gate: set[int | None] = set()  # layers
         self._steps: dict[Step, FusedStep] = {}
@@ -107,8 +106,8 @@ class StreamingTrunk:
             self._sort_out()
 
     def _sort_out(self) -> None:
-        self._streamed = [p for p in self._parts if p not in self._ready and p not in self._hosted]
-        self._unkept = frozenset(self._streamed)
+        kept = self._ready.keys() | self._hosted.keys()
+        self._streamed = dict.fromkeys(part for part in self._parts if part not in kept)
         self.borrows_after_gate = {part.layer for part in self._streamed if part.after_gate}
         tied = (m for p, m in self._ready.items() if p.weights[0].tensors == self._table.tensors)
         self._tied_head = next(tied, None)
@@ -149,7 +148,7 @@ class StreamingTrunk:
 
     def keeps(self, name: str) -> bool:
         """Whether that product needs nothing from the drives."""
-        return self._unkept.isdisjoint(self._products[name])
+        return self._streamed.keys().isdisjoint(self._products[name])
 
     @contextmanager
     def holding(self) -> Iterator[None]:

@@ -224,8 +224,8 @@ class Frames:
 
         def collect() -> None:
             placed = list(chain(*self._place(form, waves, False, self.card.signal_copies)))
-            picks = [expert.picks.item() for expert, _ in placed]
-            table = jobs.one_row_table(form, _places(placed), picks, top_k)
+            picks = np.array([expert.picks.item() for expert, _ in placed], np.intp)
+            table = jobs.job_table(form, _places(placed), 0, top_k, picks)
             self.card.write_table(table.reshape(-1), weights[0])
             mx.async_eval(total)
             self._readers.update({frame: total for _, frame in placed})

@@ -51,23 +51,15 @@ def _blank(form: ExpertForm, jobs: int) -> NDArray[np.int32]:
     return table
 
 
-def job_table(form: ExpertForm, places: Places, rows: Ids | int, jobs: int) -> NDArray[np.int32]:
-    """The first jobs apply those experts to those rows of x, and the others are left out."""
-    table, count = _blank(form, jobs).copy(), len(places)
-    table.view(np.uint64)[:, :count, :4] = places[:, _columns(form)].swapaxes(0, 1)
-    table[:2, :count, _INPUT], table[2, :count, _INPUT] = rows, table[0, :count, _OUTPUT]
-    return table
-
-
-def one_row_table(
-    form: ExpertForm, places: Places, picks: Sequence[int], top_k: int
+def job_table(
+    form: ExpertForm, places: Places, rows: Ids | int, jobs: int, at: Ids | None = None
 ) -> NDArray[np.int32]:
-    """A job for each of one row's picks. Only `picks` have experts, and the others are left out."""
-    table = _blank(form, top_k).copy()
-    if picks:
-        at = np.array(picks)
-        table.view(np.uint64)[:, at, :4] = places[:, _columns(form)].swapaxes(0, 1)
-        table[:2, at, _INPUT], table[2, at, _INPUT] = 0, at
+    """The first jobs, or those `at`, apply the experts to those rows of x. Others are left out."""
+    table, count = _blank(form, jobs).copy(), len(places)
+    if count:
+        own = slice(count) if at is None else at
+        table.view(np.uint64)[:, own, :4] = places[:, _columns(form)].swapaxes(0, 1)
+        table[:2, own, _INPUT], table[2, own, _INPUT] = rows, table[0, own, _OUTPUT]
     return table
 
 
