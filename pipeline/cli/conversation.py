@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from deltafin_pipe.text.checks import mended_text
 from deltafin_pipe.text.parts import user_message
 from deltafin_pipe.util.durable import replacing
 from deltafin_pipe.util.errors import InputError
@@ -22,6 +23,10 @@ class ChatMessage(msgspec.Struct, omit_defaults=True):
     content: str
     reasoning_content: str = ""
     images: tuple[str, ...] = ()  # as data: URLs; they come before the text
+
+    def __post_init__(self) -> None:
+        """Bytes that are not UTF-8, from a keyboard or an argument, could not be saved."""
+        self.content = mended_text(self.content, "content")
 
     def for_model(self) -> dict[str, Any]:
         """In the shape of OpenAI's chat API."""

@@ -11,7 +11,7 @@ from deltafin_pipe.cli.footer import Footer, Line
 from deltafin_pipe.cli.report import format_number, format_share
 from deltafin_pipe.engine.status import DriveStatus, RequestStatus, Status
 from deltafin_pipe.util.logs import log
-from deltafin_pipe.util.units import format_duration, format_rate, format_size
+from deltafin_pipe.util.units import format_count, format_duration, format_rate, format_size
 
 _LOG_S, _LOOK_S = 10.0, 1.0
 _MOST_REQUESTS = 4
@@ -58,7 +58,7 @@ def panel(status: Status) -> list[Line]:
         *(Line(f"{_bar(each.progress)} {_describe(each)}") for each in requests[:_MOST_REQUESTS]),
     ]
     if len(requests) > _MOST_REQUESTS:
-        lines.append(Line(f"and {len(requests) - _MOST_REQUESTS} more requests"))
+        lines.append(Line(f"and {format_count(len(requests) - _MOST_REQUESTS, 'more request')}"))
     return lines
 
 
@@ -70,7 +70,7 @@ def log_line(status: Status) -> str:
     )
     requests = [_describe(request) for request in status.requests[:1]]
     if len(status.requests) > 1:
-        requests.append(f"{len(status.requests) - 1} more requests")
+        requests.append(format_count(len(status.requests) - 1, "more request"))
     return " | ".join([_summary(status), *drives, *requests, f"bottleneck: {status.bottleneck}"])
 
 

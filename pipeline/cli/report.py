@@ -64,7 +64,7 @@ def describe_stats(stats: dict[str, Any]) -> str:
 def describe_cut(text: str, thinking: str, tokens: int) -> str:
     """For a reply that reached a limit."""
     where = ", while it was still thinking" if thinking and not text else ""
-    return f"the answer was cut off after {tokens:,} tokens{where}"
+    return f"the answer was cut off after {format_count(tokens, 'token')}{where}"
 
 
 def describe_image(name: str, tokens: int) -> str:

@@ -9,7 +9,7 @@ import click
 
 from deltafin_pipe.cli.live import show_status
 from deltafin_pipe.cli.opening import open_engine
-from deltafin_pipe.cli.options import Parsed
+from deltafin_pipe.cli.options import FloatRange, Parsed
 from deltafin_pipe.cli.output import notice
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.cli.serving import serving_options, take_defaults
@@ -17,14 +17,20 @@ from deltafin_pipe.engine.engine import Engine
 from deltafin_pipe.planning.memory.workload import MOST_SEQUENCES
 from deltafin_pipe.serving.access import KEY_VARIABLE, plan_access
 from deltafin_pipe.serving.model import ServedModel
+from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.trace import tagged_trace
 from deltafin_pipe.util.units import parse_size
 
 _MOST_SEQUENCES = MOST_SEQUENCES["serve"]
 _TEXT_REQUEST = 16_000_000
 _IMAGE_REQUEST = 64_000_000  # clients send all of a conversation's images with every turn
-# The option's name gives the unit, so any bare number will do.
-_BYTES = Parsed("size", lambda text: parse_size(f"{text}B" if text.isdigit() else text))
+
+
+def _parse_request_bytes(text: str) -> int:
+    """The option's name gives the unit, so a bare number of any size counts bytes."""
+    if not (size := parse_size(f"{text}B" if text.isdigit() else text)):
+        raise InputError("0 would refuse every request: give a size like 16MB")
+    return size
 
 
 @click.command("serve")
@@ -53,13 +59,13 @@ _BYTES = Parsed("size", lambda text: parse_size(f"{text}B" if text.isdigit() els
 )
 @click.option(
     "--max-request-bytes",
-    type=_BYTES,
+    type=Parsed("size", _parse_request_bytes),
     help="The size of the largest request. A larger one gets status 413.  "
     "[default: 16MB, or 64MB if the model takes images]",
 )
 @click.option(
     "--keep-alive",
-    type=click.FloatRange(0.01, 86400),
+    type=FloatRange(0.01, 86400),
     default=10.0,
     metavar="SECONDS",
     help="Keep a waiting response alive by sending something this often.  [default: 10]",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from deltafin_pipe.cli.options import Parsed, counts, drive_option, log_options
+from deltafin_pipe.cli.options import FloatRange, Parsed, counts, drive_option, log_options
 from deltafin_pipe.cli.output import echo
 from deltafin_pipe.cli.progress import progress_bar
 from deltafin_pipe.readers.drives import Drive
@@ -43,7 +43,7 @@ def _sizes(text: str) -> list[int | None]:
 )
 @click.option(
     "--seconds",
-    type=click.FloatRange(0.01, 600),
+    type=FloatRange(0.01, 600),
     default=0.5,
     show_default=True,
     help="The length of each measurement.",
@@ -78,8 +78,6 @@ def command(
     from deltafin_pipe.planning.measuring.meter import DriveMeter
     from deltafin_pipe.tools.tuning import report, sweep
 
-    if not seconds > 0:
-        raise click.BadParameter("it must be a number", param_hint="--seconds")
     if not dry_run:
         tuning_file.load()  # a bad file should stop us before the sweep, not after
     if not (opened := open_local_model(model, drives)):

@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from deltafin_pipe.checkpoint import known
 from deltafin_pipe.checkpoint.finding import same_path
-from deltafin_pipe.checkpoint.model import (
-    explain_missing,
-    missing_ranges,
-)
+from deltafin_pipe.checkpoint.model import explain_missing, missing_ranges
 from deltafin_pipe.readers.store import INT8_FOLDER
 from deltafin_pipe.readers.store.layer_file import LayerFile, file_prefix, read_layer_file
 from deltafin_pipe.readers.store.manifest import (
@@ -37,7 +35,7 @@ from deltafin_pipe.stores.sources import Source
 from deltafin_pipe.stores.writer import Writer, writing_to
 from deltafin_pipe.stores.written import int8_item, store_item
 from deltafin_pipe.util.durable import write_atomically
-from deltafin_pipe.util.errors import ModelError
+from deltafin_pipe.util.errors import InputError, ModelError
 from deltafin_pipe.util.logs import log
 from deltafin_pipe.util.progress import OnProgress, ProgressCounter
 
@@ -56,6 +54,14 @@ def _is_intact(path: Path, model: str) -> bool:
     except ModelError:
         return False
     return True
+
+
+def _require_utf8(manifest: Manifest) -> None:
+    """A path on Linux may hold any bytes, and a manifest's JSON cannot."""
+    try:
+        msgspec.json.encode(manifest)
+    except UnicodeEncodeError as error:
+        raise InputError(f"the name {error.object!a} is not UTF-8: rename it") from None
 
 
 class Migration:
@@ -93,6 +99,7 @@ class Migration:
                 complete=False,
                 leaving=leaving,
             )
+            _require_utf8(manifest)
             self.stores.append(Store(Path(member.path), manifest))
 
         self._lacking = [

@@ -45,7 +45,7 @@ def verify(
     stage: Stage = no_stages,
 ) -> Verification:
     """Check a model's stores and int8 trunk. A model with no stores is checked as plain shards."""
-    name = None if name is None else os.fspath(name)
+    name = os.fspath(name) if name else None
     paths = [drive.path for drive in drives]
     plain = [path for path in paths if not find_store(path)]
     found = find_stores(name, paths)

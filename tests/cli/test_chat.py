@@ -15,7 +15,7 @@ import pytest
 from serving.script import k3_reply
 
 from deltafin_pipe import ChatOptions, Engine, Sampling
-from deltafin_pipe.cli.conversation import ChatMessage, load_conversation
+from deltafin_pipe.cli.conversation import ChatMessage, load_conversation, save_conversation
 from deltafin_pipe.util.errors import InputError
 from support.checkpoints import make_granite, make_k3
 from support.cli import COMMAND, refusal, run_cli
@@ -183,6 +183,11 @@ def test_piped_lines_are_turns_that_reuse_state_and_match_the_api(granite, tmp_p
     assert done.stdout.split() == "\n".join(answer.text for answer in answers).split()
     first, second = map(int, re.findall(r"(\d+) tokens reused", done.stderr))
     assert first == 0 and second >= len(answers[0].prompt_ids)
+
+
+def test_bytes_that_are_not_utf8_are_saved_as_the_model_reads_them(tmp_path):
+    save_conversation(tmp_path / "talk.json", [ChatMessage("user", os.fsdecode(b"caf\xe9"))])
+    assert said(tmp_path / "talk.json") == ["caf\ufffd"]
 
 
 def test_a_question_left_open_is_answered_with_thinking_kept_off_standard_output(k3, tmp_path):

@@ -94,6 +94,8 @@ def test_listening_beyond_loopback_needs_a_key_or_the_waiver():
 def test_the_command_refuses_before_it_listens(model):
     assert "--allow-no-key" in refusal("serve", model, "--host", "0.0.0.0", "--port", 0)
     assert "API key is empty" in refusal("serve", model, "--api-key", " ", "--port", 0)
+    assert "nan is not a number" in refusal("serve", model, "--keep-alive", "nan", "--port", 0)
+    assert "every request" in refusal("serve", model, "--max-request-bytes", 0, "--port", 0)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in refusal("serve", model, "--port", taken.getsockname()[1])
 

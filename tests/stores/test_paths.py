@@ -1,6 +1,8 @@
 """Drives that go away, and the folders through which they were named."""
 
+import os
 import shutil
+import sys
 
 import pytest
 
@@ -10,6 +12,7 @@ from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import PlaceOptions
 from deltafin_pipe.stores.pulling import pull
+from deltafin_pipe.stores.verifying import verify
 from deltafin_pipe.util.errors import InputError
 from support.cli import run_cli
 from support.faults import wait_until
@@ -49,6 +52,23 @@ def test_a_mirror_of_plain_shards_may_be_absent_or_give_errors(granite, tmp_path
     (failing := tmp_path / "failing").symlink_to("x" * 300)  # too long, so every access fails
     assert_holds([Drive(tmp_path / "gone"), Drive(failing), mirror], granite)
     assert capfd.readouterr().err.count("running without it") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows only UTF-8 in a name")
+@pytest.mark.parametrize("named", ["source", "drive"])
+def test_a_path_that_is_not_utf8_is_refused_before_anything_is_written(granite, tmp_path, named):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    source = shutil.copytree(granite, odd) if named == "source" else granite
+    (drive := odd if named == "drive" else tmp_path / "drive").mkdir()
+    with pytest.raises(InputError, match=r"caf\\udce9' is not UTF-8"):
+        place(source, [Drive(drive)])
+    assert not list(drive.iterdir())
+
+
+def test_an_empty_name_is_not_the_working_folder(granite, monkeypatch):
+    monkeypatch.chdir(granite)
+    with pytest.raises(InputError, match="nothing to verify"):
+        verify("")
 
 
 def test_drives_outlive_the_working_folder(hub, k3, tmp_path, monkeypatch):

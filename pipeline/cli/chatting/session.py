@@ -24,6 +24,7 @@ from deltafin_pipe.util.errors import InputError, ModelError
 from deltafin_pipe.util.home import user_path
 from deltafin_pipe.util.logs import log
 from deltafin_pipe.util.textfiles import decode_text
+from deltafin_pipe.util.units import format_count
 
 _HELP = """\
 /file FILE...    attach text files to the next question
@@ -168,7 +169,9 @@ class ChatSession:
         """Show the end of a saved conversation, and answer its last question if unanswered."""
         said = [message for message in self._messages if message.role != "system"]
         if said and self.keyboard:
-            _note(f"Going on with {self.transcript.file}, after {len(said)} messages:")
+            _note(
+                f"Going on with {self.transcript.file}, after {format_count(len(said), 'message')}:"
+            )
             for message in said[-2:]:
                 end = "..." * (len(message.content) > _RECAP) + message.content[-_RECAP:]
                 _note(f"> {end}" if message.role == "user" else end)
