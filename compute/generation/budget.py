@@ -125,7 +125,15 @@ class MemoryBudget:
             self._resize(self._now)  # which frees what the requests have left behind
             self._trunk.regain(regained)
         self._resize(wanted)
-        self._trunk.cache(wanted.cached)
+        try:
+            self._trunk.cache(wanted.cached)
+        except Exception as error:
+            if not self._ops.is_shortage(error):
+                raise
+            # No state is harmed, so nothing runs again. All go, as the next pass needs room too.
+            log.info("the card is fuller than was planned, so it caches no hosted matrices")
+            self._trunk.cache(())
+            self._resize(wanted._replace(cached=frozenset()))
 
     def _resize(self, allotment: Allotment) -> None:
         slots = self._other_slots + allotment.cache_slots

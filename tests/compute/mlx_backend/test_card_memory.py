@@ -9,7 +9,7 @@ from deltafin_pipe import InputError
 from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.memory.needs import Demand
-from deltafin_pipe.compute.residency import streaming_bytes
+from deltafin_pipe.compute.residency import packed_bytes, streaming_bytes
 from deltafin_pipe.planning.memory.plan import Workload, plan_memory
 from deltafin_pipe.router.cache import ExpertCache
 from deltafin_pipe.tools.synth.presets import k3_config
@@ -84,6 +84,21 @@ def test_what_a_small_card_lends_needs_no_larger_copies(k3, size):
             streaming_bytes([*lender.streamed, *more], card(size)) for more in ((), spilled)
         )
         assert spilled and after < 1.1 * before
+
+
+@pytest.mark.parametrize("size", [23 * GB, 30 * GB])
+def test_hosted_matrices_fill_only_the_room_that_requests_leave_on_a_card(k3, size):
+    plan = plan_memory(k3, card(size), 180 * GB, Workload(drafts=True))
+    lender, held = plan.lender, []
+    fixed = plan.card["processes"] + plan.card["ring"] + plan.card["trunk"]
+    fixed += streaming_bytes(lender.streamed, card(size))
+    for demand in (Demand(), Demand([300]), Demand.prefill(100), Demand([4096] * 4)):
+        _, frames, spilled, cached = lender.allot(demand)
+        assert not frames and not (spilled and cached)
+        assert {name for part in cached for name in part.names} <= plan.residency.hosted
+        held.append(sum(packed_bytes(part.form) for part in cached))
+        assert spilled or 0 <= size - fixed - lender.needs.total(demand) - held[-1] < GB / 10
+    assert held[0] > held[1] > held[2] > held[3] == 0
 
 
 def test_a_refusal_names_the_pool(k3):

@@ -2,8 +2,8 @@
 
 TEST_STAND_IN is JSON: `kind` ("metal" or "cuda"), `log` (a file for the counts), and optionally
 `card` (its bytes; without them it works in the host's memory), `download_s` (how long its gates
-take), `most_pins` (slots), `bus` (see `stand_in.install`) and `hasty` (do not wait where it is
-needed, which must be noticed).
+take), `most_pins` (slots), `bus` (see `stand_in.install`), `short_after` (so many passes, one
+allocation fails) and `hasty` (do not wait where it is needed, which must be noticed).
 TEST_KERNELS is JSON too, for `own_kernels.install`.
 TEST_COMPILE compiles steps as on a GPU, and TEST_BUDGETS names a file for what each pass costs.
 TEST_CARD_BYTES hides the rest of a real card, and TEST_BUS is the rate that it finds for copies.

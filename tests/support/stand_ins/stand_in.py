@@ -24,7 +24,9 @@ MEMORY = mx.array(np.zeros(1 << 27, np.uint8))  # the card's, never freed
 MEMORY_AT = np.asarray(MEMORY).ctypes.data
 
 
-def install(kind, log, card=None, hasty=False, download_s=0, most_pins=None, bus=None):
+def install(
+    kind, log, card=None, hasty=False, download_s=0, most_pins=None, bus=None, short_after=None
+):
     """With `bus`, the rate that a card finds for its copies, it runs our kernels by emulation."""
     mx.set_default_device(mx.cpu)
     wraps = _alias_host_memory() if kind == "metal" else []
@@ -64,6 +66,8 @@ def install(kind, log, card=None, hasty=False, download_s=0, most_pins=None, bus
 
     def finish_and_log(self):
         logits = finish(self)
+        COUNTS["passes"] += 1
+        HostCard.is_short = COUNTS["passes"] == short_after
         with Path(log).open("a") as file:
             print(json.dumps(COUNTS), file=file)
         return logits
@@ -191,12 +195,16 @@ class HostDriver:
 class HostCard:
     download_s = 0
     copy_rate = 25e9
+    is_short = False  # of memory, for the next allocation
 
     def __init__(self):
         self.driver, self._used = HostDriver(), 0
         self._table = mx.array(np.zeros(1024, np.uint32))
 
     def allocate(self, shapes):
+        if HostCard.is_short:
+            HostCard.is_short = False
+            raise RuntimeError("cudaMallocAsync(&data, size, stream) failed: out of memory")
         placed = []
         for rows, size in shapes:
             start, self._used = self._used, self._used + -(-rows * size // 256) * 256
