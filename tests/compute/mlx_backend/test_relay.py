@@ -150,6 +150,28 @@ def test_experts_have_the_same_bits_however_they_are_shared(monkeypatch, form, r
     np.testing.assert_array_equal(results[1:], [results[0]] * 2)
 
 
+def test_the_cpus_share_starts_after_the_copies_and_before_the_wait_for_them(monkeypatch):
+    rig, form, events = mlx_rig("bfloat16", card=True), expert_form("mxfp4"), []
+    frames = rig.backend._frames
+
+    def note(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (events.append(name), real(*args))[1])
+
+    def land(slot, n):
+        planes = [plane for part in form[:3] for plane in random_planes(rig.rng, part)]
+        at = tuple(rig.place(slot, planes, 0))
+        return Expert(n, slot, at[:2], at[2:4], at[4:], np.array([n]))
+
+    for owner, name in (frames, "_fill"), (frames.cpu, "_launch"), (frames.card, "after_copies"):
+        note(owner, name)
+    monkeypatch.setattr(split.ExpertSplit, "pays", True)
+    monkeypatch.setattr(split.ExpertSplit, "deal", lambda *_: 1)
+    x, shares = rig.random(1, 256)[0], np.ones((1, 3), np.float32)
+    rig.host(rig.backend.mixture(x, shares, form, rig.waves([0, 1, 2], 3, land)))
+    assert events == ["_fill", "_fill", "_launch", "after_copies"]
+
+
 def test_the_check_before_first_use_notices_another_order(monkeypatch):
     def planted(name, read=launch.source):
         return read(name).replace("mask = 16; mask; mask >>= 1", "mask = 1; mask < 32; mask *= 2")
