@@ -54,6 +54,7 @@ def read_head(path: str | Path, stat: os.stat_result) -> SumsHeader | None:
 
 def save(path: str | Path, stat: os.stat_result, sums: bytes | None) -> None:
     """Keep the sums of a file that had that `stat` when it was read. None marks it as damaged."""
+    _real_folder.cache_clear()  # a link may lead elsewhere by now, and another file's sums would go
     data = HEAD.pack(*_head(stat, damaged=sums is None)) + (sums or b"")
     write_atomically(Path(sums_path(path, stat)), data + xxh3_64_digest(data), shared=True)
 

@@ -187,3 +187,15 @@ def test_finding_the_sums_of_many_files_resolves_their_folder_once(tmp_path, mon
     assert len(set(found)) == 5 and resolved == [str(tmp_path / "linked")]
     for same in (link, tmp_path / "real" / "expert-0"):
         assert shard_sums.sums_path(same, same.stat()) == found[0]
+
+
+def test_sums_are_saved_for_the_folder_that_a_link_leads_to_now(tmp_path):
+    link, files = tmp_path / "current", [tmp_path / name / "shard" for name in ("old", "new")]
+    for file in files:
+        file.parent.mkdir()
+        file.touch()
+        link.unlink(missing_ok=True)
+        link.symlink_to(file.parent)
+        assert shard_sums.load(link / "shard", file.stat()) is None
+        shard_sums.save(link / "shard", file.stat(), file.parent.name.encode())
+    assert [shard_sums.load(file, file.stat()) for file in files] == [b"old", b"new"]
