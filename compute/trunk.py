@@ -33,10 +33,10 @@ class StreamingTrunk:
         self._residency, self._tiles = residency, Tiles(family.layout, slabs)
         self._products = trunk_products(family)
         self._parts = [part for parts in self._products.values() for part in parts]
-        self._ready: dict[Part, Matrix] = {}  # kept, plain or packed
+        self._ready: dict[Part, Matrix] = {}  # on the device: kept, or hosted and cached
         self._hosted: dict[Part, Matrix] = {}
         self._streamed: dict[Part, None] = {}  # a set, in order of use
-        self._held: list[Part] | None = None  # those of these two that are in `_ready` for now
+        self._held: list[Part] | None = None  # hosted or streamed, and in `_ready` for one layer
         self.borrows_after_gate: set[int | None] = set()  # layers
         self._steps: dict[Step, FusedStep] = {}
         self._vectors: dict[str, Array] = {}

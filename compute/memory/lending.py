@@ -28,10 +28,12 @@ class Pools(NamedTuple):
 
 
 class Allotment(NamedTuple):
+    """What the requests leave to the expert cache and the trunk."""
+
     cache_slots: int
     frames: int
-    spilled: frozenset[Part]
-    cached: frozenset[Part] = frozenset()
+    spilled: frozenset[Part]  # kept matrices that give up their memory
+    cached: frozenset[Part] = frozenset()  # hosted matrices that are on the card too
 
 
 class Lender:
@@ -52,7 +54,7 @@ class Lender:
         self._floor = 0 if self._on_card else pools.prefix_floor
         self._kept_bytes = sum(kept.values())
         leaving = streaming_order(list(hosted), to_host=True) if hosted else []
-        self._returning = [(part, hosted[part]) for part in reversed(leaving)]
+        self._cacheable = [(part, hosted[part]) for part in reversed(leaving)]
         # By whether a pass has several blocks: the room with no matrix spilled, and with all.
         self._rooms = {
             rows > BLOCK_ROWS: (
@@ -97,7 +99,8 @@ class Lender:
         )
 
     def _cached(self, room: int) -> Iterator[Part]:
-        for part, size in self._returning:
+        """The hosted matrices that fit in `room`, from those that a card would give up last."""
+        for part, size in self._cacheable:
             if size <= room:
                 room -= size
                 yield part

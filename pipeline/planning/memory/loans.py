@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from deltafin_pipe.compute.memory.needs import Demand
-from deltafin_pipe.planning.memory.plan import MemoryPlan
+from deltafin_pipe.planning.memory.plan import MemoryPlan, weight_names
 
 _CHECKPOINTS = 3  # of a conversation: after its system prompt, its last prompt and its last reply
 
@@ -19,7 +19,7 @@ class Loan(NamedTuple):
     trunk_copied: int  # to where the kernels work, on every pass
     trunk_packed: int
     trunk_hosted: int  # kept only in the host's memory, beside a card
-    hosted_packed: int  # of both the last two
+    hosted_packed: int  # the part of `trunk_hosted` that is packed
     predict: bool
 
 
@@ -29,9 +29,8 @@ def loan(plan: MemoryPlan, demand: Demand, conversations: int = 0) -> Loan:
     snapshots = conversations * (_CHECKPOINTS if needs.recurrent else 1)
     prefixes = min(snapshots, plan.checkpoints) * needs.snapshot(max(demand.lengths))
     prefixes = min(prefixes, plan.state_memory, lender.prefix_room(demand))
-    slots, frames, *moved = lender.allot(demand, prefix=prefixes)
-    spilled, cached = (frozenset(name for part in parts for name in part.names) for parts in moved)
-    hosted = residency.hosted - cached
+    left = lender.allot(demand, prefix=prefixes)
+    spilled, hosted = weight_names(left.spilled), residency.hosted - weight_names(left.cached)
 
     def size(names: frozenset[str]) -> int:
         return sum(needs.family.layout.trunk[name].form.nbytes for name in names)
@@ -39,8 +38,8 @@ def loan(plan: MemoryPlan, demand: Demand, conversations: int = 0) -> Loan:
     return Loan(
         requests=needs.total(demand),
         prefix_cache=prefixes,
-        cache_slots=slots,
-        frames=frames,
+        cache_slots=left.cache_slots,
+        frames=left.frames,
         trunk_read=plan.streamed_bytes + size(spilled),
         trunk_copied=size(residency.streamed | spilled),
         trunk_packed=size(residency.packed - spilled),

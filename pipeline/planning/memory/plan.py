@@ -162,11 +162,11 @@ def _plan(family: Family, hardware: Hardware, budget: int, work: Workload) -> Me
         ring_slots=host.ring_slots,
         cache_slots=host.cache_slots,
         residency=Residency(
-            streamed=_names(beside.streamed),
-            packed=_names([*trunk.packed, *beside.packed]),
+            streamed=weight_names(beside.streamed),
+            packed=weight_names([*trunk.packed, *beside.packed]),
             slack=slack,
             buffers=trunk.buffer_bytes,
-            hosted=_names(beside.sizes),
+            hosted=weight_names(beside.sizes),
             host_slack=host_slack,
         ),
         streamed_bytes=sum(part.form.nbytes for part in beside.streamed),
@@ -278,7 +278,7 @@ def _parts(family: Family) -> list[Part]:
     return [part for parts in trunk_products(family).values() for part in parts]
 
 
-def _names(parts: Iterable[Part]) -> frozenset[str]:
+def weight_names(parts: Iterable[Part]) -> frozenset[str]:
     return frozenset(name for part in parts for name in part.names)
 
 
