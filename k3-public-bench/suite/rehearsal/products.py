@@ -7,7 +7,6 @@ times, so no cache holds the weights, and the arms take turns.
 import ctypes
 import json
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,19 +23,15 @@ from deltafin_pipe.compute.backends.mlx.matrix import MlxMatrix
 from deltafin_pipe.compute.products import trunk_products
 from deltafin_pipe.readers.ipc.ring import private_ring
 from deltafin_pipe.readers.tensors import Form, from_floats
+from deltafin_pipe.util.stopwatch import seconds_each
 from suite.config import Table
 
 _TILE, _LAYER, _COPIED = 32, 1, 1 << 30
 
 
-def timed(run: Callable[[], object], launches: int) -> float:
-    began = time.perf_counter()
-    run()
-    return (time.perf_counter() - began) / launches
-
-
 def main(model: Path, settings: Table) -> None:
     launches = settings["launches"]
+    one_sample = partial(seconds_each, sample_s=0, count=launches, best_of=1)
     parts = [part for own in trunk_products(open_model(model).family).values() for part in own]
     forms = [part.form for part in parts if part.layer == _LAYER]
     weights = _TILE * max(form.cols for form in forms)
@@ -48,8 +43,8 @@ def main(model: Path, settings: Table) -> None:
     def tiles(form: Form) -> list[list[Tile]]:
         return [[Tile(0, (0,), n, min(_TILE, form.rows - n)) for n in range(0, form.rows, _TILE)]]
 
-    def copy() -> None:
-        for _ in range(launches):
+    def copy(count: int) -> None:
+        for _ in range(count):
             target = ctypes.c_uint64(buffer.value + _COPIED)
             driver.call("cuMemcpyDtoD_v2", target, buffer, ctypes.c_size_t(_COPIED))
         driver.call("cuCtxSynchronize")
@@ -59,11 +54,11 @@ def main(model: Path, settings: Table) -> None:
         inputs = [ops.activations(random.normal(size=(rows, form.cols))) for form in forms]
         mx.eval(inputs)
         results = [list(map(linear, inputs, matrices)) for _ in range(launches)]
-        return timed(partial(mx.eval, results), launches)
+        return one_sample(lambda _: mx.eval(results))
 
     plain = [ops.gather(form, tiles(form)) for form in forms]
     packed = [ops.gather_packed(form, tiles(form)) for form in forms]
-    arms = {"copy": partial(timed, copy, launches)}
+    arms = {"copy": partial(one_sample, copy)}
     for rows in settings["rows"]:
         arms[f"packed {rows}"] = partial(multiply, ops.linear, packed, rows)
         arms[f"plain {rows}"] = partial(multiply, ops.linear, plain, rows)
@@ -71,9 +66,9 @@ def main(model: Path, settings: Table) -> None:
     # The layer's first product is its largest, and no cache holds even a tenth of it.
     arms["largest 1"] = partial(multiply, ops.linear, packed[:1], 1)
     arms["largest 4"] = partial(multiply, ops.linear, packed[:1], 4)
-    rounds = [{name: arm() for name, arm in arms.items()} for _ in range(1 + settings["repeats"])][
-        1:
-    ]
+    for arm in arms.values():  # compiles its kernels
+        arm()
+    rounds = [{name: arm() for name, arm in arms.items()} for _ in range(settings["repeats"])]
     facts = {
         "shapes": [form[:2] for form in forms],
         "bytes": {"copy": 2 * _COPIED, "largest": packed[0].nbytes}
