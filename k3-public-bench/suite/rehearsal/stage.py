@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from deltafin_pipe import Drive, Engine, InputError, Result
+from deltafin_pipe.engine.engine import core_of
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.util.units import parse_rate, parse_size
 from suite import environment
@@ -73,6 +74,7 @@ class Stage:
         others = set(psutil.Process().children(recursive=True))
         with Engine(self.checkpoint.folder, self.drives(), **options) as engine:
             engine.load()
+            _stop_summing(engine)
             self.pin()
             children = set(psutil.Process().children(recursive=True)) - others
             yield engine
@@ -94,6 +96,13 @@ class Stage:
     def compile(self, engine: Engine, arm: str = "short") -> None:
         """One short request, always the same, so that its logits can be compared too."""
         self.generate(engine, arm, self.ids(1, 0), 4)
+
+
+def _stop_summing(engine: Engine) -> None:
+    """While it waits its turn, it would read the whole checkpoint beside another's timings."""
+    running = core_of(engine).running
+    assert running
+    running[0]._summer.close()
 
 
 def stage(
