@@ -13,11 +13,14 @@ from suite.experiments.gpu import small_card
 
 from deltafin_pipe import Drive
 from deltafin_pipe.compute import kernels
+from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.memory.needs import Demand
+from deltafin_pipe.planning.memory.plan import Workload, plan_memory
 from deltafin_pipe.tools.bench.log import Log, read_log
 from deltafin_pipe.tools.bench.results import Results
 from deltafin_pipe.tools.synth.presets import k3_config
+from deltafin_pipe.util.units import parse_size
 from support import emulation
 
 HERE = Path(__file__).parent
@@ -76,15 +79,24 @@ def test_each_kind_of_step_in_decode_waits_at_a_macs_pace(tmp_path, names):
     assert (stats["memory"]["budget"], stats["gpu_memory"]) == (109_630_000_000, None)
 
 
-@pytest.mark.parametrize("name", ["gpu-pc", "gpu-pc-drives"])
-def test_the_scaled_cards_of_record_can_be_planned_and_projected(tmp_path, name):
-    """At K3's widths, which the toy stages do not have."""
+@pytest.mark.parametrize(
+    ("name", "held"), [("gpu-pc", [0.14, 0.25]), ("gpu-pc-drives", [0.11, 1.0])]
+)
+def test_the_scaled_cards_of_record_can_be_planned_and_projected(tmp_path, name, held):
+    """At K3's widths, which the toy stages do not have. An engine finds a card 30 MB smaller."""
     config = load_config([HERE.parents[2] / "k3-public-bench/record.toml"], [])
     settings, log = config["rehearsal"] | config[name], Log(tmp_path / "log.jsonl")
     family = load_family(k3_config(num_hidden_layers=settings["layers"]))
     drives = [Drive(tmp_path, limit=10**10)]
     stage = SimpleNamespace(family=family, settings=settings, log=log, drives=lambda: drives)
-    budget = small_card._scaled(stage, 24 * 10**9, Demand([1]))
-    small_card._log_projection(stage, "24GB", budget, 16 * 12 * family.layout.slot_bytes)
-    (projected,) = Results(log.records)["24GB, projected"].runs
-    assert 0.2 < projected["held"] < 0.25 and projected["steady_tok_s"] > 1
+    prompt, work = settings["prompt"], Workload(**small_card._options(stage))
+    for card in settings["cards"]:
+        for demand in [Demand.prefill(prompt)] * bool(prompt) + [Demand([1])]:
+            budget = small_card._scaled(stage, parse_size(card), demand)
+            hardware = Hardware("mlx", "bfloat16", "cuda", budget - 10**8)
+            plan = plan_memory(family, hardware, 50 * 10**9, work)
+            assert plan.lender.fits(demand) and not plan.streamed_bytes
+        small_card._log_projection(stage, card, budget)
+    projected = [Results(log.records)[f"{card}, projected"] for card in settings["cards"]]
+    assert [round(arm.median("held"), 2) for arm in projected] == held
+    assert all(arm.median("steady_tok_s") > 1 for arm in projected)

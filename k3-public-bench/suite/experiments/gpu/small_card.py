@@ -35,77 +35,104 @@ _K3, _DECODE = load_family(k3_config()), Demand([1])
 
 
 def run(stage: Stage) -> None:
-    """The CPU's engine stays loaded, and takes turns with each of the others."""
-    settings, layout = stage.settings, stage.family.layout
-    fixed = settings.get("fixed_routes")
-    places = stage.family.top_k if fixed else settings["places"]
-    options = {"cache": places * len(layout.experts.layers) * layout.slot_bytes, "state_memory": 0}
-    options["context"] = _context(stage)
-    with (
-        stage.checkpoint.fixed_routes() if fixed else nullcontext(),
-        stage.engine("cpu", backend="native", **options) as cpu,
-    ):
-        _warm_up(stage, cpu, "CPU")
-        for card in settings["cards"]:
-            budget = _scaled(stage, parse_size(card), _DECODE)
-            arms = [card, f"{card} alone"] if settings["alone"] else [card]
-            with stage.card_held_to(budget):
-                for arm in arms:
-                    with _engine(stage, arm, options) as engine:
-                        _take_turns(stage, {arm: engine, f"CPU, against {arm}": cpu})
-            if settings["release"]:
-                with stage.card_held_to(_in_proportion(stage, parse_size(card))):
-                    _run_release(stage, f"{card}, last release", options["cache"])
-            _log_projection(stage, card, budget, options["cache"])
+    """The CPU's engine stays loaded, and takes turns with each of the others.
+
+    An earlier release runs last, so that its failure costs no other figure.
+    """
+    settings, options = stage.settings, _options(stage)
+    with stage.checkpoint.fixed_routes() if settings.get("fixed_routes") else nullcontext():
+        with stage.engine("cpu", backend="native", **options) as cpu:
+            _warm_up(stage, cpu, "CPU")
+            for card in settings["cards"]:
+                _time_decode(stage, card, cpu)
+                if settings["prompt"]:
+                    _time_prefill(stage, card)
             if tokens := settings["prompt"]:
-                with stage.card_held_to(_scaled(stage, parse_size(card), Demand.prefill(tokens))):
-                    for arm in arms:
-                        with _engine(stage, arm, options) as engine:
-                            stage.generate(engine, f"{arm}, compiling", stage.ids(tokens, 1), 1)
-                            stage.generate(engine, f"{arm}, prefill", stage.ids(tokens, 0), 1)
-        if tokens := settings["prompt"]:
-            arm = f"CPU, against {settings['cards'][0]}, prefill"
-            stage.generate(cpu, arm, stage.ids(tokens, 0), 1)
+                arm = f"CPU, against {settings['cards'][0]}, prefill"
+                stage.generate(cpu, arm, stage.ids(tokens, 0), 1)
+        for card in settings["cards"] if settings["release"] else ():
+            with stage.card_held_to(_in_proportion(stage, parse_size(card))):
+                _run_release(stage, f"{card}, last release")
+
+
+def _time_decode(stage: Stage, card: str, cpu: Engine) -> None:
+    budget = _scaled(stage, parse_size(card), _DECODE)
+    with stage.card_held_to(budget):
+        for arm in _arms(stage, card):
+            with _engine(stage, arm) as engine:
+                _take_turns(stage, {arm: engine, f"CPU, against {arm}": cpu})
+    _log_projection(stage, card, budget)
+
+
+def _time_prefill(stage: Stage, card: str) -> None:
+    tokens = stage.settings["prompt"]
+    with stage.card_held_to(_scaled(stage, parse_size(card), Demand.prefill(tokens))):
+        for arm in _arms(stage, card):
+            with _engine(stage, arm) as engine:
+                stage.generate(engine, f"{arm}, compiling", stage.ids(tokens, 1), 1)
+                stage.generate(engine, f"{arm}, prefill", stage.ids(tokens, 0), 1)
+
+
+def _arms(stage: Stage, card: str) -> list[str]:
+    return [card, f"{card} alone"] if stage.settings["alone"] else [card]
+
+
+def _options(stage: Stage) -> Table:
+    """Those of every engine."""
+    settings, layout = stage.settings, stage.family.layout
+    places = stage.family.top_k if settings.get("fixed_routes") else settings["places"]
+    cache = places * len(layout.experts.layers) * layout.slot_bytes
+    return {"cache": cache, "context": max(256, settings["prompt"] + 8), "state_memory": 0}
 
 
 @contextmanager
-def _engine(stage: Stage, arm: str, options: Table) -> Iterator[Engine]:
+def _engine(stage: Stage, arm: str) -> Iterator[Engine]:
     alone = environment.with_stand_ins("card_alone") if arm.endswith("alone") else {}
-    with environment.changed(alone), stage.engine(arm, **options) as engine:
+    with environment.changed(alone), stage.engine(arm, **_options(stage)) as engine:
         yield engine
 
 
 def _plan(stage: Stage, family: Family, memory: int) -> MemoryPlan:
     hardware = Hardware("mlx", "bfloat16", "cuda", memory)
-    return plan_memory(family, hardware, _HOST, Workload(context=_context(stage)))
+    return plan_memory(family, hardware, _HOST, Workload(context=_options(stage)["context"]))
 
 
-def _held(stage: Stage, family: Family, memory: int, demand: Demand) -> float:
-    """The share of the trunk that is on a card of that memory, while `demand` runs."""
+def _lacking(stage: Stage, family: Family, memory: int, demand: Demand) -> float:
+    """The share of the trunk that a card of that memory lacks while `demand` runs; 1 if refused.
+
+    The embeddings count as trunk, and are never lacking. They are a larger part of a few layers'
+    trunk, so the same share leaves a card fewer of the matrices than it has of all K3's.
+    """
     try:
         found = loan(_plan(stage, family, memory), demand)
     except InputError:
-        return 0
-    return 1 - (found.trunk_hosted + found.trunk_copied) / family.layout.trunk_bytes
+        return 1
+    return (found.trunk_hosted + found.trunk_copied) / family.layout.trunk_bytes
+
+
+def _held(stage: Stage, memory: int) -> float:
+    """The share of the trunk's matrices that is on a card of that memory, in decode."""
+    layout = stage.family.layout
+    matrices = sum(w.form.nbytes for w in layout.trunk.values() if w.role == "matrix")
+    return 1 - _lacking(stage, stage.family, memory, _DECODE) * layout.trunk_bytes / matrices
 
 
 def _scaled(stage: Stage, card: int, demand: Demand) -> int:
-    """The most memory that holds no greater share of this trunk than `card` holds of all K3's."""
-    if (share := _held(stage, _K3, card, demand)) == 1:
+    """The most memory that lacks no smaller share of this trunk than `card` lacks of all K3's."""
+    if not (share := _lacking(stage, _K3, card, demand)):
         return _in_proportion(stage, card)
-    steps = largest(card // _STEP, lambda n: _held(stage, stage.family, n * _STEP, demand) <= share)
-    too_small = not _held(stage, stage.family, steps * _STEP, demand)
-    return (steps + too_small) * _STEP
+
+    def lacking(steps: int) -> float:
+        return _lacking(stage, stage.family, steps * _STEP, demand)
+
+    steps = largest(card // _STEP, lambda n: lacking(n) >= share)
+    return (steps + (lacking(steps) == 1)) * _STEP
 
 
 def _in_proportion(stage: Stage, card: int) -> int:
     """`card`, less what it keeps for good of the layers that this model lacks."""
-    lacking = 1 - stage.family.layout.trunk_bytes / _K3.layout.trunk_bytes
-    return card - round(_plan(stage, _K3, card).card["trunk"] * lacking)
-
-
-def _context(stage: Stage) -> int:
-    return int(max(256, stage.settings["prompt"] + 8))
+    missing = 1 - stage.family.layout.trunk_bytes / _K3.layout.trunk_bytes
+    return card - round(_plan(stage, _K3, card).card["trunk"] * missing)
 
 
 def _warm_up(stage: Stage, engine: Engine, arm: str) -> None:
@@ -121,12 +148,17 @@ def _take_turns(stage: Stage, engines: dict[str, Engine]) -> None:
             stage.generate(engine, arm, stage.ids(1, 2 + turn), settings["tokens"] + 1)
 
 
-def _run_release(stage: Stage, arm: str, cache: int) -> None:
-    """`release` is the command of an earlier version, which is timed by its own `run`."""
-    line = [*shlex.split(stage.settings["release"]), "run", stage.checkpoint.folder, "--json"]
+def _run_release(stage: Stage, arm: str) -> None:
+    """`release` is the command of an earlier version, which is timed by its own `run`.
+
+    That has no warm-up, so it decodes all the rounds' tokens, over which a slow start is spread.
+    """
+    settings, cache = stage.settings, _options(stage)["cache"]
+    tokens = settings["repeats"] * settings["tokens"]
+    line = [*shlex.split(settings["release"]), "run", stage.checkpoint.folder, "--json"]
     line += [f"--drive={drive_text(drive)}" for drive in stage.drives()]
-    line += [f"--backend={stage.settings['backend']}", f"--cache={cache}B", "--draft=off"]
-    line += ["--prompt-ids=1", f"--max-new={stage.settings['tokens'] + 1}", "--ignore-eos"]
+    line += [f"--backend={settings['backend']}", f"--cache={cache}B", "--draft=off"]
+    line += ["--prompt-ids=1", f"--max-new={tokens + 1}", "--ignore-eos"]
     done = subprocess.run(line, capture_output=True, text=True)
     if done.returncode:
         raise EngineError(done.stderr.strip().rpartition("\n")[2])
@@ -134,7 +166,7 @@ def _run_release(stage: Stage, arm: str, cache: int) -> None:
     record(stage.log, arm, steady_tok_s=stats["steady_tok_s"], stats=stats)
 
 
-def _log_projection(stage: Stage, card: str, budget: int, cache: int) -> None:
+def _log_projection(stage: Stage, card: str, budget: int) -> None:
     """By the `h200` preset. `plan` takes real K3's routing, and cannot know of fixed routes."""
     target = Target(
         hardware=Hardware("mlx", "bfloat16", "cuda", budget),
@@ -142,13 +174,13 @@ def _log_projection(stage: Stage, card: str, budget: int, cache: int) -> None:
         rates=[drive.limit or 0 for drive in stage.drives()],
         compute=PRESETS["h200"].compute,
     )
-    work: Table = {"cache": cache, "context": _context(stage), "drafts": False}  # as the engine's
+    work = _options(stage) | {"drafts": False}
     found = project(stage.family, target, prompt=1, max_new=stage.settings["tokens"], **work)
     step, left = found.step, found.in_decode
     if stage.settings.get("fixed_routes"):
         on_card = left.frames / (left.frames + left.cache_slots)
         step = Costs(stage.family, target, left).decode(1, 1.0, on_card, 1)
-    held = _held(stage, stage.family, budget, _DECODE)
+    held = _held(stage, budget)
     record(stage.log, f"{card}, projected", steady_tok_s=1 / (step.seconds or 1), held=held)
 
 
@@ -167,10 +199,8 @@ def _row(results: Results, arm: str) -> list[str]:
 
 def report(title: str, logged: Logged) -> list[Section]:
     results, settings = logged
-    arms = [a.name for a in results if a.runs and "stats" in a.runs[0]]
-    arms = [
-        name for name in arms if not name.endswith(("short", "warm-up", "compiling", "prefill"))
-    ]
+    others = "short", "warm-up", "compiling", "prefill", "projected"
+    arms = [arm.name for arm in results if arm.runs and not arm.name.endswith(others)]
     text = (
         "Each card is held to the memory with which it keeps the share of this trunk that its "
         "size keeps of all K3's, in decode and again in a prefill. *Alone*, it gets no help from "
