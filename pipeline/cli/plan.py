@@ -24,6 +24,7 @@ from deltafin_pipe.cli.output import echo
 from deltafin_pipe.compute.backends.hardware import DEVICES
 from deltafin_pipe.engine.settings import SETTINGS
 from deltafin_pipe.planning.projection import Link, choice, machine, text
+from deltafin_pipe.planning.projection.compute_speed import own_compute, preset_compute, with_given
 from deltafin_pipe.planning.projection.drives import Drives, find_drives
 from deltafin_pipe.planning.projection.facts import Facts, facts
 from deltafin_pipe.planning.projection.outlook import MachineSpec, outlook
@@ -207,9 +208,13 @@ def command(
     link, setups = Link(link_bandwidth, link_latency / 1e3), {}
     for name in presets or [""]:
         setup = _machine(name, device, backend, dtype, found_drives)
-        setup = replace(setup, may_leave_card=choice.is_open(setup.hardware, backend, dtype))
-        compute = machine.with_given(setup.compute, **given)
-        setups[name] = replace(setup, compute=compute, machines=machines, link=link)
+        setups[name] = replace(
+            setup,
+            compute=with_given(setup.compute, **given),
+            machines=machines,
+            link=link,
+            may_leave_card=choice.may_leave_card(setup.hardware, backend, dtype),
+        )
 
     lists: dict[str, Any] = {"machine": list(setups), "ram": ram, "memory": memory}
     lists |= {"gpu_memory": gpu_memory, "drives": drive_count, "prompt": work["prompt"]}
@@ -232,7 +237,8 @@ def command(
 def _machine(name: str, device: str, backend: str, dtype: str, drives: Drives) -> MachineSpec:
     if not name:
         hardware = machine.choose_backend(device, backend, dtype)
-        compute = machine.compute_of(hardware, here=device == "auto")
+        usual = hardware.profile.usual_machine
+        compute = own_compute(hardware) if device == "auto" else preset_compute(usual)
         return MachineSpec(hardware=hardware, compute=compute, drives=drives)
     preset = PRESETS[name]
     if device not in ("auto", preset.device):
@@ -240,7 +246,7 @@ def _machine(name: str, device: str, backend: str, dtype: str, drives: Drives) -
     hardware = machine.choose_backend(preset.device, backend, dtype)
     return MachineSpec(
         hardware=hardware._replace(integrated=preset.integrated),
-        compute=machine.preset_compute(name),
+        compute=preset_compute(name),
         drives=drives,
         ram=preset.ram,
         gpu_memory=preset.gpu_memory,

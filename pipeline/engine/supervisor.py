@@ -238,8 +238,8 @@ class Supervisor:
     def _leave_a_slow_card(self, model: Model, budget: int, work: Workload, fds: list[int]) -> None:
         settings, why = self._settings, None
         card = Target(hardware=self.hardware, budget=budget, machines=self._count_ranks())
-        is_open = choice.is_open(self.hardware, settings.backend, settings.dtype)
-        if is_open and not choice.holds_trunk(model.family, card, vars(work)):
+        may_leave = choice.may_leave_card(self.hardware, settings.backend, settings.dtype)
+        if may_leave and not choice.holds_trunk(model.family, card, vars(work)):
             self._children.pop().stop()  # which frees the card, and the memory of its libraries
             why = choice.why_native_here(model, card, vars(work))
         # Ranks must share a dtype, so none leaves its card unless all end up with native's.
@@ -262,6 +262,7 @@ class Supervisor:
         return 1
 
     def _all_ranks(self, holds: bool) -> bool:
+        """Whether a condition holds on every rank. All ranks must ask at the same points."""
         return holds
 
     def _start_compute(self, fds: list[int], backend: str, dtype: str = "") -> None:

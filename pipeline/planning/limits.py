@@ -19,7 +19,7 @@ def available_memory(root: Path = Path("/")) -> int:
     room = [psutil.virtual_memory().available]
     if sys.platform == "darwin":
         # macOS compresses or drops idle pages on demand and does not call them available.
-        room = [max(room[0], psutil.virtual_memory().total * 7 // 8 - _wired())]
+        room = [max(room[0], psutil.virtual_memory().total * 7 // 8 - wired_memory())]
     for group in _control_groups(root, "memory"):
         used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
         stats = _memory_stats(group)
@@ -53,7 +53,8 @@ def polling_seconds(hardware: Hardware, cores: int) -> float:
     return 0.01 if hardware.profile.polls and cores >= 8 else 0.0
 
 
-def _wired() -> int:
+def wired_memory() -> int:
+    """The bytes that macOS cannot page out. Elsewhere, 0."""
     return int(getattr(psutil.virtual_memory(), "wired", 0))
 
 

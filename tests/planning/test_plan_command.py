@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning import limits
 from deltafin_pipe.planning.measuring import layer_time
+from deltafin_pipe.planning.projection.compute_speed import own_compute
 from deltafin_pipe.planning.projection.drives import Drives, Speed
-from deltafin_pipe.planning.projection.machine import own_compute
 from deltafin_pipe.planning.projection.presets import PRESETS
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.tools.synth.presets import k3_config
@@ -108,6 +109,14 @@ def test_this_machine_computes_as_doctor_measured():
     compute = own_compute(hardware)
     assert compute.flops == 2e11
     assert compute.layer_s + 0.05 * 30e9 / compute.bandwidth == pytest.approx(0.05)
+
+
+def test_a_cpus_layer_time_holds_only_for_as_many_cores():
+    cpu, gpu = Hardware("native", "float32", "cpu"), Hardware("mlx", "bfloat16", "metal")
+    measured = layer_time.LayerTime(0.05, 1.0, 128, 30e9, 2e11, limits.usable_cores() + 1)
+    for hardware in (cpu, gpu):
+        layer_time.save(hardware, False, measured)
+    assert (layer_time.load(cpu), layer_time.load(gpu)) == (None, measured)
 
 
 def test_the_bottleneck_and_the_best_change_follow_the_machine(config):

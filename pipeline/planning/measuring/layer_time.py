@@ -8,6 +8,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from deltafin_pipe.compute.backends.hardware import Hardware
+from deltafin_pipe.planning import limits
 from deltafin_pipe.util.durable import write_atomically
 from deltafin_pipe.util.home import home
 
@@ -25,15 +26,20 @@ class LayerTime(msgspec.Struct, frozen=True):
     rows: int
     bandwidth: _Positive  # the published size of a decode step's weights, over `decode_s`
     flops: _Positive  # of the prefill's matrix products
+    cores: int | None = None  # that it could use
     version: Literal[1] = 1
 
 
 def load(hardware: Hardware, packed: bool = False) -> LayerTime | None:
-    """The time with a packed or a plain trunk, or None if `doctor` has not measured it here."""
+    """The time with a packed or a plain trunk, or None if `doctor` has not measured it here.
+
+    A CPU's time holds only for the same number of cores, which a container's quota may change.
+    """
     try:
-        return msgspec.json.decode(_path(hardware, packed).read_bytes(), type=LayerTime)
+        saved = msgspec.json.decode(_path(hardware, packed).read_bytes(), type=LayerTime)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
+    return saved if hardware.profile.gpu or saved.cores in (None, limits.usable_cores()) else None
 
 
 def save(hardware: Hardware, packed: bool, measured: LayerTime) -> None:

@@ -1,4 +1,7 @@
-"""How fast the backend multiplies on this machine: `plan`'s own measurement, of about a second."""
+"""How fast the backend multiplies bare bfloat16 matrices, and copies them out of the ring.
+
+It takes a second or two. Until `doctor` has timed a whole layer, projections use it instead.
+"""
 
 import time
 from contextlib import suppress

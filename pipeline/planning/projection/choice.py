@@ -1,8 +1,8 @@
 """Whether `--backend auto` leaves a card unused. The engine, `plan` and `doctor` all ask here.
 
-The CPU multiplies the trunk that a card cannot hold. If it cannot, or the card holds next to
-nothing, it may be faster alone. The choice is made for one usual request, so that every command
-makes the same.
+Beside a card, the CPU multiplies the part of the trunk that the card cannot hold. The CPU alone may
+be faster if the card holds next to nothing, or if that part must be copied to the card instead.
+The choice is made for one usual request, so that every command chooses alike.
 """
 
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from typing import Any
 from deltafin_pipe.checkpoint.model import Model
 from deltafin_pipe.compute.backends.hardware import NATIVE, Hardware
 from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.planning.projection.compute_speed import own_compute
 from deltafin_pipe.planning.projection.cost import Balance, Target
 from deltafin_pipe.planning.projection.drives import measure_holders
-from deltafin_pipe.planning.projection.machine import own_compute
 from deltafin_pipe.planning.projection.speed import Projection, project
 from deltafin_pipe.util.errors import InputError
 
@@ -23,13 +23,13 @@ _PROMPT, _LONG_PROMPT = 512, 8192
 _USUAL_DRIVE = 7e9  # for a plan that names none
 
 
-def is_open(hardware: Hardware, backend: str, dtype: str) -> bool:
+def may_leave_card(hardware: Hardware, backend: str, dtype: str) -> bool:
     """Whether there is a card, and these options also allow the native backend."""
     return hardware.profile.card and backend == "auto" and dtype in ("auto", NATIVE.dtype)
 
 
 def holds_trunk(family: Family, card: Target, work: Mapping[str, Any]) -> bool:
-    """This needs no speeds. `work` has options of `project`."""
+    """Whether the card holds the whole trunk. `work` has options of `project`."""
     found = _project(family, card, _PROMPT, work)
     return found is not None and not (found.in_decode.trunk_copied or found.in_decode.trunk_hosted)
 

@@ -12,8 +12,10 @@ import msgspec
 from deltafin_pipe.checkpoint.finding import gather, remembered_stores
 from deltafin_pipe.checkpoint.model import Model, checkpoint_root, open_model
 from deltafin_pipe.compute.families.base import Family
+from deltafin_pipe.engine.settings import PLANNED, Settings
 from deltafin_pipe.planning.projection import Target, project
-from deltafin_pipe.planning.projection.machine import choose_backend, own_compute
+from deltafin_pipe.planning.projection.compute_speed import own_compute
+from deltafin_pipe.planning.projection.machine import choose_backend
 from deltafin_pipe.planning.tuning_file import with_tuning
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.stores.placing import check_targets, place
@@ -25,6 +27,7 @@ from deltafin_pipe.tools.bench.results import Results
 from deltafin_pipe.tools.bench.sweep import RequestShape, drive_text, fits_in_memory
 from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.progress import Stage, no_stages
+from deltafin_pipe.util.units import format_count
 
 
 class Rung(NamedTuple):
@@ -33,8 +36,7 @@ class Rung(NamedTuple):
 
     @property
     def name(self) -> str:
-        count = len(self.drives)
-        return f"{count} drive{'s' * (count > 1)}, {self.placement}"
+        return f"{format_count(len(self.drives), 'drive')}, {self.placement}"
 
 
 @contextmanager
@@ -118,7 +120,7 @@ def run_ladder(
 def _log_projections(
     family: Family, request: RequestShape, options: Mapping[str, Any], log: Log
 ) -> None:
-    results = Results(log.records)
+    results, settings = Results(log.records), Settings(**{**options, "cache": 0})
     for arm in results:
         if not arm.runs or arm.facts.get("placement") in (None, "whole experts"):
             continue
@@ -132,8 +134,7 @@ def _log_projections(
             prompt=len(request.prompt),
             max_new=request.new,
             trunk=stats["trunk"],
-            pack=options.get("pack", "auto"),
-            cache=0,
+            **{name: getattr(settings, name) for name in PLANNED},
         )
         used = {"bandwidth": compute.bandwidth, "flops": compute.flops, "source": compute.source}
         log.write("projection", name=arm.name, tok_s=found.tok_s, ttft_s=found.ttft_s, compute=used)

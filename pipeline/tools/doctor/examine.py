@@ -7,6 +7,7 @@ from contextlib import suppress
 import psutil
 
 from deltafin_pipe.compute.backends.hardware import NATIVE, Hardware
+from deltafin_pipe.planning import limits
 from deltafin_pipe.planning.measuring import layer_time
 from deltafin_pipe.planning.projection import choice
 from deltafin_pipe.planning.tuning_file import with_tuning
@@ -48,7 +49,7 @@ def examine(
     ring = _USUAL_RING
     if model and hardware:
         unused = None
-        if choice.is_open(hardware, backend, dtype):
+        if choice.may_leave_card(hardware, backend, dtype):
             unused = card.check_card_is_faster(model, hardware, memory, trunk)
             yield from filter(None, [unused])
         plan, finding = system.check_memory(model, NATIVE if unused else hardware, memory, trunk)
@@ -60,8 +61,8 @@ def examine(
     if probed and probed.hardware.profile.wired:
         yield mac.check_aliasing(bool(probed.aliases))
         size = sum(model.family.layout.range_sizes()) if model else 0
-        limit, host = probed.hardware.device_bytes or 0, psutil.virtual_memory()
-        yield mac.check_wired_limit(limit, host.total, size, getattr(host, "wired", 0))
+        limit, ram = probed.hardware.device_bytes or 0, psutil.virtual_memory().total
+        yield mac.check_wired_limit(limit, ram, size, limits.wired_memory())
     if model and platform.system() == "Darwin":
         for drive, files in zip(model.drives, model.placement.files, strict=True):
             yield mac.check_spotlight(drive.path, files)

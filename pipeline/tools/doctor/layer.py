@@ -6,6 +6,7 @@ import msgspec
 
 from deltafin_pipe.compute.backends.hardware import NATIVE, Hardware
 from deltafin_pipe.engine.engine import Engine, core_of
+from deltafin_pipe.planning import limits
 from deltafin_pipe.planning.measuring.layer_time import LayerTime
 from deltafin_pipe.tools.doctor import trial
 from deltafin_pipe.tools.doctor.findings import REPORT, Finding, failure
@@ -78,4 +79,5 @@ def _time(engine: Engine, rows: int) -> LayerTime:
         rows=rows,
         bandwidth=sum(form.nbytes for form in forms) / decode_s,
         flops=2 * rows * sum(form.rows * form.cols for form in forms) / prefill_s,
+        cores=limits.usable_cores(),
     )

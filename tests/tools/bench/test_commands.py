@@ -6,9 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from deltafin_pipe.tools.bench.log import read_log
+from deltafin_pipe.checkpoint.model import read_family
+from deltafin_pipe.compute.backends.hardware import NATIVE
+from deltafin_pipe.planning.measuring import layer_time
+from deltafin_pipe.tools.bench import ladder
+from deltafin_pipe.tools.bench.log import Log, read_log
 from deltafin_pipe.tools.bench.outputs import Outputs
 from deltafin_pipe.tools.bench.results import Results
+from deltafin_pipe.tools.bench.sweep import RequestShape
 from support.cli import refusal, run_cli
 
 PUBLIC_LOGS = Path(__file__).parents[3] / "k3-public-bench/logs"
@@ -49,6 +54,23 @@ def test_the_ladder_uses_each_rungs_drives_and_leaves_them_empty(granite, tmp_pa
     assert slower < faster
     assert [len(p["manifests"]) for p in results.of_type("placement")] == [1, 2]
     assert not any(path for folder in folders for path in folder.iterdir())
+
+
+def test_the_ladder_projects_with_the_runs_settings(granite):
+    stats = {"backend": "native", "dtype": "float32", "trunk": "exact", "memory": {"budget": 2**31}}
+    facts = {"placement": "striped", "limits": [50e6]}
+    layer_time.save(NATIVE, False, layer_time.LayerTime(0.05, 1.0, 64, 30e9, 2e11))
+
+    def projected(**options):
+        log = Log()
+        log.write("arm", name="a", job={}, facts=facts, readers=None, in_memory=None)
+        log.write("run", arm="a", logits=None, stats=stats)
+        request = RequestShape("", [1] * 40, 2)
+        ladder._log_projections(read_family(granite), request, options, log)
+        return log.records[-1]
+
+    assert projected(prefill_rows=8)["ttft_s"] > 2 * projected()["ttft_s"]
+    assert projected(predict=False)["tok_s"] < projected()["tok_s"]
 
 
 def test_numpy_gets_its_own_choice_of_kernel(granite, monkeypatch):
