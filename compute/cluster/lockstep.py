@@ -89,7 +89,6 @@ def _encode(message: Order) -> bytes:
     if isinstance(message, AnswerNow):
         return msgspec.msgpack.encode(_AnswerNow(*message))
     fields = {name: getattr(message, name) for name in _Request.__struct_fields__}
-    fields["max_new"] = int(message.max_new)
     return msgspec.msgpack.encode(_Request(**fields))
 
 

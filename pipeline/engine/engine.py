@@ -15,12 +15,12 @@ from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.engine.core import DEFAULT_MAX_NEW, UNLIMITED, EngineCore
 from deltafin_pipe.engine.generation import Generation, Result
 from deltafin_pipe.engine.saved_state import unrepeated_tokens
-from deltafin_pipe.engine.settings import SETTINGS, SamplingFlags, Settings, check_count
+from deltafin_pipe.engine.settings import SETTINGS, SamplingFlags, Settings
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.text import ChatOptions, with_schema
 from deltafin_pipe.text.image_processor import PromptIds, images_of
 from deltafin_pipe.text.parts import user_message
-from deltafin_pipe.util.declared import describe_options
+from deltafin_pipe.util.declared import Count, describe_options
 from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.progress import OnProgress
 from deltafin_pipe.util.trace import tagged_trace
@@ -123,10 +123,9 @@ class Engine:
         With `prompt_tokens`, first check that memory can hold such a prompt and `max_new` more.
         """
         work = self._core.workload()
-        if prompt_tokens is not None:
-            check_count("prompt_tokens", prompt_tokens, 1)
-            check_count("max_new", reply := DEFAULT_MAX_NEW if max_new is None else max_new, 0)
-            work = work.for_prompt(prompt_tokens, reply)
+        if tokens := _checked_count("prompt_tokens", prompt_tokens, 1):
+            reply = _checked_count("max_new", max_new)
+            work = work.for_prompt(tokens, DEFAULT_MAX_NEW if reply is None else reply)
         self._core.load(work, progress)
 
     def follow(self) -> None:
@@ -182,13 +181,12 @@ class Engine:
         record_routes    keep the experts that were chosen, for `Generation.routes`
         """
         _check_kind("chat", chat, ChatOptions)
-        for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
-            check_count(name, 0 if count is None else count, 0)
+        max_new, logprobs = _checked_count("max_new", max_new), _checked_count("logprobs", logprobs)
+        prompt_logprobs = _checked_count("prompt_logprobs", prompt_logprobs)
         if (prompt_logprobs or 0) > MOST_PROMPT_LOGPROBS:
             raise InputError(
                 f"prompt_logprobs is {prompt_logprobs}: it must be {MOST_PROMPT_LOGPROBS} or less"
             )
-        check_count("max_new", 0 if max_new is None else max_new, 0)
         if resume and record_routes:
             raise InputError("a resumed answer has no routes to record: drop one of the two")
         if resume and not self._core.settings.state_dir:
@@ -217,7 +215,7 @@ class Engine:
             spare_seed=secrets.randbits(63),
             checkpoint_at=self._checkpoint_at(ids, chat),
             resume=resume,
-            record_routes=record_routes,
+            record_routes=bool(record_routes),
         )
         reply = self._codec.reply(ids, chat, [stop] if isinstance(stop, str) else stop or ())
         return self._core.submit(submit, reply, progress)
@@ -302,6 +300,14 @@ def core_of(engine: Engine) -> EngineCore:
 def _check_kind(name: str, value: object, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         raise InputError(f"{name} is {value!r}: give a deltafin_pipe.{kind.__name__}")
+
+
+def _checked_count(name: str, value: object, least: int = 0) -> int | None:
+    """A plain int, which is all that the other ranks can decode, or None."""
+    counts = Count(least)
+    if (count := counts.convert(value)) is None and value is not None:
+        raise InputError(f"{name} is {value!r}: it must be {counts.expected}")
+    return count
 
 
 def _with_images(prompt: Prompt, images: Images) -> Prompt:

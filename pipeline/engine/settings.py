@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from deltafin_pipe.compute.backends.hardware import BACKENDS, Hardware
+from deltafin_pipe.compute.backends.hardware import BACKENDS, DTYPES, Hardware
 from deltafin_pipe.compute.sampling import Sampling
 from deltafin_pipe.planning.memory.plan import Workload
 from deltafin_pipe.util.declared import (
@@ -24,7 +24,6 @@ from deltafin_pipe.util.declared import (
     option,
     options_of,
 )
-from deltafin_pipe.util.errors import InputError
 
 _POSITIVE = Count(1, 2**31)
 
@@ -48,7 +47,7 @@ class Settings:
     )
     dtype: str = option(
         "auto",
-        Choice("auto", "float32", "bfloat16"),
+        Choice("auto", *DTYPES),
         "The precision of activations. auto chooses bfloat16 on a GPU, and on a CPU that has fast "
         "instructions for it. Otherwise it chooses float32.",
         agreed=True,
@@ -143,11 +142,6 @@ class Settings:
 
 SETTINGS = options_of(Settings)
 PLANNED = [given.name for given in fields(Workload) if given.name in SETTINGS]
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or value < least:
-        raise InputError(f"{name} is {value!r}: it must be an int, {least} or more")
 
 
 def drafts_on(draft: str, ranks: Iterable[Hardware]) -> bool:

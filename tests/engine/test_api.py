@@ -3,10 +3,12 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 import deltafin_pipe
 from deltafin_pipe import Drive, Engine, InputError, Sampling
+from deltafin_pipe.compute.cluster import lockstep
 from deltafin_pipe.engine.engine import core_of
 from support.faults import copies
 
@@ -112,6 +114,14 @@ def test_a_bad_request_leaves_the_engine_well(engine, prompt, options, cause):
 def test_a_bad_setting_is_named_before_anything_starts(small_k3, name, call):
     with pytest.raises(InputError, match=name):
         call(small_k3)
+
+
+def test_counts_of_any_integer_type_reach_the_other_ranks(engine):
+    counts = {"max_new": np.int64(2), "prompt_logprobs": True, "record_routes": 1}
+    with engine.stream([1, 2], ignore_eos=True, **counts) as generation:
+        assert len(generation.result().ids) == 2
+    shared = lockstep._decode(lockstep._encode(generation._submit))
+    assert (shared.max_new, shared.prompt_logprobs, shared.record_routes) == (2, 1, True)
 
 
 def test_a_thread_may_cancel_and_take_the_result_while_another_reads(engine):
