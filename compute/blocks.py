@@ -20,6 +20,8 @@ from deltafin_pipe.compute.layers.feed_forward import Mixture
 
 @dataclass(slots=True)
 class Block:
+    """Consecutive rows of a pass, which take the trunk together."""
+
     rows: slice  # among those of the pass
     segments: Sequence[Segment]  # their rows count from the block's first
     hidden: list[Array]

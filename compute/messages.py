@@ -161,7 +161,7 @@ class Activity(NamedTuple):
     time: float
     totals: Mapping[str, float]
     phases: Mapping[int, Phase]
-    memory: Mapping[str, int]  # bytes now, of what lends and borrows
+    memory: Mapping[str, int]  # the present sizes of the parts that lend or borrow memory
 
 
 class ChosenToken(NamedTuple):

@@ -38,11 +38,9 @@ class Sequence:
         self.marked_prompt = marked(submit.prompt, submit.images)
         self.choices: list[ChosenToken] = []
         self.state = State()
-        self.checkpoint_at = (
-            submit.checkpoint_at
-        )  # positions at which the state is kept for other requests
+        self.checkpoint_at = submit.checkpoint_at  # where the state is kept for other requests
         self.cached_tokens = 0
-        self.started = False  # the sequence holds room in the pool of KV-cache tokens
+        self.started = False  # memory has been set aside for the sequence
         self.preempted = False  # the sequence has been preempted at least once
         self.finish_reason: str | None = None
         self.error: DeltafinError | None = None

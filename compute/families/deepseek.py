@@ -128,9 +128,9 @@ class DeepSeekMixture(Family):
             return Mlp(w, at, size, a.intermediate_size, self._activation)
         gate = declare_gate(w, f"{at}.gate", a.n_routed_experts, size, corrected=True)
         if not a.n_shared_experts:
-            return Mixture(index, gate)
+            return Mixture(gate)
         width = a.n_shared_experts * a.moe_intermediate_size
-        return Mixture(index, gate, Mlp(w, f"{at}.shared_experts", size, width, self._activation))
+        return Mixture(gate, Mlp(w, f"{at}.shared_experts", size, width, self._activation))
 
 
 class DeepSeek(DeepSeekMixture):

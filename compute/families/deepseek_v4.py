@@ -162,4 +162,4 @@ class DeepSeekV4(Family):
             gate = gate._replace(table=declare_hash_table(w, name, shape, a.n_routed_experts))
         width = a.moe_intermediate_size
         shared = Mlp(w, f"{at}.shared_experts", a.hidden_size, width, self._activation)
-        return Mixture(index, gate, shared)
+        return Mixture(gate, shared)

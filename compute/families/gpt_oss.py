@@ -65,7 +65,7 @@ class GptOss(Family):
     def _feed_forward(self, w: Declarations, index: int, at: str) -> Mixture:
         name, count = f"{at}.mlp.router", self._args.num_local_experts
         gate = declare_gate(w, name, count, self.hidden_size)
-        return Mixture(index, gate._replace(bias=w.vector(f"{name}.bias", count, suffix="")))
+        return Mixture(gate._replace(bias=w.vector(f"{name}.bias", count, suffix="")))
 
 
 def _find_experts(e: ExpertShape) -> StoredExpert:

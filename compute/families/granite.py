@@ -3,14 +3,7 @@
 from deltafin_pipe.compute.backends.base import Array, Ids
 from deltafin_pipe.compute.families.base import DecoderArgs, Dtypes, Family
 from deltafin_pipe.compute.layers.base import Pass
-from deltafin_pipe.compute.layers.config import (
-    Config,
-    Count,
-    Positive,
-    Size,
-    parse_args,
-    require,
-)
+from deltafin_pipe.compute.layers.config import Config, Count, Positive, Size, parse_args, require
 from deltafin_pipe.compute.layers.decoder import Attention
 from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import Mixture, declare_gate
@@ -58,7 +51,7 @@ class Granite(Family):
 
     def _feed_forward(self, w: Declarations, index: int, at: str) -> Mixture:
         name = f"{at}.block_sparse_moe.router.layer"
-        return Mixture(index, declare_gate(w, name, self._args.num_local_experts, self.hidden_size))
+        return Mixture(declare_gate(w, name, self._args.num_local_experts, self.hidden_size))
 
     def embed(self, p: Pass, ids: Ids) -> list[Array]:
         return [p.trunk.embed(ids) * self._args.embedding_multiplier]

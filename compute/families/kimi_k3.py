@@ -8,14 +8,7 @@ from typing import Any
 
 from deltafin_pipe.compute.backends.base import Situ
 from deltafin_pipe.compute.families.base import DecoderArgs, Dtypes, Family
-from deltafin_pipe.compute.layers.config import (
-    Config,
-    Count,
-    Positive,
-    Size,
-    parse_args,
-    require,
-)
+from deltafin_pipe.compute.layers.config import Config, Count, Positive, Size, parse_args, require
 from deltafin_pipe.compute.layers.decoder import Attention, DecoderLayer
 from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import LatentMixture, Mixture, Mlp, declare_gate
@@ -133,7 +126,6 @@ class KimiK3(Family):
         return LatentMixture(
             w,
             at,
-            index,
             declare_gate(w, f"{at}.gate", a.num_experts, a.hidden_size, corrected=True),
             size=a.hidden_size,
             latent=a.routed_expert_hidden_size,

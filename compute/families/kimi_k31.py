@@ -4,12 +4,7 @@ import msgspec
 
 from deltafin_pipe.compute.families.base import Dtypes
 from deltafin_pipe.compute.families.kimi_k3 import KimiK3
-from deltafin_pipe.compute.layers.config import (
-    Config,
-    Size,
-    parse_args,
-    require,
-)
+from deltafin_pipe.compute.layers.config import Config, Size, parse_args, require
 from deltafin_pipe.compute.layers.indexer import Sparsity
 
 

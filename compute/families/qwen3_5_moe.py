@@ -84,4 +84,4 @@ class Qwen35Moe(Family):
         a, at = self._args, f"{at}.mlp"
         gate = declare_gate(w, f"{at}.gate", a.num_experts, a.hidden_size)
         width = a.shared_expert_intermediate_size
-        return Mixture(index, gate, GatedMlp(w, f"{at}.shared_expert", a.hidden_size, width))
+        return Mixture(gate, GatedMlp(w, f"{at}.shared_expert", a.hidden_size, width))

@@ -3,13 +3,7 @@
 import msgspec
 
 from deltafin_pipe.compute.families.base import DecoderArgs, Dtypes, Family
-from deltafin_pipe.compute.layers.config import (
-    Config,
-    Count,
-    Size,
-    parse_args,
-    require,
-)
+from deltafin_pipe.compute.layers.config import Config, Count, Size, parse_args, require
 from deltafin_pipe.compute.layers.decoder import Attention
 from deltafin_pipe.compute.layers.experts import ExpertShape
 from deltafin_pipe.compute.layers.feed_forward import Mixture, Mlp, declare_gate
@@ -62,4 +56,4 @@ class Qwen3Moe(Family):
         a = self._args
         if index not in self._mixtures:
             return Mlp(w, f"{at}.mlp", a.hidden_size, a.intermediate_size)
-        return Mixture(index, declare_gate(w, f"{at}.mlp.gate", a.num_experts, a.hidden_size))
+        return Mixture(declare_gate(w, f"{at}.mlp.gate", a.num_experts, a.hidden_size))

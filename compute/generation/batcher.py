@@ -116,8 +116,7 @@ class Batcher:
             counters = self._runtime.slabs.counters()
             sequence = Sequence(self._waiting.popleft(), counters, self._agree)
             self._admitted.append(sequence)
-            for token in self._states.begin(sequence):
-                self._send(token)
+            self._emit(self._states.begin(sequence))
             self._retire()  # a resumed answer may be complete already
 
     def _share_memory(self) -> list[Sequence]:
@@ -151,7 +150,7 @@ class Batcher:
                 self._choosing = True
                 tokens = sequence.choose(logits)
                 self._states.prefilled(sequence, (), logits)
-                self._emit(sequence, tokens)
+                self._emit(tokens)
                 self._choosing = False
 
     def _fits_with(self, prefill: Batch) -> bool:
@@ -291,7 +290,7 @@ class Batcher:
             else:
                 tokens = sequence.after_prefill(output.logits, own_routes)
                 self._keep_prefill(sequence, output)
-            self._emit(sequence, tokens)
+            self._emit(tokens)
         self._choosing = False
         self._drafter.observe(batch)
         for sequence in batch.members:
@@ -343,7 +342,7 @@ class Batcher:
             self._waiting.remove(submit)
             self._send(Finished(request, "cancelled", Counts({}, ()), {}, Recording(None, None)))
 
-    def _emit(self, sequence: Sequence, tokens: list[Token]) -> None:
+    def _emit(self, tokens: list[Token]) -> None:
         for token in tokens:
             self._send(token)
 

@@ -9,7 +9,7 @@ import time
 
 from deltafin_pipe.compute.sequence import Agree
 
-_PACE = 1 / 3  # a quarter is promised, and a stream also waits for the layer under way
+_PACE = 1 / 3  # more than the promised quarter, as a stream also waits for the layer under way
 _MOST_TIME = 1 / 2
 
 

@@ -89,8 +89,8 @@ class GatedMlp(Mlp):
 class Mixture:
     """The routed experts' weighted sum, plus a shared expert if there is one."""
 
-    def __init__(self, layer: int, gate: Gate, shared: Mlp | None = None) -> None:
-        self._layer, self.gate, self._shared = layer, gate, shared
+    def __init__(self, gate: Gate, shared: Mlp | None = None) -> None:
+        self.gate, self._shared = gate, shared
 
     def before_experts(self, trunk: Trunk, x: Array) -> tuple[Array, ...]:
         """The routed experts' input, then the inputs of `output` that follow their sum."""
@@ -107,7 +107,6 @@ class LatentMixture(Mixture):
         self,
         w: Declarations,
         at: str,
-        layer: int,
         gate: Gate,
         *,
         size: int,
@@ -116,7 +115,7 @@ class LatentMixture(Mixture):
         activation: Activation,
         eps: float,
     ) -> None:
-        super().__init__(layer, gate)
+        super().__init__(gate)
         self._group, self._widths = f"{at}.inputs", (latent, shared_width, shared_width)
         w.matrix(f"{at}.routed_expert_down_proj", latent, size, group=self._group)
         self._mlp = Mlp(w, f"{at}.shared_experts", size, shared_width, activation, self._group)

@@ -15,8 +15,8 @@ Key = str | tuple[str, ...]
 Arrays = dict[Key, Array]
 Inputs = tuple[Array, ...]
 """Arrays with one row per token."""
-Step = Callable[[Inputs, Arrays], tuple[Array, Arrays]]
-"""A recurrence: gives its output and the new arrays, and may overwrite the old ones.
+Recurrence = Callable[[Inputs, Arrays], tuple[Array, Arrays]]
+"""A recurrent layer's step: gives its output and the new arrays, and may overwrite the old ones.
 
 A step reads the old arrays with `arrays.get(key)`, which is None before the first token. A rollback
 calls the step again after its pass, so the step must use no trunk matrix: those may be streamed.
@@ -61,7 +61,7 @@ class _Replay(NamedTuple):
     """What a rollback needs to run the first rows of a tentative pass again."""
 
     before: Source
-    step: Step
+    step: Recurrence
     inputs: Inputs
 
 
@@ -78,7 +78,7 @@ class Recurrent:
         """A source of copies of the arrays that the next `advance` will start from."""
         return self._start or partial(_copy_of, self.arrays)
 
-    def advance(self, step: Step, inputs: Inputs) -> Array:
+    def advance(self, step: Recurrence, inputs: Inputs) -> Array:
         source = self._start
         if self.tentative:
             source = self.copies()

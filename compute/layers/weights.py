@@ -70,14 +70,12 @@ class Declarations:
         stored = self.storage.matrix(name, rows, cols, fp8=fp8, suffix=suffix)
         return self._matrix(name, stored, sensitive, group)
 
-    def matrices(
-        self, rows: Mapping[str, int], cols: int, group: str, joined: str, fp8: bool = True
-    ) -> None:
+    def matrices(self, rows: Mapping[str, int], cols: int, group: str, joined: str) -> None:
         """Neighbours in a group, by name, which a converter may have `joined` into one."""
         if self.storage.has(joined):
             rows = {joined: sum(rows.values())}
         for name, count in rows.items():
-            self.matrix(name, count, cols, group=group, fp8=fp8)
+            self.matrix(name, count, cols, group=group)
 
     def matrix_per_head(self, name: str, heads: int, rows: int, cols: int) -> str:
         """A stack of matrices, for `Backend.head_linear`."""

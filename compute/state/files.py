@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from xxhash import xxh3_64
 
 from deltafin_pipe.compute.messages import ChosenToken
-from deltafin_pipe.compute.state.snapshot import Label, Packed, Snapshot
+from deltafin_pipe.compute.state.snapshot import HostArray, Label, Snapshot
 from deltafin_pipe.util.durable import replacing
 
 FORMAT = "1"
@@ -48,7 +48,7 @@ def is_ours(path: Path) -> bool:
 
 
 def write_state(path: Path, snapshot: Snapshot) -> None:
-    tensors: dict[str, Packed] = {"tokens": snapshot.tokens}
+    tensors: dict[str, HostArray] = {"tokens": snapshot.tokens}
     tensors |= {f"growing/{name}": rows for name, rows in snapshot.growing.items()}
     tensors |= {f"fixed/{name}": values for name, values in snapshot.fixed.items()}
     if snapshot.logits is not None:
@@ -88,7 +88,7 @@ def _identity(path: Path) -> str:
     return path.parent.name.removeprefix("model-")
 
 
-def _write(path: Path, tensors: dict[str, Packed]) -> None:
+def _write(path: Path, tensors: dict[str, HostArray]) -> None:
     metadata = {"format": FORMAT, "identity": _identity(path), "checksum": _checksum(tensors)}
     try:
         with replacing(path, shared=True) as temporary:
@@ -98,7 +98,7 @@ def _write(path: Path, tensors: dict[str, Packed]) -> None:
         raise OSError(str(error)) from None
 
 
-def _read(path: Path) -> dict[str, Packed]:
+def _read(path: Path) -> dict[str, HostArray]:
     with _opened(path) as file:
         names, checksum = file.keys(), file.metadata().get("checksum")
         tensors = {name: file.get_tensor(name) for name in names}
@@ -121,7 +121,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DamagedError(str(error)) from None
 
 
-def _checksum(tensors: Mapping[str, Packed]) -> str:
+def _checksum(tensors: Mapping[str, HostArray]) -> str:
     digest = xxh3_64()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype.str} {list(tensor.shape)}".encode())

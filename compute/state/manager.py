@@ -126,7 +126,7 @@ class StateManager:
 
     def prefilled(self, sequence: Sequence, forks: Iterable[State], logits: Floats | None) -> None:
         """Keep a sequence's states after a prefill pass. Only the last pass has `logits`."""
-        if not (kept := self._kept.get(sequence)):
+        if sequence not in self._kept:
             return
         state, prompt = sequence.state, len(sequence.submit.prompt)
         for fork in forks:
@@ -135,10 +135,8 @@ class StateManager:
             self._keep(sequence, state, logits, lasting=True)
         elif state.length < prompt:
             self._keep(sequence, state, in_folder=False)
-        if self._folder and logits is not None and not sequence.finish_reason:
-            self._folder.put_answer(
-                kept.answer, SavedAnswer(sequence.sampler.seed, sequence.choices)
-            )
+        if logits is not None and not sequence.finish_reason:
+            self._save_answer(sequence)
 
     def save_if_due(self, running: Iterable[Sequence]) -> None:
         """Between passes: write the running sequences' states, so that they can be resumed."""
@@ -167,13 +165,16 @@ class StateManager:
         state = sequence.state
         if state.length and not sequence.error and (whole or state.rewindable):
             self._keep(sequence, state, lasting=not sequence.prefilling)
-        elif self._folder and sequence.unanswered and sequence.choices:  # the text, at least
-            self._folder.put_answer(
-                kept.answer, SavedAnswer(sequence.sampler.seed, sequence.choices)
-            )
+        elif sequence.unanswered and sequence.choices:  # the text, at least
+            self._save_answer(sequence)
         if self._folder and not sequence.unanswered and not sequence.prefilling:
             self._folder.remove_answer(kept.answer)
         del self._kept[sequence]
+
+    def _save_answer(self, sequence: Sequence) -> None:
+        if self._folder:
+            answer = SavedAnswer(sequence.sampler.seed, sequence.choices)
+            self._folder.put_answer(self._kept[sequence].answer, answer)
 
     def _keep(
         self,
@@ -190,9 +191,8 @@ class StateManager:
         label = Label(tokens, state.rewindable, logits is not None)
         folder = self._folder if in_folder else None
         cache, write = in_memory and self.prefix_cache.wants(label), folder and folder.wants(label)
-        is_shared = (
-            lasting and state.length == sequence.checkpoint_at.shared != sequence.checkpoint_at.turn
-        )
+        at = sequence.checkpoint_at
+        is_shared = lasting and state.length == at.shared != at.turn
         is_turn = lasting and not is_shared and kept.turn is None
         if cache:
             if kept.in_memory is not None:
@@ -211,7 +211,7 @@ class StateManager:
             # In this order, a crash at any point leaves an answer together with its state.
             written = snapshot and write and folder.put(snapshot)
             if state.length > len(sequence.submit.prompt) and sequence.unanswered:
-                folder.put_answer(kept.answer, SavedAnswer(sequence.sampler.seed, sequence.choices))
+                self._save_answer(sequence)
             if written:
                 if kept.in_folder is not None:
                     folder.remove(kept.in_folder)

@@ -12,17 +12,17 @@ from deltafin_pipe.compute.state.snapshot import Label, Snapshot, Tokens
 
 class PrefixCache:
     def __init__(self, limit: int, checkpoints: int, sequences: int) -> None:
-        """It holds `limit` bytes at most, and so many snapshots that have a recurrent state.
+        """It holds at most `limit` bytes, and at most `checkpoints` recurrent states.
 
-        Two of those are for each sequence's conversation, and one for a prefix that they share.
+        Superseded ones leave room for two states a sequence, and for one prefix that all share.
         """
         self.limit = self._budget = limit
         self._checkpoints, self._most_superseded = checkpoints, checkpoints - 2 * sequences - 1
         self._snapshots: dict[bytes, Snapshot] = {}  # the oldest first
         self._superseded: dict[bytes, None] = {}  # likewise
-        self._shared: set[bytes] = set()  # by conversations, and so never superseded
+        self._shared: set[bytes] = set()  # prefixes of several conversations: never superseded
         self._index = LabelIndex()
-        self.nbytes = self.reserved = 0  # the first includes the second
+        self.nbytes = self.reserved = 0  # `nbytes` includes what a paused prefill has reserved
         self._drop_reserved: Callable[[], None] = lambda: None
         self.before_growth: Callable[[int], None] = lambda nbytes: None
         """Is told the size that the cache is about to have."""
@@ -46,10 +46,8 @@ class PrefixCache:
         gone = {tokens.tobytes() for tokens in covered}
         keys = dict.fromkeys(tokens.tobytes() for tokens in protected)
         staying = [key for key in keys if key in self._snapshots and key not in gone]
-        if (
-            size + sum(self._snapshots[key].nbytes for key in staying) + self.reserved
-            > self._budget
-        ):
+        held = self.reserved + sum(self._snapshots[key].nbytes for key in staying)
+        if size + held > self._budget:
             return False
         for tokens in covered:
             self.remove(tokens)

@@ -12,7 +12,7 @@ from deltafin_pipe.compute.layers.state import Key, KVCache, State
 from deltafin_pipe.readers.tensors import Floats
 
 Tokens = NDArray[np.int32]
-Packed = NDArray[Any]
+HostArray = NDArray[Any]
 """float32, or the bits of bfloat16 as uint16."""
 
 
@@ -52,8 +52,8 @@ class Label(NamedTuple):
 
 class Snapshot(NamedTuple):
     tokens: Tokens
-    growing: dict[str, Packed]  # the KV caches
-    fixed: dict[str, Packed]  # the recurrent arrays
+    growing: dict[str, HostArray]  # the KV caches
+    fixed: dict[str, HostArray]  # the recurrent arrays
     logits: Floats | None  # the logits after the last token
 
     @property
@@ -69,21 +69,21 @@ class Snapshot(NamedTuple):
         """A new state of the first `length` tokens, as `Label.cached_length` gave."""
         state = State(length, _Restored(ops, self.fixed) if self.fixed else None)
         for name, rows in self.growing.items():
-            state.caches[name] = KVCache(_unpack(ops, rows[:length]), min(length, len(rows)))
+            state.caches[name] = KVCache(_from_host(ops, rows[:length]), min(length, len(rows)))
         return state
 
 
 @dataclass
 class _Restored:
-    """A snapshot's recurrent arrays, each unpacked when its layer first needs it."""
+    """A snapshot's recurrent arrays, each copied to the backend when its layer first needs it."""
 
     ops: Backend
-    fixed: dict[str, Packed]
+    fixed: dict[str, HostArray]
 
     def __call__(self, key: Key) -> Array:
         if isinstance(key, str):
-            return _unpack(self.ops, self.fixed[key])
-        return _unpack(self.ops, np.concatenate([self.fixed[name] for name in key], -1))
+            return _from_host(self.ops, self.fixed[key])
+        return _from_host(self.ops, np.concatenate([self.fixed[name] for name in key], -1))
 
 
 class _NotFiniteError(Exception):
@@ -105,8 +105,8 @@ def capture(ops: Backend, state: State, tokens: Tokens, logits: Floats | None) -
     A state that a bad read has spoiled must not reach later requests.
     """
     try:
-        growing = {name: _pack(ops, rows) for name, rows in _cached_rows(state).items()}
-        fixed = _pack_recurrent(ops, state)
+        growing = {name: _to_host(ops, rows) for name, rows in _cached_rows(state).items()}
+        fixed = _recurrent_to_host(ops, state)
     except Exception as error:
         if isinstance(error, _NotFiniteError) or ops.is_shortage(error):
             return None
@@ -120,18 +120,18 @@ def _cached_rows(state: State) -> dict[str, Array]:
     return {name: own for name, own in rows.items() if own is not None}
 
 
-def _pack_recurrent(ops: Backend, state: State) -> dict[str, Packed]:
+def _recurrent_to_host(ops: Backend, state: State) -> dict[str, HostArray]:
     if isinstance(state.restored, _Restored):
         return state.restored.fixed
-    fixed: dict[str, Packed] = {}
+    fixed: dict[str, HostArray] = {}
     for key, array in state.recurrent_arrays.items():
         names = (key,) if isinstance(key, str) else key
-        slices = np.split(_pack(ops, array), len(names), -1)
+        slices = np.split(_to_host(ops, array), len(names), -1)
         fixed |= dict(zip(names, map(np.ascontiguousarray, slices), strict=True))
     return fixed
 
 
-def _pack(ops: Backend, array: Array) -> Packed:
+def _to_host(ops: Backend, array: Array) -> HostArray:
     (values,) = ops.to_host(array)
     if not np.isfinite(values).all():
         raise _NotFiniteError
@@ -140,9 +140,9 @@ def _pack(ops: Backend, array: Array) -> Packed:
     return np.array(values, order="C")
 
 
-def _unpack(ops: Backend, packed: Packed) -> Array:
-    if packed.dtype != np.uint16:
-        return ops.vector(packed)
-    array = ops.activations((packed.astype(np.uint32) << 16).view(np.float32))
+def _from_host(ops: Backend, values: HostArray) -> Array:
+    if values.dtype != np.uint16:
+        return ops.vector(values)
+    array = ops.activations((values.astype(np.uint32) << 16).view(np.float32))
     ops.start(array)  # so that the float32 copy is freed
     return array

@@ -138,27 +138,27 @@ class EngineCore:
             raise InputError("only rank 0 takes requests: on the others, call follow")
         tokens = len(submit.prompt)
         reply_tokens = DEFAULT_MAX_NEW if submit.max_new == UNLIMITED else submit.max_new
-        supervisor, setup = self.load(replace(self.workload(), at_least=tokens + reply_tokens))
-        if tokens + min(submit.max_new, 1) > setup.plan.context:
+        supervisor, info = self.load(replace(self.workload(), at_least=tokens + reply_tokens))
+        if tokens + min(submit.max_new, 1) > info.plan.context:
             raise InputError(
                 f"the prompt has {tokens:,} tokens, and this engine has room for "
-                f"{setup.plan.context:,} with the reply: {self.context_advice()}"
+                f"{info.plan.context:,} with the reply: {self.context_advice()}"
             )
         largest = max((image.tokens for image in submit.images), default=0)
-        if largest and not setup.plan.holds_image(largest, tokens):
+        if largest and not info.plan.holds_image(largest, tokens):
             raise InputError(
                 f"an image of {largest:,} tokens needs more memory than this engine has: lower "
                 "--image-tokens, or raise --memory"
             )
         submit = submit._replace(
             request=next(self._requests),
-            max_new=min(submit.max_new, setup.plan.context - tokens),
+            max_new=min(submit.max_new, info.plan.context - tokens),
             drafts=submit.drafts and supervisor.drafts,
         )
         if time.monotonic() - self._usage_recorded > _RECORD_USAGE_S:
             self._usage_recorded = time.monotonic()
             record_usage(self.model, supervisor.take_usage())
-        generation = Generation(supervisor, setup, submit, reply, progress)
+        generation = Generation(supervisor, info, submit, reply, progress)
         weakref.finalize(generation, id, self)  # a generation keeps the processes alive
         return generation
 

@@ -74,12 +74,12 @@ class Generation:
     def __init__(
         self,
         supervisor: Supervisor,
-        setup: EngineInfo,
+        info: EngineInfo,
         submit: Submit,
         reply: ReplyStream,
         progress: OnProgress | None,
     ) -> None:
-        self._supervisor, self._setup, self._submit = supervisor, setup, submit
+        self._supervisor, self._info, self._submit = supervisor, info, submit
         self._reply, self._progress = reply, progress
         self._messages: SimpleQueue[_Message] = SimpleQueue()
         # Without it, a second consumer could block after the last message.
@@ -148,7 +148,7 @@ class Generation:
         timing = Timing(deltafin_pipe._STARTED, self._submitted, self.times)
         drives = self._supervisor.monitor.drives
         images = [image.tokens for image in self._submit.images]
-        return build_stats(self._setup, self._counts, timing, drives, self._replayed, images)
+        return build_stats(self._info, self._counts, timing, drives, self._replayed, images)
 
     def routes(self) -> list[list[list[int]]]:
         """With `record_routes`: each layer's experts, for each token of the answer but the last."""

@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
 
 def build_stats(
-    setup: EngineInfo,
+    info: EngineInfo,
     counts: Counts,
     timing: Timing,
     states: Sequence[DriveState],
@@ -50,18 +50,18 @@ def build_stats(
 
     times = timing.tokens
     return {
-        "backend": setup.hardware.backend,
-        "device": setup.device,
-        "dtype": setup.hardware.dtype,
-        "trunk": setup.trunk,
-        "synthetic": setup.synthetic,
-        "load_s": setup.load_s,
+        "backend": info.hardware.backend,
+        "device": info.device,
+        "dtype": info.hardware.dtype,
+        "trunk": info.trunk,
+        "synthetic": info.synthetic,
+        "load_s": info.load_s,
         "ttft_s": times[0] - timing.submitted if times else None,
         "steady_tok_s": ratio(len(times) - 1, times[-1] - times[0]) if times else None,
         "inclusive_tok_s": ratio(len(times), times[-1] - timing.process_started) if times else None,
         "replayed_tokens": replayed,
         "prefill": {
-            "rows_per_pass": setup.plan.rows_per_pass,
+            "rows_per_pass": info.plan.rows_per_pass,
             **phase("prefill", "passes", "layer_passes", "distinct_experts", "cached_tokens"),
         },
         "images": {
@@ -70,7 +70,7 @@ def build_stats(
         },
         "decode": {
             **phase("decode", "passes", "expert_uses"),
-            "of_read_limit": _of_read_limit(setup.drives, total),
+            "of_read_limit": _of_read_limit(info.drives, total),
         },
         "draft": {name: total(f"draft.{name}") for name in ("blocks", "proposed", "accepted")},
         "prediction": {
@@ -81,7 +81,7 @@ def build_stats(
             "fetched": total("prediction.fetched"),
             "cancelled": total("prediction.cancelled"),
         },
-        "experts_by_rank": _by_rank(setup.owners),
+        "experts_by_rank": _by_rank(info.owners),
         "reads_moved": total("reads_moved"),
         "drives": [
             {
@@ -95,12 +95,12 @@ def build_stats(
                 "losses": states[index].losses,
                 "failed_reads": states[index].failed_reads,
             }
-            for index, drive in enumerate(setup.drives)
+            for index, drive in enumerate(info.drives)
         ],
-        "absent_drives": [state.path for state in states[len(setup.drives) :]],
-        "memory": memory_of(setup.plan),
+        "absent_drives": [state.path for state in states[len(info.drives) :]],
+        "memory": memory_of(info.plan),
         "lent": {name: total(f"memory.{name}_lent") for name in ("cache", "trunk")},
-        "gpu_memory": dict(setup.plan.card) or None,
+        "gpu_memory": dict(info.plan.card) or None,
     }
 
 

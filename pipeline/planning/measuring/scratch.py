@@ -90,7 +90,7 @@ def _family_of(size: int) -> Family:
 
 @contextmanager
 def _scratch_file(folder: Path) -> Iterator[Path]:
-    """It is locked while in use, so one that a killed command left can be told, and deleted."""
+    """A file is locked while in use. An unlocked one was left by a killed command: delete it."""
     for left in folder.glob(f"{_PREFIX}*"):
         with suppress(OSError), open(left, "rb") as other:
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -176,7 +176,7 @@ class Costs:
         )
 
     def _cpu(self, rows: int, form: Form) -> Compute | None:
-        """The one that can take such products from a card."""
+        """The speed of the CPU beside a card, if it can compute such products for the card."""
         can = self._target.hardware.has_relay and rows <= FEW_ROWS and relay_reads(form)
         return self._target.compute.cpu if can else None
 

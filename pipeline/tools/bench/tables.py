@@ -82,7 +82,7 @@ def prefill_table(results: Results, arms: Sequence[Measured] | None = None) -> s
     return _with_floors(["Arm", "Runs", "First token, s", "Prompt tok/s", "Read"], rows)
 
 
-def decode_table(results: Results, arms: Sequence[Measured] | None = None) -> str:
+def decode_table(results: Results) -> str:
     rows = [
         [
             arm.name,
@@ -93,7 +93,7 @@ def decode_table(results: Results, arms: Sequence[Measured] | None = None) -> st
             size(ratio(arm.median("decode_bytes"), arm.job["new"] - 1)),
             *_floor_cells(results, arm, "decode"),
         ]
-        for arm in arms or requests(results)
+        for arm in requests(results)
     ]
     header = ["Arm", "Runs", "Steady tok/s", "Inclusive tok/s", "Cache hits", "Read a token"]
     return _with_floors(header, rows)

@@ -132,7 +132,6 @@ def k3_config(preset: str = "k3", indexer: bool = False, **changes: Any) -> dict
 
     `changes` replace entries of `text_config`; `linear_attn_config` is merged.
     """
-
     column = partial(_column, preset)
     text: dict[str, Any] = _SWITCHES | column(_WIDTHS) | changes
     numbers = range(1, text["num_hidden_layers"] + 1)  # these lists count from 1

@@ -3,7 +3,6 @@
 It has no vocabulary, because the benchmark gives both engines token ids.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deltafin_pipe.readers.formats.headers import read_header
 from deltafin_pipe.tools.bench.peers import require
 from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.textfiles import read_json_object
@@ -23,15 +23,12 @@ def map_tensors(folder: Path) -> dict[str, Bits]:
     """The tensors of a bfloat16 checkpoint, as bit patterns mapped from its files."""
     tensors: dict[str, Bits] = {}
     for shard in sorted(folder.glob("model*.safetensors")):
-        data = np.memmap(shard, np.uint8, "r")
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        header = json.loads(data[8:start].tobytes())
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            if entry["dtype"] != "BF16":
-                raise InputError(f"{name} is {entry['dtype']}: give a bfloat16 checkpoint")
-            begin, end = (start + offset for offset in entry["data_offsets"])
-            tensors[name] = data[begin:end].view(np.uint16).reshape(entry["shape"])
+        header, data = read_header(shard), np.memmap(shard, np.uint8, "r")
+        for name, entry in header.tensors.items():
+            if entry.dtype != "BF16":
+                raise InputError(f"{name} is {entry.dtype}: give a bfloat16 checkpoint")
+            begin, end = (header.data_start + offset for offset in entry.data_offsets)
+            tensors[name] = data[begin:end].view(np.uint16).reshape(entry.shape)
     if not tensors:
         raise InputError(f"{folder} has no model*.safetensors: give the published checkpoint")
     return tensors
