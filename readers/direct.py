@@ -24,14 +24,14 @@ def aligned_buffer(size: int) -> memoryview:
     return memoryview(mmap.mmap(-1, page_ceil(size) or PAGE, flags=mmap.MAP_PRIVATE))
 
 
-def open_direct(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
-    """Open a file for direct I/O.
+def open_direct(path: str | os.PathLike[str]) -> int:
+    """Open a file for direct reads.
 
     Offsets, sizes and buffers must then be aligned. macOS silently caches a transfer that is not.
     """
     if sys.platform != "darwin":
-        return os.open(path, flags | os.O_DIRECT, 0o666)
-    fd = os.open(path, flags, 0o666)
+        return os.open(path, os.O_RDONLY | os.O_DIRECT)
+    fd = os.open(path, os.O_RDONLY)
     try:
         _make_direct(fd)
     except OSError:

@@ -12,7 +12,7 @@ from deltafin_pipe.util.home import user_path
 from deltafin_pipe.util.units import PAGE, parse_rate, parse_size
 
 DEFAULT_READERS = 4
-_MAX_READERS = 256
+MAX_READERS = 256
 _OPTION = re.compile(r"(.*),\s*([a-z_-]+)\s*=([^,]*)", re.DOTALL)
 
 
@@ -22,7 +22,7 @@ class Drive:
 
     readers    reads in flight at once
     limit      a cap in bytes a second, so that folders on one disk can stand in for drives
-    read_size  the largest single read; by default a drive's share of a slab is not cut
+    read_size  the largest single read; by default a drive reads its share of a slab at once
     """
 
     path: Path
@@ -42,8 +42,8 @@ class Drive:
                     f"{name}={value!r} for {self.path}: give an int, or give the whole drive as "
                     'text, like "PATH,limit=200MB/s"'
                 )
-        if self.readers is not None and not 1 <= self.readers <= _MAX_READERS:
-            raise InputError(f"readers={self.readers} for {self.path}: give 1 to {_MAX_READERS}")
+        if self.readers is not None and not 1 <= self.readers <= MAX_READERS:
+            raise InputError(f"readers={self.readers} for {self.path}: give 1 to {MAX_READERS}")
         if self.limit is not None and not self.limit > 0:
             raise InputError(f"limit={self.limit} for {self.path}: give a rate above 0")
         if self.read_size is not None and self.read_size < PAGE:

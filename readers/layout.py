@@ -113,7 +113,7 @@ class Layout:
         self.experts = experts
         self.expert_slabs = len(experts.layers) * experts.per_layer
         self._run_sizes = [[run.size for run in experts.runs[layer]] for layer in experts.layers]
-        self._runs = [  # by layer: an expert's windows, were its ranges the first
+        self._runs = [  # by layer: an expert's windows, with ranges counted from its first
             _windows([(run, 0, size) for run, size in enumerate(sizes)])
             for sizes in self._run_sizes
         ]

@@ -292,18 +292,17 @@ def serve(router: Channel) -> None:
     threading.Thread(target=watcher.run, daemon=True).start()
     router.send(Started())
     while True:
-        read: Read | Resize | Reuse = router.receive()
-        if isinstance(read, Resize):
-            resize(read.threads)
-            continue
-        if isinstance(read, Reuse):
-            ring.reuse(read.slots)
-            continue
-        nbytes = sum(page_ceil(piece[3]) for piece in read.pieces)
-        parts = parts_of(read.pieces, setup.read_size)
-        job = _Job(read.ticket, len(parts), pacer.finish_time(nbytes, time.monotonic()))
-        for part in parts:
-            queue.put((job, part))
+        message: Read | Resize | Reuse = router.receive()
+        if isinstance(message, Resize):
+            resize(message.threads)
+        elif isinstance(message, Reuse):
+            ring.reuse(message.slots)
+        else:
+            nbytes = sum(page_ceil(piece[3]) for piece in message.pieces)
+            parts = parts_of(message.pieces, setup.read_size)
+            job = _Job(message.ticket, len(parts), pacer.finish_time(nbytes, time.monotonic()))
+            for part in parts:
+                queue.put((job, part))
 
 
 if __name__ == "__main__":

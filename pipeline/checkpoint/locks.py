@@ -74,7 +74,7 @@ def verifying(folders: Iterable[Path], repair: bool) -> AbstractContextManager[N
 
 def changing(folders: Sequence[Path]) -> AbstractContextManager[None]:
     """Take exclusive locks, to move or delete files of these stores or int8 trunk folders."""
-    return _holding([_lock(folder, True) for folder in (*map(_drive_folder, folders), *folders)])
+    return _holding(_both_locks(folders))
 
 
 def require_settled(folders: Iterable[Path]) -> None:
@@ -86,7 +86,11 @@ def require_settled(folders: Iterable[Path]) -> None:
 
 def users(folders: Sequence[Path]) -> list[str]:
     """The commands that have any lock on these stores."""
-    return _holders([_lock(folder, True) for folder in (*map(_drive_folder, folders), *folders)])
+    return _holders(_both_locks(folders))
+
+
+def _both_locks(folders: Sequence[Path]) -> list[_Lock]:
+    return [_lock(folder, True) for folder in (*map(_drive_folder, folders), *folders)]
 
 
 def _drive_folder(folder: Path) -> Path:

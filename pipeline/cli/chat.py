@@ -114,9 +114,7 @@ def _conversation_file(archive: Archive, name: str | None, resume: bool) -> Path
 def _local(options: dict[str, Any], settings: ChatSettings) -> Iterator[ChatModel]:
     with open_engine(**options) as engine:
         model = LocalModel(engine)
-        model.count_tokens(
-            [ChatMessage("user", "?")], settings
-        )  # refuse bad settings before loading
+        model.count_tokens([ChatMessage("user", "?")], settings)  # refuses bad settings early
         with progress_bar("loading", in_bytes=True) as report:
             engine.load(progress=report)
         yield model

@@ -8,10 +8,16 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from deltafin_pipe.cli.footer import Footer, Line
-from deltafin_pipe.cli.report import format_number, format_share
 from deltafin_pipe.engine.status import DriveStatus, RequestStatus, Status
 from deltafin_pipe.util.logs import log
-from deltafin_pipe.util.units import format_count, format_duration, format_rate, format_size
+from deltafin_pipe.util.units import (
+    format_count,
+    format_duration,
+    format_number,
+    format_rate,
+    format_share,
+    format_size,
+)
 
 _LOG_S, _LOOK_S = 10.0, 1.0
 _MOST_REQUESTS = 4

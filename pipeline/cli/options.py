@@ -8,7 +8,7 @@ import click
 
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.util.errors import InputError
-from deltafin_pipe.util.logs import log
+from deltafin_pipe.util.logs import LEVELS, log
 from deltafin_pipe.util.units import parse_rate, parse_size
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -81,7 +81,7 @@ def _set_log(_ctx: click.Context, param: click.Parameter, value: Any) -> None:
 log_options = group(
     click.option(
         "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"]),
+        type=click.Choice(LEVELS),
         default="warning",
         callback=_set_log,
         expose_value=False,

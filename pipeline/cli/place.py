@@ -30,7 +30,7 @@ plan_options = group(
         "--spare",
         type=Parsed("size", lambda text: _ALL if text.lower() == "all" else parse_size(text)),
         metavar="SIZE|all",
-        help="Room on each drive for extra copies of the hottest experts.  [default: 0]",
+        help="Room on each drive for extra copies of the most used experts.  [default: 0]",
     ),
     click.option(
         "--whole-experts/--striped",
@@ -62,7 +62,7 @@ plan_options = group(
 @click.option(
     "--from", "sources", type=DRIVE, multiple=True, help="Another folder with files of MODEL."
 )
-@click.option("--forget", is_flag=True, help="Stop using MODEL's drives by default.")
+@click.option("--forget", is_flag=True, help="Forget MODEL's drives, and keep its stores.")
 @plan_options
 def command(
     model: str | None,

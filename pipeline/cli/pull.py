@@ -18,7 +18,8 @@ from deltafin_pipe.readers.drives import Drive
 @click.option(
     "--check-share/--no-check-share",
     default=True,
-    help="In a cluster, also download the other ranks' experts, which the Hub's hashes cover too.",
+    help="In a cluster, check this rank's share against the Hub's hashes. Those are of whole "
+    "shards, so the other ranks' experts are downloaded too, and discarded.",
 )
 @plan_options
 def command(

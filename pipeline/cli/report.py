@@ -1,10 +1,10 @@
-"""A request's statistics as text, for `--stats`."""
+"""What `run` and `chat` say about a request: its `--stats`, a cut-off, an image's tokens."""
 
 from typing import Any
 
 from deltafin_pipe.engine.stats import ratio
 from deltafin_pipe.text.image_processor import LOW_DETAIL_TOKENS
-from deltafin_pipe.util.units import format_count, format_size
+from deltafin_pipe.util.units import format_count, format_number, format_share, format_size
 
 
 def describe_stats(stats: dict[str, Any]) -> str:
@@ -84,11 +84,3 @@ def _hits(decode: dict[str, Any]) -> str:
 
 def _reads(phase: dict[str, Any]) -> str:
     return f"{format_size(phase['bytes_read'])} read, {phase['wait_s']:.2f} s waiting"
-
-
-def format_number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3g}" if value < 1 else f"{value:.2f}"
-
-
-def format_share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0%}"

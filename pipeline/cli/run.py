@@ -62,7 +62,9 @@ def _parse_ids(text: str) -> list[int]:
     help="Show the model a PNG, JPEG, WebP or GIF image. It implies --chat. Repeatable.",
 )
 @click.option("--prompt-ids", type=Parsed("ids", _parse_ids), help="Token ids, like 1,2,3.")
-@click.option("--controls", is_flag=True, help="Let control tokens in a raw prompt through.")
+@click.option(
+    "--controls", is_flag=True, help="In raw text, encode a control token's spelling as that token."
+)
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message.")
 @click.option("--system", help="With --chat, put this system message first.")
 @thinking_options
@@ -93,7 +95,7 @@ def _parse_ids(text: str) -> list[int]:
     metavar="K",
     help="With --json, report the best K tokens at each position of the prompt.",
 )
-@click.option("--stats", is_flag=True, help="Show reads, hits and waiting; live on a terminal.")
+@click.option("--stats", is_flag=True, help="Show the live status, and a summary at the end.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 @click.option("--resume", is_flag=True, help="Go on with the answer saved in --state-dir.")
 @click.option(

@@ -42,7 +42,7 @@ def _parse_request_bytes(text: str) -> int:
     show_default=True,
     help="The port to listen on. 0 picks a free one.",
 )
-@click.option("--api-key", envvar=KEY_VARIABLE, help=f"Require this key.  [or {KEY_VARIABLE}]")
+@click.option("--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Require this key.")
 @click.option("--allow-no-key", is_flag=True, help="Listen beyond loopback without a key.")
 @click.option(
     "--allow-host", multiple=True, metavar="NAME", help="Also answer requests for this host name."

@@ -31,7 +31,7 @@ _MODELS: dict[str, tuple[str, Callable[..., dict[str, Any]], str]] = {
     type=click.Choice(PRESETS),
     default="k3",
     show_default=True,
-    help="k3 has the model's true widths; medium is under 2 GB and small under 5 MB.",
+    help="The size. k3 has the real model's widths, medium is under 2 GB, and small is under 5 MB.",
 )
 @click.option(
     "--model",

@@ -8,7 +8,7 @@ import click
 from deltafin_pipe.cli.options import FloatRange, Parsed, counts, drive_option, log_options
 from deltafin_pipe.cli.output import echo
 from deltafin_pipe.cli.progress import progress_bar
-from deltafin_pipe.readers.drives import Drive
+from deltafin_pipe.readers.drives import DEFAULT_READERS, MAX_READERS, Drive
 from deltafin_pipe.util.errors import InputError
 from deltafin_pipe.util.logs import log
 
@@ -29,17 +29,17 @@ def _sizes(text: str) -> list[int | None]:
 @drive_option
 @click.option(
     "--readers",
-    type=counts(256),
+    type=counts(MAX_READERS),
     default="1,2,4,8,16,32",
     show_default=True,
-    help="Reader counts to try, beside the default of 4.",
+    help=f"The reader counts to try, beside the default of {DEFAULT_READERS}.",
 )
 @click.option(
     "--read-sizes",
     type=Parsed("sizes", _sizes),
     default="whole,4MiB,1MiB,256KiB",
     show_default=True,
-    help="Largest single reads to try.",
+    help="The limits to try on the size of one read. whole sets none.",
 )
 @click.option(
     "--seconds",

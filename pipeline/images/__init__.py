@@ -7,4 +7,4 @@ from deltafin_pipe.util.errors import InputError
 
 
 class ImageError(InputError):
-    """Its message goes on from the image's name."""
+    """Its message has no subject, as in "has no pixels". The caller adds the image's name."""

@@ -27,7 +27,7 @@ Source = bytes | Image.Image
 
 
 def load(given: object) -> Source:
-    """A string must be a data: URL. So a path, which JSON cannot hold, is never a request's."""
+    """A string must be a data: URL. Only a `Path` is opened, so no request can name a file."""
     if isinstance(given, os.PathLike):
         return _read_file(given)
     if isinstance(given, bytes | bytearray):
@@ -44,7 +44,7 @@ def _from_data_url(url: str) -> bytes:
     kind, _, data = url.partition(",")
     if not (kind.lower().startswith("data:") and kind.lower().endswith(";base64")):
         raise ImageError("is not a base64 data: URL, and nothing is fetched: send the image itself")
-    if len(data) > 2 * MOST_BYTES:  # whatever its line breaks
+    if len(data) > 2 * MOST_BYTES:  # too large even if it has many line breaks
         raise _too_many_bytes()
     try:
         return base64.b64decode(data.replace("-", "+").replace("_", "/") + "==")
@@ -53,7 +53,7 @@ def _from_data_url(url: str) -> bytes:
 
 
 def _read_file(path: str | os.PathLike[str]) -> bytes:
-    """Of a file that is too large, only enough for `measure` to refuse it."""
+    """Reads at most one byte past the limit, which is enough for `measure` to refuse the file."""
     try:
         with open(user_path(path), "rb") as file:
             return file.read(MOST_BYTES + 1)
@@ -79,7 +79,7 @@ def decoded(source: Source) -> Iterator[Image.Image]:
         with _readable():
             image = _open(source)
             image.load()
-            if _is_turned(image):  # or this would only copy it
+            if _is_turned(image):  # `exif_transpose` would copy an upright image
                 image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I"):
                 image = _to_8_bits(image)

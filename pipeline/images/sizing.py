@@ -24,21 +24,18 @@ class _Published(msgspec.Struct):
 
 class Sizing(NamedTuple):
     patch: int  # a patch's side, in pixels
-    side: int  # a token's
+    side: int  # a token's side, in pixels
     most_patches: int
     most_on_one_side: int  # of patches
 
     def tokens(self, width: int, height: int) -> int:
-        """Of an image that has been fitted."""
+        """The tokens of an image whose size `fit` chose."""
         return -(-width // self.side) * -(-height // self.side)
 
     def fit(self, width: int, height: int, most_tokens: int | None = None) -> tuple[int, int]:
         """The model's own choice of size, or the largest below it that keeps to `most_tokens`."""
-        patches, long = (
-            max(1, width // self.patch) * max(1, height // self.patch),
-            max(width, height),
-        )
-        longest = self.most_on_one_side * self.patch
+        patches = max(1, width // self.patch) * max(1, height // self.patch)
+        long, longest = max(width, height), self.most_on_one_side * self.patch
         scale = min(1, math.sqrt(self.most_patches / patches), longest / long)
         size = max(1, int(width * scale)), max(1, int(height * scale))
         if most_tokens is None or self.tokens(*size) <= most_tokens:

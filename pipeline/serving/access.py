@@ -74,17 +74,17 @@ def plan_access(
     host: str,
     address: str,
     key: str | None,
-    waived: bool = False,
+    allow_no_key: bool = False,
     hosts: tuple[str, ...] = (),
     origins: tuple[str, ...] = (),
 ) -> Access:
-    """Check the access options. `host` resolved to `address`, and `waived` is --allow-no-key."""
+    """Check the access options. `address` is what `host` resolved to."""
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise InputError(
             "the API key is empty, or is not printable ASCII without spaces: change it"
         )
     exposed = not ipaddress.ip_address(address).is_loopback
-    if exposed and key is None and not waived:
+    if exposed and key is None and not allow_no_key:
         raise InputError(
             f"--host {host} would let other machines use the model: give --api-key, set "
             f"{KEY_VARIABLE}, or accept that with --allow-no-key"

@@ -18,22 +18,22 @@ _TOKEN_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 5, 10, 30)
 
 # The engine's counters: each one's name here, its name in the engine, and its meaning.
 _DRIVE_COUNTERS = (
-    ("drive_read_bytes", "bytes_read", "Bytes read."),
+    ("drive_read_bytes", "bytes_read", "Bytes that the drive has read."),
     ("drive_reads", "reads", "Reads that succeeded."),
-    ("drive_read_seconds", "latency_s", "The sum of their times."),
+    ("drive_read_seconds", "latency_s", "The total time of the reads that succeeded."),
     ("drive_busy_seconds", "busy_s", "Time with a read in flight."),
-    ("drive_finished_last", "finished_last", "Layers in which its read was the last to end."),
+    ("drive_finished_last", "finished_last", "Layers in which the drive finished last."),
 )
 _DRIVE_GAUGES: tuple[tuple[str, Callable[[DriveStatus], float], str], ...] = (
-    ("drive_up", lambda drive: drive.problem is None, "1 while it can serve all that it holds."),
+    ("drive_up", lambda drive: drive.problem is None, "1 while all its files can be read."),
     ("drive_slow", lambda drive: drive.health == "slow", "1 while it is far below its best speed."),
-    ("drive_readers", lambda drive: drive.readers, "Its reader count."),
+    ("drive_readers", lambda drive: drive.readers, "The drive's reader count."),
 )
 _EXPERT_COUNTERS = (
     ("experts_needed", "decode.experts_needed", "Experts that decode passes used."),
-    ("expert_cache_hits", "decode.cache_hits", "Those that needed no read."),
+    ("expert_cache_hits", "decode.cache_hits", "Experts that decode found in the cache."),
     ("experts_predicted", "prediction.sought", "Experts needed in layers with a prediction."),
-    ("experts_predicted_right", "prediction.found", "Those that the prediction named."),
+    ("experts_predicted_right", "prediction.found", "Needed experts that were predicted."),
 )
 
 
@@ -53,14 +53,17 @@ class _Engine(Collector):
             values = {d.path: totals[f"drive.{n}.{key}"] for n, d in enumerate(status.drives)}
             yield _labelled(CounterMetricFamily, name, text, "drive", values)
         failed = {drive.path: drive.failed_reads for drive in core.drives}
-        yield _labelled(CounterMetricFamily, "drive_failed_reads", "Reads.", "drive", failed)
+        text = "Reads that failed."
+        yield _labelled(CounterMetricFamily, "drive_failed_reads", text, "drive", failed)
         for name, read, text in _DRIVE_GAUGES:
             values = {drive.path: read(drive) for drive in status.drives}
             yield _labelled(GaugeMetricFamily, name, text, "drive", values)
         for phase in ("prefill", "decode"):
             values = {activity: totals[f"{phase}.{activity}_s"] for activity in ACTIVITIES}
-            yield _labelled(CounterMetricFamily, f"{phase}_seconds", "Time.", "activity", values)
-        yield _labelled(GaugeMetricFamily, "memory_bytes", "The plan.", "part", status.memory)
+            text = f"Time in {phase}, spent computing or waiting for reads."
+            yield _labelled(CounterMetricFamily, f"{phase}_seconds", text, "activity", values)
+        text = "The parts of the memory plan."
+        yield _labelled(GaugeMetricFamily, "memory_bytes", text, "part", status.memory)
 
 
 def _labelled(
@@ -99,11 +102,11 @@ class Metrics:
         self.waiting = gauge("sequences_waiting", "Sequences in the queue.")
         self.generated = counter("generated_tokens", "Tokens generated.")
         self._prompt = counter("prompt_tokens", "Tokens of prompts that were prefilled.")
-        self._cached = counter("cached_tokens", "Those of them whose state was reused.")
+        self._cached = counter("cached_tokens", "Prompt tokens whose state was reused.")
         self._proposed = counter("draft_tokens_proposed", "Tokens that were drafted.")
-        self._accepted = counter("draft_tokens_accepted", "Those that the model agreed with.")
+        self._accepted = counter("draft_tokens_accepted", "Drafted tokens that were accepted.")
         self._first = histogram("first_token_seconds", "Queue and prefill time.", _SECONDS)
-        self._next = histogram("next_token_seconds", "A sequence's mean step.", _TOKEN_SECONDS)
+        self._next = histogram("next_token_seconds", "Mean time between tokens.", _TOKEN_SECONDS)
 
     def observe(self, result: Result) -> None:
         self.finished.labels(result.finish_reason).inc()

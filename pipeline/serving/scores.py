@@ -20,8 +20,8 @@ def fit_scores(
 ) -> Request:
     """The request, with its replies limited to as many tokens as there is room to score.
 
-    The sequences that run at once divide that room, and a request has the parts of those that it
-    can take. It is refused if its prompts' own scores leave no room.
+    That room is divided equally among the `sequences`, and a request gets a part for each choice,
+    up to all of them. It is refused if its prompts' own scores leave no room.
     """
     if request.logprobs is None:
         return request

@@ -86,11 +86,7 @@ def frames(events: list[Json], named: bool = True) -> bytes:
 
 class LiveResponse(Response):
     def __init__(
-        self,
-        api: Api,
-        running: RunningRequest,
-        events: EventQueue,
-        keep_alive_s: float,
+        self, api: Api, running: RunningRequest, events: EventQueue, keep_alive_s: float
     ) -> None:
         self._api, self._running, self._events = api, running, events
         self._stream, self._keep_alive_s = running.request.stream, keep_alive_s

@@ -7,11 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from deltafin_pipe.readers.direct import aligned_buffer
 from deltafin_pipe.readers.formats import shards
 from deltafin_pipe.readers.formats.headers import Header
-from deltafin_pipe.stores.origin import (
-    Origin,
-    header_path,
-    stored_headers,
-)
+from deltafin_pipe.stores.origin import Origin, header_path, stored_headers
 from deltafin_pipe.stores.sources import RangeRead, Source
 from deltafin_pipe.util.errors import ModelError
 from deltafin_pipe.util.progress import OnProgress, ProgressCounter

@@ -11,7 +11,7 @@ from deltafin_pipe.checkpoint.int8.trunk import int8_folders
 from deltafin_pipe.checkpoint.local_model import open_local_model
 from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.readers.formats.shards import shard_files
-from deltafin_pipe.stores.written import int8_item, store_item
+from deltafin_pipe.stores.written import int8_files, store_files
 from deltafin_pipe.util.errors import DeltafinError, InputError
 
 ModelState = Literal["ready", "degraded", "unfinished", "unavailable"]
@@ -59,7 +59,7 @@ def list_models(drives: Sequence[Path] = ()) -> list[ListedModel]:
 def _placed(name: str, found: StoreSet, recorded: Sequence[str]) -> ListedModel:
     absent = found.absent if found.stores else recorded
     drives = [
-        FolderUsage(str(store.drive), "store", store_item(store).size) for store in found.stores
+        FolderUsage(str(store.drive), "store", store_files(store).size) for store in found.stores
     ]
     drives += [FolderUsage(path, "store", None) for path in absent]
     int8 = _int8(name, [store.drive for store in found.stores])
@@ -85,7 +85,7 @@ def _state(found: StoreSet) -> tuple[ModelState, str]:
 
 
 def _int8(name: str, drives: Sequence[Path]) -> list[FolderUsage]:
-    items = map(int8_item, int8_folders(name, drives))
+    items = map(int8_files, int8_folders(name, drives))
     return [FolderUsage(str(item.path), "int8 trunk", item.size) for item in items if item.files]
 
 

@@ -33,7 +33,7 @@ from deltafin_pipe.stores.pages import bad_pages
 from deltafin_pipe.stores.planning import Schedule
 from deltafin_pipe.stores.sources import Source
 from deltafin_pipe.stores.writer import Writer, writing_to
-from deltafin_pipe.stores.written import int8_item, store_item
+from deltafin_pipe.stores.written import int8_files, store_files
 from deltafin_pipe.util.durable import write_atomically
 from deltafin_pipe.util.errors import InputError, ModelError
 from deltafin_pipe.util.logs import log
@@ -216,8 +216,8 @@ def _delete_store(drive: Path) -> None:
     folder = store_folder(drive)
     try:
         if store := find_store(drive):
-            int8_item(drive / INT8_FOLDER).delete()
-            store_item(store).delete()
+            int8_files(drive / INT8_FOLDER).delete()
+            store_files(store).delete()
         else:
             log.warning(f"drive {drive} has no store, so nothing was deleted there")
     except (OSError, ModelError) as error:

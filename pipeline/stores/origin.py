@@ -46,12 +46,10 @@ class Remote(Protocol):
 
 @dataclass
 class Origin:
-    """A model that is to be placed."""
-
     name: str
     layout: Layout  # includes the shards' unused tensors, which checking a hash needs
     identity: Identity
-    model: str
+    model: str  # the id in its manifests, which `settle_identity` sets
     dtypes: dict[str, str]
     small_files: dict[str, bytes]  # by their path in a store
     found: StoreSet

@@ -9,16 +9,10 @@ from pathlib import Path
 from deltafin_pipe.checkpoint import locks
 from deltafin_pipe.checkpoint.finding import StoreSet, find_stores, same_path
 from deltafin_pipe.checkpoint.identity import OtherModelError
-from deltafin_pipe.checkpoint.model import (
-    ModelName,
-    meta_folder,
-)
+from deltafin_pipe.checkpoint.model import ModelName, meta_folder
 from deltafin_pipe.checkpoint.summing import in_parallel, make_sums, unconfirmed
 from deltafin_pipe.readers.drives import Drive
-from deltafin_pipe.readers.store.manifest import (
-    find_store,
-    store_folder,
-)
+from deltafin_pipe.readers.store.manifest import find_store, store_folder
 from deltafin_pipe.stores.migration import Migration, PlaceResult
 from deltafin_pipe.stores.origin import Origin, origin_among, resolve_origin
 from deltafin_pipe.stores.planning import PlaceOptions, make_plan

@@ -15,8 +15,8 @@ from deltafin_pipe.util.errors import InputError, ModelError
 from deltafin_pipe.util.progress import OnProgress
 
 _DECAYED = (
-    "has changed since its page sums were made, though its time has not: restore it, or if it is "
-    "right, `touch` it"
+    "no longer matches its page sums, though its modification time is the same: restore it, or "
+    "`touch` it if it is right"
 )
 
 

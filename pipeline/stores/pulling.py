@@ -47,7 +47,6 @@ def pull(
     *,
     revision: str | None = None,
     dry_run: bool = False,
-    remember: bool = True,
     check_share: bool = True,
     stage: Stage = no_stages,
 ) -> PlaceResult:
@@ -78,7 +77,7 @@ def pull(
                 return origin
 
             origin = origin_among(found, targets, resolve)
-            migration = Migration(origin, make_plan(origin, targets, options), remember)
+            migration = Migration(origin, make_plan(origin, targets, options), remember=True)
             if dry_run:
                 return migration.outcome
             layers = layers_by_shard(origin, repository)

@@ -24,7 +24,7 @@ from deltafin_pipe.readers.formats import deltafin
 from deltafin_pipe.readers.formats.shards import shard_files
 from deltafin_pipe.readers.store.manifest import Store
 from deltafin_pipe.readers.store.shard_sums import sums_path
-from deltafin_pipe.stores.written import FileGroup, int8_item, store_item
+from deltafin_pipe.stores.written import FileGroup, int8_files, store_files
 from deltafin_pipe.util.errors import DeltafinError, InputError, ModelError
 from deltafin_pipe.util.textfiles import read_json_object
 
@@ -125,7 +125,7 @@ def _plan(name: str, drives: Sequence[Path]) -> Removal:
 def _weights(name: str | None, found: StoreSet, drives: Sequence[Path]) -> list[FileGroup]:
     int8 = int8_folders(name, [*(store.drive for store in found.stores), *drives])
     distinct = {os.path.realpath(folder): folder for folder in int8}.values()
-    items = [*map(int8_item, distinct), *map(store_item, found.stores)]
+    items = [*map(int8_files, distinct), *map(store_files, found.stores)]
     return [item for item in items if item.files]
 
 

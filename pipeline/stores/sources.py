@@ -32,7 +32,7 @@ class Source:
         for store, held in zip(origin.found.stores, holdings, strict=True):
             self.damage += layer_file.scan(store, origin.layout, held)
         holdings += [] if stores_only else origin.in_place
-        self._local = len(holdings)
+        self._hub_number = len(holdings)  # the Hub counts as the last drive
         self._remote = None if stores_only else origin.remote
         holdings += [self._remote.holdings] if self._remote else []
         self.placement = Placement(origin.layout, holdings or [Holdings()])
@@ -48,11 +48,9 @@ class Source:
                 if not (extent := next(holders, None)):
                     raise self._lost(index, list(failed.values()))
                 path = self.placement.files[extent.drive][extent.file]
-                offset, part = (
-                    extent.offset + position - extent.start,
-                    into[: extent.stop - position],
-                )
-                if extent.drive == self._local:
+                offset = extent.offset + position - extent.start
+                part = into[: extent.stop - position]
+                if extent.drive == self._hub_number:
                     remote.setdefault(path, []).append((offset, part))
                     count, problem = len(part), ""
                 else:

@@ -49,11 +49,11 @@ class FileGroup(NamedTuple):
         _remove_if_empty(self.path)
 
 
-def store_item(store: Store) -> FileGroup:
+def store_files(store: Store) -> FileGroup:
     return FileGroup("store", store.folder, store.own_files())
 
 
-def int8_item(folder: Path) -> FileGroup:
+def int8_files(folder: Path) -> FileGroup:
     """The int8 trunk's files in `folder`, recognized by their content as well as their names.
 
     Names are not enough, because the folder may be inside a checkpoint, or a link to any folder.

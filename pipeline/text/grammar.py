@@ -44,7 +44,7 @@ class ArgumentTags:
 
 
 def json_answer(lark: Lark, schema: Schema) -> str:
-    """A schema's author may count on the order of an answer's members, so it holds where it can."""
+    """Members keep the schema's order where they can, since its author may count on that."""
     return _json(lark, schema, schema, keeps_order=True)
 
 
@@ -60,7 +60,7 @@ def call_object(lark: Lark, tool: Tool) -> str:
 
 
 def tagged_arguments(lark: Lark, tool: Tool, tags: ArgumentTags) -> str:
-    """A string is unquoted, unless its form is limited."""
+    """A tag for each argument. A string is bare text, but JSON if it has a pattern or a limit."""
     schema = tool.parameters
     is_open = not tool.strict and schema.get("additionalProperties") is not False
     if not tool.enforced or (is_open and not schema.get("properties")):
@@ -104,7 +104,7 @@ def _tagged_argument(lark: Lark, tool: Tool, key: str, tags: ArgumentTags) -> st
 
 
 def _tagged_text(lark: Lark, tags: ArgumentTags) -> str:
-    """Text may hold the closing tag. To force the call's next tag there would cut the value."""
+    """A value may itself contain the closing tag, so the grammar lets text go on after one."""
     more = lark.text_then(tags.closing, unlike=tags.next_tags)
     return lark.rule(f"{lark.text_then(tags.closing)} ({more})*")
 
@@ -116,7 +116,8 @@ def _json(lark: Lark, part: Any, root: Schema, keeps_order: bool = False) -> str
     if part is root:
         _check_schema(lark.vocabulary, root)
     if may_hold_objects(part):
-        with suppress(Unenforceable):  # An optional member may be impossible, but not its object.
+        # Our own rules fail on an optional member that nothing matches. llguidance's leave it out.
+        with suppress(Unenforceable):
             check_grammar(lark.vocabulary, write)
             return write(lark)
     return lark.json(part, root)

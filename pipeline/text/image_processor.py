@@ -158,7 +158,8 @@ def _noting_failure(part: ImagePart, outcomes: dict[str, str]) -> Iterator[None]
         yield
     except ImageError as error:
         problem = f"{_path(part) or f'{part.field} is an image that'} {error}"
-        if part.is_question or not isinstance(part.source, str):  # or it is the caller's own
+        from_python = not isinstance(part.source, str)  # a path, bytes or a Pillow image
+        if part.is_question or from_python:
             raise InputError(problem) from None
         log.warning(f"{problem}; the model gets a note in its place")
         outcomes[part.field] = f"[Here was an image that {error}.]"

@@ -58,10 +58,8 @@ def _match(messages: Sequence[Message]) -> dict[_Slot, int]:
             slot = min(free, key=lambda slot: (slot[0] > place, abs(slot[0] - place)))
             free.remove(slot)
             results[slot] = place
-    for (
-        turn,
-        place,
-    ) in unknown:  # Without a known id, results answer the last turn's calls in order.
+    # Without a known id, results answer the last turn's calls in order.
+    for turn, place in unknown:
         free = [(turn, n) for n in range(len(messages[turn].calls)) if (turn, n) not in results]
         if free:
             results[free[0]] = place

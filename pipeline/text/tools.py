@@ -38,8 +38,7 @@ class Tool:
 
     @cached_property
     def properties(self) -> Schema:
-        given = self._object.get("properties")
-        return given if isinstance(given, Mapping) else {}
+        return properties_of(self._object)
 
     @cached_property
     def required(self) -> list[str]:
@@ -102,6 +101,10 @@ def callable_tools(options: ChatOptions, more: Tools = ()) -> list[Tool]:
                 enforced=strict or choice.mode == "required",
             )
     return list(tools.values())
+
+
+def properties_of(schema: Schema) -> Schema:
+    return given if isinstance(given := schema.get("properties"), Mapping) else {}
 
 
 def lists_its_members(schema: Schema) -> bool:

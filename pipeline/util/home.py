@@ -9,9 +9,10 @@ VARIABLE = "DELTAFIN_PIPE_HOME"
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, with `~` expanded, and with no `..`, which fails once the folder before it is gone.
+    """The absolute path, with `~` expanded and any `..` resolved.
 
-    `Path.expanduser` raises on a slip such as `~models`.
+    A path with `..` would stop working if the folder before the `..` were deleted.
+    `Path.expanduser` is avoided because it raises on a slip such as `~models`.
     """
     whole = Path(os.path.expanduser(path)).absolute()
     head = next((part for part in (whole, *whole.parents) if part.name == ".."), None)

@@ -41,9 +41,9 @@ def exit_at_once() -> None:
 
 @contextmanager
 def unwinding() -> Iterator[None]:
-    """Meanwhile SIGHUP and SIGTERM raise SystemExit, unless the program has other plans for them.
+    """Within the block, SIGHUP and SIGTERM raise SystemExit, so that `finally` clauses run.
 
-    So what is under way cleans up after itself. Only the main thread can arrange that.
+    A signal that already has a handler keeps it. Outside the main thread, this does nothing.
     """
     with ExitStack() as stack:
         in_main_thread = threading.current_thread() is threading.main_thread()

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import MutableMapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from deltafin_pipe.util.terminal import escape_controls
 
 Level = Literal["debug", "info", "warning", "error"]
-_LEVELS = ("debug", "info", "warning", "error")
+LEVELS = get_args(Level)
 
 
 class LogSettings(NamedTuple):
@@ -42,7 +42,7 @@ class _Log:
         self._write("info", event, fields if self.settings.json else {})
 
     def _emit(self, level: str, event: str, fields: dict[str, Any]) -> None:
-        if _LEVELS.index(level) >= _LEVELS.index(self.settings.level):
+        if LEVELS.index(level) >= LEVELS.index(self.settings.level):
             self._write(level, event, fields)
 
     def _write(self, level: str, event: str, fields: dict[str, Any]) -> None:

@@ -30,8 +30,12 @@ def _decode(data: bytes, origin: str, errors: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
 

@@ -1,4 +1,4 @@
-"""Sizes and rates as people type and read them. GB is 10^9 bytes and GiB is 2^30."""
+"""Sizes, rates and other figures as people type and read them. GB is 10^9 bytes and GiB is 2^30."""
 
 import re
 
@@ -78,3 +78,11 @@ def format_size(size: float) -> str:
             value = size / scale
             return f"{value:.{2 if value < 10 else 1}f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}" if value < 1 else f"{value:.2f}"
+
+
+def format_share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"

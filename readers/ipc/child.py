@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -38,12 +38,7 @@ _WARNING_S = 2
 
 class Child:
     def __init__(
-        self,
-        name: str,
-        module: str,
-        fds: Sequence[int] = (),
-        environment: Mapping[str, str] | None = None,
-        own_group: bool = True,
+        self, name: str, module: str, fds: Sequence[int] = (), own_group: bool = True
     ) -> None:
         """Runs `module`, which calls `child_main`. `fds` keep their numbers there."""
         self.name, self._own_group = name, own_group
@@ -58,7 +53,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *fds],
-                env={**os.environ, **_ENVIRONMENT, **(environment or {})},
+                env=os.environ | _ENVIRONMENT,
                 process_group=0 if own_group else None,
             )
         except BaseException:
@@ -81,11 +76,11 @@ class Child:
         self._signal(signal.SIGKILL)
         self._close_input()
 
-    def stop(self, patience: float = 0.5) -> None:
-        """Close its channel, give it `patience` seconds to exit by itself, and kill it."""
+    def stop(self) -> None:
+        """Close its channel, give it half a second to exit by itself, and kill it."""
         self.channel.close()
         self._signal(signal.SIGCONT)
-        self.wait(patience)
+        self.wait(0.5)
         self.kill()
         self.wait(2)
 

@@ -12,7 +12,7 @@ from deltafin_pipe.readers.ipc.ring import RingSpec
 Account = Literal["load", "prefill", "decode"]
 
 REPORT_S = 0.4  # between the reports of compute and the router for the live status
-SCORED_ROWS = 64  # at most, in Scores. Those of a longer pass are a sample
+SCORED_ROWS = 64  # the most rows in Scores. A longer pass sends a sample of its rows
 
 
 class Failed(NamedTuple):
@@ -149,9 +149,9 @@ class Need(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What the gate after the open Need's is expected to give: float32 [rows, E].
+    """The predicted scores of the next layer's experts, as float32 [rows, experts].
 
-    That gate's input was a preview's, or else the same as this layer's gate had.
+    If not `previewed`, they come from applying the next layer's gate to this layer's input.
     """
 
     scores: bytes
@@ -166,7 +166,7 @@ class Expect(NamedTuple):
 
 
 class Prefill(NamedTuple):
-    """A prefill's pass of this many rows is on its way to a gate, with no prediction for it."""
+    """A prefill of `rows` rows is about to reach `layer`, whose experts were not predicted."""
 
     rows: int
     layer: int
@@ -235,7 +235,7 @@ class Place(NamedTuple):
 class Ready(NamedTuple):
     slabs: Sequence[Place]
     crowded: bool = False  # the rest of the Need waits for slots, so release them promptly
-    read_seconds: float = 0  # that each slab which is still to come will take
+    read_seconds: float = 0  # how long each slab that is still to come will take to read
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As plain tuples, since pickling each Place would run Python while compute waits."""

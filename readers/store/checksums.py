@@ -17,11 +17,11 @@ from deltafin_pipe.readers.direct import aligned_buffer, read_all
 from deltafin_pipe.readers.store import FOLDER, INT8_FOLDER, LAYER_FILE, shard_sums
 from deltafin_pipe.readers.store._page_sums import whole_page_sums
 from deltafin_pipe.util.home import home
-from deltafin_pipe.util.units import PAGE
+from deltafin_pipe.util.units import PAGE, page_floor
 
 SUM_BYTES = 8
 _SUMS_PER_PAGE = PAGE // SUM_BYTES
-_LONGEST_HEADER = 2**24
+LONGEST_HEADER = 2**24
 _LAYER_FILE = re.compile(rf"(^|/){re.escape(FOLDER)}/{LAYER_FILE.pattern}$")
 _INT8_FILE = re.compile(rf"/{INT8_FOLDER}/([0-9a-f]{{16}}/)?(head|layer-\d+)\.safetensors$")
 
@@ -39,9 +39,9 @@ class ChecksumError(OSError):
 def page_sums(data: memoryview) -> bytes:
     """The sum of each page of `data`, in the stored form. The last page may be short."""
     sums = whole_page_sums(data)
-    rest = range(len(sums) // SUM_BYTES * PAGE, len(data), PAGE)
-    digests = (xxh3_64_intdigest(data[at : at + PAGE]) for at in rest)
-    return sums + b"".join(digest.to_bytes(SUM_BYTES, "little") for digest in digests)
+    if short := data[page_floor(len(data)) :]:
+        sums += xxh3_64_intdigest(short).to_bytes(SUM_BYTES, "little")
+    return sums
 
 
 def is_our_format(path: str) -> bool:
@@ -89,7 +89,7 @@ class Checksums:
         """An id that is equal for files written with the same weights at the same offsets."""
         length = 8 + int.from_bytes(self._read(0, PAGE)[:8], "little")
         try:
-            return self._content_id(self._read(0, min(length, _LONGEST_HEADER)))
+            return self._content_id(self._read(0, min(length, LONGEST_HEADER)))
         except (ValueError, LookupError, TypeError):
             raise ChecksumError(0) from None
 
@@ -117,7 +117,7 @@ class LayerChecksums(Checksums):
 
     def _content_id(self, header: bytes) -> str:
         table = json.loads(header[8:])["data"]["data_offsets"][0]
-        return xxh3_64_hexdigest(self._read(0, min(len(header) + table, _LONGEST_HEADER)))
+        return xxh3_64_hexdigest(self._read(0, min(len(header) + table, LONGEST_HEADER)))
 
     def _stored(self, first: int, count: int) -> bytes:
         page, skip = divmod(first, _SUMS_PER_PAGE)

@@ -17,14 +17,18 @@ from xxhash import xxh3_64_hexdigest
 from deltafin_pipe.readers.layout import TOWER, Layout
 from deltafin_pipe.readers.placement import Holdings
 from deltafin_pipe.readers.store import FORMAT, VERSION
-from deltafin_pipe.readers.store.checksums import SUM_BYTES, ChecksumError, LayerChecksums
+from deltafin_pipe.readers.store.checksums import (
+    LONGEST_HEADER,
+    SUM_BYTES,
+    ChecksumError,
+    LayerChecksums,
+)
 from deltafin_pipe.readers.store.manifest import Store
 from deltafin_pipe.readers.tensors import Tensor
 from deltafin_pipe.util.errors import ModelError
 from deltafin_pipe.util.units import PAGE, page_ceil
 
 Table = NDArray[np.int64]
-_LONGEST_HEADER = 2**24
 TRUNK = -1
 """Stands in for the expert's number in a piece of the trunk."""
 
@@ -139,7 +143,7 @@ def read_layer_file(path: Path, model: str) -> tuple[LayerFile, Table]:
         with open(path, "rb", buffering=0) as file:
             fd = file.fileno()
             length = 8 + int.from_bytes(os.pread(fd, 8, 0), "little")
-            text = os.pread(fd, min(length, _LONGEST_HEADER), 0)
+            text = os.pread(fd, min(length, LONGEST_HEADER), 0)
             header = msgspec.json.decode(text[8:])
             size, whole = os.fstat(fd).st_size, length + header["checksums"]["data_offsets"][1]
             if size != whole:

@@ -14,9 +14,10 @@ child_main(serve)
 
 
 @pytest.mark.parametrize("error", ["EOFError", "ValueError"])
-def test_a_failed_child_stays_until_its_channel_closes_and_no_longer(tmp_path, error):
+def test_a_failed_child_stays_until_its_channel_closes_and_no_longer(tmp_path, monkeypatch, error):
     (tmp_path / "failing.py").write_text(FAILING.format(error=error))
-    child = Child("failing", "failing", environment={"PYTHONPATH": str(tmp_path)})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    child = Child("failing", "failing")
     try:
         assert child.channel.receive() == "started"
         if error != "EOFError":
@@ -45,9 +46,10 @@ child_main(serve)
 """
 
 
-def test_the_main_thread_cleans_up_even_if_it_misses_a_signal(tmp_path):
+def test_the_main_thread_cleans_up_even_if_it_misses_a_signal(tmp_path, monkeypatch):
     (tmp_path / "missing.py").write_text(MISSING_A_SIGNAL)
-    child = Child("missing", "missing", environment={"PYTHONPATH": str(tmp_path)})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    child = Child("missing", "missing")
     try:
         assert child.channel.receive() == "started"
         child.process.stdin.close()

@@ -85,7 +85,8 @@ def test_named_hosts_and_origins_are_let_in(guarded):
 def test_listening_beyond_loopback_needs_a_key_or_the_waiver():
     with pytest.raises(ValueError, match="--allow-no-key"):
         plan_access("0.0.0.0", "0.0.0.0", None)
-    for access in (plan_access("::", "::", "key"), plan_access("::", "::", None, waived=True)):
+    keyless = plan_access("::", "::", None, allow_no_key=True)
+    for access in (plan_access("::", "::", "key"), keyless):
         access.check_source({"host": "192.0.2.1:8000"})
         with pytest.raises(ApiError, match="--allow-host"):
             access.check_source({"host": "evil.example:8000"})

@@ -102,9 +102,9 @@ class Int8Part:
         """
         try:
             with open(path, "rb") as file:
-                checksum, stamp = self._read_header(file)
-                sources = self._sources(path, self._header(checksum, stamp))
-                if os.fstat(file.fileno()).st_mtime == stamp and self._stamp in sources:
+                checksum, mtime = self._read_header(file)
+                sources = self._sources(path, self._header(checksum, mtime))
+                if os.fstat(file.fileno()).st_mtime == mtime and self._stamp in sources:
                     return True
                 sums = self._checked_sums(file)
             if not self._gives(checksum, sources):
@@ -113,7 +113,7 @@ class Int8Part:
         except OSError:
             return False
         with suppress(OSError):  # restore the time, so that a copy is read in full only once
-            os.utime(path, (stamp, stamp))
+            os.utime(path, (mtime, mtime))
         return True
 
     def is_intact(self, path: Path) -> bool:
@@ -121,10 +121,10 @@ class Int8Part:
         try:
             with open(path, "rb") as file:
                 direct.drop_cached(file.fileno())
-                sums, (checksum, stamp) = self._checked_sums(file), self._read_header(file)
+                sums, (checksum, mtime) = self._checked_sums(file), self._read_header(file)
             if sums_file(path).exists() and not _read_sums(path).startswith(sums):
                 return False
-            return self._gives(checksum, self._sources(path, self._header(checksum, stamp)))
+            return self._gives(checksum, self._sources(path, self._header(checksum, mtime)))
         except OSError:
             return False
 
@@ -134,9 +134,9 @@ class Int8Part:
                 preallocate(file.fileno(), self.size)
                 file.truncate(self.size)
             checksum = self._convert(partial(uncached_writer, temporary), advance)
-            stamp = int(time.time()) // 2 * 2 - 2  # in the past; even, as FAT requires
+            mtime = int(time.time()) // 2 * 2 - 2  # in the past; even, as FAT requires
             with open(temporary, "r+b") as file:
-                file.write(self._header(checksum, stamp))
+                file.write(self._header(checksum, mtime))
             self._finish(temporary, path)
 
     def copy(self, source: Path, path: Path) -> None:
@@ -147,9 +147,9 @@ class Int8Part:
 
     def _finish(self, temporary: Path, path: Path) -> None:
         with open(temporary, "rb") as file:
-            _, stamp = self._read_header(file)
+            _, mtime = self._read_header(file)
             _save_sums(path, self._checked_sums(file), [self._stamp])
-        os.utime(temporary, (stamp, stamp))
+        os.utime(temporary, (mtime, mtime))
 
     def _read_header(self, file: BinaryIO) -> tuple[int, int]:
         """The checksum and modification time that the file's header records.
@@ -194,12 +194,12 @@ class Int8Part:
         log.info("comparing the int8 trunk with its source", file=self.name)
         return self._convert(lambda: nullcontext(lambda offset, data: None), lambda size: None)
 
-    def _header(self, checksum: int, stamp: int) -> bytes:
+    def _header(self, checksum: int, mtime: int) -> bytes:
         metadata = {
             "version": str(VERSION),
             "source": self.fingerprint,
             "checksum": f"{checksum:016x}",
-            "modified": f"{stamp:012}",
+            "modified": f"{mtime:012}",
         }
         return encode_header(self._tensors, metadata, align=PAGE)
 

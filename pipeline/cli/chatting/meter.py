@@ -3,13 +3,12 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from deltafin_pipe.cli.report import format_number
 from deltafin_pipe.engine.generation import Piece
-from deltafin_pipe.util.units import format_count, format_duration
+from deltafin_pipe.util.units import format_count, format_duration, format_number
 
 
 class AnswerMeter:
-    """It also collects the answer's text, so that an answer that fails is not lost."""
+    """Counts an answer's tokens, and keeps its text so that an answer that fails is not lost."""
 
     def __init__(self) -> None:
         self._asked = time.monotonic()

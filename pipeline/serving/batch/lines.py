@@ -11,7 +11,7 @@ from deltafin_pipe.serving.protocol.base import Api, Defaults, Request
 from deltafin_pipe.serving.protocol.bodies import parse_object
 from deltafin_pipe.serving.protocol.errors import ApiError, bad_field
 from deltafin_pipe.util.errors import InputError
-from deltafin_pipe.util.textfiles import split_lines
+from deltafin_pipe.util.textfiles import read_bytes, split_lines
 
 ID_PREFIX = "batch_req_"
 
@@ -30,7 +30,7 @@ def read_lines(path: Path, defaults: Defaults) -> list[InputLine]:
     lines: list[InputLine] = []
     first_use: dict[CustomId, int] = {}
     repeats: Counter[bytes] = Counter()
-    for number, data in enumerate(_split(path), 1):
+    for number, data in enumerate(split_lines(read_bytes(path), str(path)), 1):
         if not (data := data.strip()):
             continue
         custom_id, api = None, CHAT
@@ -58,13 +58,6 @@ def read_lines(path: Path, defaults: Defaults) -> list[InputLine]:
             f"url and body (line {lines[0].number}: {lines[0].request})"
         )
     return lines
-
-
-def _split(path: Path) -> list[bytes]:
-    try:
-        return split_lines(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
 
 
 def _custom_id(entry: dict[str, Any]) -> CustomId:

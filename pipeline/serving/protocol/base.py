@@ -20,7 +20,7 @@ class Defaults:
 
     max_tokens: int | None = None  # also caps a request's own limit
     sampling: SamplingFlags = field(default_factory=SamplingFlags)
-    thinking: str = "max"  # or off, low, high
+    thinking: str = "max"  # or off, or a lower effort
     thinking_budget: int | None = None  # also caps a request's own budget
 
 

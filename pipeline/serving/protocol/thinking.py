@@ -65,8 +65,7 @@ def thinking_options(values: Json, defaults: Defaults, own_effort: Effort | None
     """The arguments of `ChatOptions` for thinking. The chat format picks its nearest level.
 
     If a request sets several of these fields, the earliest in `switches`, `budgets` or `efforts`
-    wins.
-    `own_effort` comes from a field that only one API has.
+    wins. `own_effort` comes from a field that only one API has.
     """
     body = convert(values, _Fields)
     for name, value in body.chat_template_kwargs.items():
@@ -110,7 +109,7 @@ def thinking_options(values: Json, defaults: Defaults, own_effort: Effort | None
 
 
 def _budget_effort(budget: int | None) -> Effort | None:
-    """The model is not told its budget, so a level helps it to finish in time."""
+    """An effort to suit the budget. The model is told its effort, and never its budget."""
     if budget is None or budget < 0:
         return None
     return "low" if budget < 4096 else "high" if budget < 16384 else "max"

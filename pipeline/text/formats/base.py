@@ -51,7 +51,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class ThoughtTags:
-    """The markup of `compute.thinking.Thinking`, which says what each field means."""
+    """`compute.thinking.Thinking` as text, before it is encoded. That class explains the fields."""
 
     is_open: bool
     opening: str

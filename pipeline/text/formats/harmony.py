@@ -169,7 +169,7 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
         if calls := turn.get("tool_calls"):
             waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
             turn |= {"tool_calls": calls[:1], "content": "", "aside": turn["content"]}
-        if turn["role"] == "tool":  # Harmony has a result as it is, where the template has JSON.
+        if turn["role"] == "tool":  # The template would write a result as a JSON string.
             turn["content"] = Verbatim(turn["content"])
         yield turn
         if turn["role"] == "tool" and waiting:

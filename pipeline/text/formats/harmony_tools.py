@@ -3,15 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deltafin_pipe.text.formats.typescript import (
-    INDENT,
-    TypeScript,
-    comment,
-    is_required,
-    properties_of,
-)
+from deltafin_pipe.text.formats.typescript import INDENT, TypeScript, comment, is_required
 from deltafin_pipe.text.messages import compact_json
-from deltafin_pipe.text.tools import Schema, Tool, resolved
+from deltafin_pipe.text.tools import Schema, Tool, properties_of, resolved
 
 _DEEPEST = 20  # References inside references; deeper ones are shown by name.
 

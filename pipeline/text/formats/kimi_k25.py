@@ -10,16 +10,10 @@ from typing import Any
 from deltafin_pipe.text.any_order import reordered
 from deltafin_pipe.text.formats.base import ModelText
 from deltafin_pipe.text.formats.kimi_k2 import KimiK2Format
-from deltafin_pipe.text.formats.typescript import (
-    INDENT,
-    TypeScript,
-    comment,
-    is_required,
-    properties_of,
-)
+from deltafin_pipe.text.formats.typescript import INDENT, TypeScript, comment, is_required
 from deltafin_pipe.text.messages import Tools, compact_json
 from deltafin_pipe.text.options import ChatOptions
-from deltafin_pipe.text.tools import Schema, resolved
+from deltafin_pipe.text.tools import Schema, properties_of, resolved
 
 _VARIABLE = "tools_ts_str"
 _LIMITS = {

@@ -89,7 +89,7 @@ class TemplateFormat(ChatFormat):
         return render(model.tool_template if tools else model.template, model.folder, variables)
 
     def _variables(self, tools: Tools | None, options: ChatOptions) -> dict[str, Any]:
-        """Those that differ from template to template."""
+        """The template's variables for thinking, whose names differ between families."""
         variables: dict[str, Any] = {"enable_thinking": options.thinking}
         effort = options.thinking_effort if options.thinking else "minimal"
         if self._efforts and effort is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin_pipe.text.messages import compact_json
-from deltafin_pipe.text.tools import Schema
+from deltafin_pipe.text.tools import Schema, properties_of
 
 INDENT = "  "
 
@@ -56,10 +56,6 @@ class TypeScript(ABC):
 
     @abstractmethod
     def _array(self, items: Any, indent: str) -> str: ...
-
-
-def properties_of(schema: Schema) -> Schema:
-    return given if isinstance(given := schema.get("properties"), Mapping) else {}
 
 
 def is_required(key: str, schema: Schema) -> bool:

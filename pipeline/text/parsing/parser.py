@@ -43,8 +43,10 @@ class ReplyParser:
         self.pieces.append(Delta(reasoning=text))
 
     def _emit(self, part: CallFragment | ToolCall) -> None:
-        is_whole = isinstance(part, ToolCall)
-        self.pieces.append(Delta(**{"tool_calls" if is_whole else "call_fragments": (part,)}))  # type: ignore[arg-type]
+        if isinstance(part, ToolCall):
+            self.pieces.append(Delta(tool_calls=(part,)))
+        else:
+            self.pieces.append(Delta(call_fragments=(part,)))
 
 
 class MarkupParser(ReplyParser):

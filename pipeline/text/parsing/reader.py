@@ -34,7 +34,7 @@ class MarkerScanner:
 
     @classmethod
     def of(cls, text: str) -> "MarkerScanner":
-        """A reader that has all its text, and so never suspends."""
+        """A scanner that has all its text, and so never suspends."""
         reader = cls()
         reader.add_text(text)
         reader.end(cut_off=True)  # Without a model's own closing marker, brackets must be complete.
