@@ -42,6 +42,8 @@ def remember(known: DriveRecord) -> None:
         write_atomically(record_file(known.name), msgspec.json.encode(known), shared=True)
     except OSError as error:
         log.warning(f"cannot write {error.filename} ({error.strerror}): runs will need --drive")
+    except UnicodeEncodeError as error:
+        log.warning(f"the name {error.object!a} is not UTF-8, so it is not recorded")
 
 
 def forget(name: str) -> bool:

@@ -12,6 +12,7 @@ from deltafin_pipe.readers.drives import Drive
 from deltafin_pipe.stores.placing import place
 from deltafin_pipe.stores.planning import PlaceOptions
 from deltafin_pipe.stores.pulling import pull
+from deltafin_pipe.stores.removing import remove
 from deltafin_pipe.stores.verifying import verify
 from deltafin_pipe.util.errors import InputError
 from support.cli import run_cli
@@ -19,6 +20,9 @@ from support.faults import wait_until
 from support.mock_hub import REPO
 from support.server import Server, compute_process
 from support.stores import assert_holds, drives_in
+
+NOT_UTF8 = os.fsdecode(b"caf\xe9")
+needs_any_name = pytest.mark.skipif(sys.platform != "linux", reason="macOS allows only UTF-8 names")
 
 
 def test_a_server_restarts_without_a_drive_that_has_a_copy(granite, tmp_path):
@@ -54,15 +58,23 @@ def test_a_mirror_of_plain_shards_may_be_absent_or_give_errors(granite, tmp_path
     assert capfd.readouterr().err.count("running without it") == 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows only UTF-8 in a name")
+@needs_any_name
 @pytest.mark.parametrize("named", ["source", "drive"])
 def test_a_path_that_is_not_utf8_is_refused_before_anything_is_written(granite, tmp_path, named):
-    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    odd = tmp_path / NOT_UTF8
     source = shutil.copytree(granite, odd) if named == "source" else granite
     (drive := odd if named == "drive" else tmp_path / "drive").mkdir()
     with pytest.raises(InputError, match=r"caf\\udce9' is not UTF-8"):
         place(source, [Drive(drive)])
     assert not list(drive.iterdir())
+
+
+@needs_any_name
+def test_a_store_that_was_moved_to_such_a_path_can_be_removed(granite, tmp_path):
+    place(granite, drives := drives_in(tmp_path, 1))
+    moved = drives[0].path.rename(tmp_path / NOT_UTF8)
+    remove(str(moved), [], lambda removal: True)
+    assert not list(moved.iterdir())
 
 
 def test_an_empty_name_is_not_the_working_folder(granite, monkeypatch):
