@@ -69,7 +69,7 @@ def _dense(x: Floats) -> Floats:
 
 
 def _dense_rows(x: Floats) -> Floats:
-    """Keys or values with a contiguous last axis. A slice of a KV cache needs no copy."""
+    """Heads with a contiguous last axis. A slice of a KV cache or of a product needs no copy."""
     return x if x.strides[-1] == x.itemsize and min(x.strides) >= 0 else _dense(x)
 
 
@@ -108,8 +108,11 @@ class NativeBackend(Backend):
     def append(self, buffer: Floats | None, used: int, rows: Floats) -> Floats:
         end = used + len(rows)
         if buffer is None or end > len(buffer):
-            # Spare rows cost no memory until they are written.
-            larger = np.empty((end + max(end // 4, 64), *rows.shape[1:]), _FLOAT32)
+            # Spare rows cost no memory until they are written. Attention reads one head at a time,
+            # which takes half as long if that head's rows lie together.
+            *heads, width = rows.shape[1:]
+            larger = np.empty((*heads, end + max(end // 4, 64), width), _FLOAT32)
+            larger = np.moveaxis(larger, -2, 0)
             if buffer is not None:
                 larger[:used] = buffer[:used]
             buffer = larger
@@ -254,7 +257,7 @@ class NativeBackend(Backend):
 
     def rotate(self, x: Floats, position: int, rotation: Rotation) -> Floats:
         out = np.empty(x.shape, _FLOAT32)
-        self._kernels.rotate(_dense(x), position, *rotation, out)
+        self._kernels.rotate(_dense_rows(x), position, *rotation, out)
         return out
 
     def attention(

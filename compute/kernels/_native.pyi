@@ -1,6 +1,6 @@
 """The compiled kernels. Each writes into its last argument, and checks every size first.
 
-Arrays are dense float32, except attention's keys and values, which need only a dense last axis.
+Arrays are dense float32. Keys, values and `rotate`'s x need only a dense last axis.
 With `rounded`, a product's input is rounded to bfloat16.
 """
 

@@ -185,10 +185,15 @@ typedef struct {
     float *out;
 } Mix;
 
+typedef struct {
+    const float *at;
+    size_t row_stride, head_stride, width;
+} Heads;
+
 /* Pair i is channels i and i + width/2, or if `interleaved` 2i and 2i + 1. */
 typedef struct {
-    const float *x;
-    size_t rows, heads, width, position;
+    Heads x;
+    size_t rows, heads, position;
     const double *frequencies; /* of each pair, in radians per position */
     bool interleaved;
     float *out;
@@ -201,13 +206,8 @@ typedef struct {
 } Conv;
 
 typedef struct {
-    const float *at;
-    size_t position_stride, group_stride, width;
-} Cache;
-
-typedef struct {
     const float *q;
-    Cache k, v;
+    Heads k, v;
     size_t rows, positions, heads, groups;
     float scale;
     size_t window;      /* the positions that a row sees, its own included; 0 for all */

@@ -34,6 +34,7 @@ typedef struct {
     _Alignas(LINE) Pool *pool;
     pthread_t thread;
     float *scratch;
+    Pool *solo; /* made when it is first needed */
 } Worker;
 
 struct Pool {
@@ -189,6 +190,7 @@ void pool_free(Pool *pool) {
     condition_wake(&pool->work);
     for (int i = 0; i < pool->threads; i++) {
         if (i) pthread_join(pool->workers[i].thread, NULL);
+        if (pool->workers[i].solo) pool_free(pool->workers[i].solo);
         free(pool->workers[i].scratch);
     }
     for (int i = 0; i < 2; i++) {
@@ -225,6 +227,27 @@ static void run(Pool *pool, Task task, const void *job, size_t items, size_t own
 
 void pool_run(Pool *pool, Task task, const void *job, size_t items) {
     run(pool, task, job, items, pool->threads);
+}
+
+typedef struct {
+    Pool *pool;
+    SoloTask task;
+    const void *job;
+    atomic_bool *failed;
+} SoloJob;
+
+static void solo_item(const void *job, size_t item, float *scratch) {
+    const SoloJob *j = job;
+    Worker *worker = j->pool->workers;
+    while (worker->scratch != scratch) worker++;
+    if (!worker->solo) worker->solo = pool_new(1);
+    if (!worker->solo || !j->task(j->job, item, worker->solo)) *j->failed = true;
+}
+
+bool pool_run_solo(Pool *pool, SoloTask task, const void *job, size_t items) {
+    atomic_bool failed = false;
+    pool_run(pool, solo_item, &(SoloJob){pool, task, job, &failed}, items);
+    return !failed;
 }
 
 void pool_run_reading(Pool *pool, Task task, const void *job, size_t items, Reading reading) {

@@ -1,6 +1,7 @@
 /* A pool of threads that share out the items of one job at a time. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,6 +19,12 @@ size_t pool_threads(const Pool *pool);
 
 /* Returns when every item is done. One caller at a time. */
 void pool_run(Pool *pool, Task task, const void *job, size_t items);
+
+/* Runs an item that has jobs of its own. `solo` is a pool of just the running thread. */
+typedef bool (*SoloTask)(const void *job, size_t item, Pool *solo);
+
+/* Like `pool_run`. False if any item gave false, or memory ran out. */
+bool pool_run_solo(Pool *pool, SoloTask task, const void *job, size_t items);
 
 /* The weights that a job reads. */
 typedef struct {

@@ -102,6 +102,20 @@ def expert_rows_are_independent(rig, case):
 
 
 @check()
+def expert_rows_are_the_same_on_one_thread_alone(rig):
+    """Threads take whole experts of a large wave, except the one that has most of the rows."""
+    inward = Form(32, 96, BF16)
+    form, count = ExpertForm(inward, inward, Form(96, 32, BF16), None), 40
+    planes = [[p for f in form[:3] for p in random_matrix(rig.rng, f)[0]] for _ in range(3)]
+    offsets = [[(at,) for at in rig.place(slot, own, 0)] for slot, own in enumerate(planes)]
+    chosen = rig.rng.permutation(np.repeat(range(count), [900, 270, *[9] * (count - 2)]))
+    wave = [Expert(e, e % 3, *offsets[e % 3], np.flatnonzero(chosen == e)) for e in range(count)]
+    x, _ = rig.random(len(chosen) // 2, 96)
+    together = rig.backend.experts(x, 2, form, [wave])
+    assert_same_bits(together, rig.backend.experts(x, 2, form, [[expert] for expert in wave]))
+
+
+@check()
 def element_wise_rows_are_independent(rig):
     ops, (weight, _) = rig.backend, rig.parameter(203)
     for function in [

@@ -78,6 +78,11 @@ INLINE vf load(const void *p) { return *(const vf_unaligned *)p; }
 INLINE void store(float *p, vf x) { *(vf_unaligned *)p = x; }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
+INLINE vu lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vu)load(numbers);
+}
+
 /* As load and store, where only `left` floats remain. Missing lanes read as zero. */
 INLINE vf load_part(const float *p, size_t left) {
     if (__builtin_expect(left >= LANES, 1)) return load(p);

@@ -19,46 +19,42 @@ typedef struct {
 
 static inline size_t minus_or_zero(size_t a, size_t b) { return a > b ? a - b : 0; }
 
-/* Turns one query's scores into softmax weights, and rescales its earlier sums to match. The query
- * sees the keys from `first` up to `end`. */
-INLINE void softmax_step(float *scores, size_t first, size_t end, float *best, float *total,
-                         float *sums, size_t width) {
-    for (size_t s = 0; s < least(first, KEYS); s++) scores[s] = -INFINITY;
-    for (size_t s = end; s < KEYS; s++) scores[s] = -INFINITY;
-    vf highest = splat(*best), added = splat(0);
-    for (size_t s = 0; s < KEYS; s += LANES) highest = larger(load(scores + s), highest);
-    float top = largest(highest);
-    if (top > *best) {
-        vf shrink = exponential(splat(*best - top));
-        FOR_VECTORS(i, left, width) store_part(sums + i, left, load_part(sums + i, left) * shrink);
-        *total *= shrink[0];
-        *best = top;
+/* Hides the keys outside `first` to `end` from one query. Returns its best score so far. */
+INLINE float best_score(float *scores, size_t first, size_t end, float best) {
+    vf highest = splat(best);
+    UNROLL for (int s = 0; s < KEYS; s += LANES) {
+        vf seen = load(scores + s);
+        if (first || end < KEYS) {
+            vu key = lane_numbers() + s;
+            vi hidden = (key < (uint32_t)least(first, KEYS)) | (key >= (uint32_t)least(end, KEYS));
+            store(scores + s, seen = choose(hidden, splat(-INFINITY), seen));
+        }
+        highest = larger(seen, highest);
     }
-    for (size_t s = 0; s < KEYS; s += LANES) {
-        vf weights = exponential(load(scores + s) - top);
+    return largest(highest);
+}
+
+/* Turns one query's scores into softmax weights, and returns their sum. */
+INLINE float weigh_scores(float *scores, float best) {
+    vf added = splat(0);
+    UNROLL for (int s = 0; s < KEYS; s += LANES) {
+        vf weights = exponential(load(scores + s) - best);
         store(scores + s, weights);
         added += weights;
     }
-    *total += sum(added);
-}
-
-/* One group's rows lie too far apart for the hardware prefetcher. */
-INLINE void prefetch_rows(const float *at, Cache cache, size_t first, size_t end) {
-    for (size_t s = first; s < end; s++)
-        for (size_t i = 0; i < cache.width; i += 16)
-            __builtin_prefetch(at + s * cache.position_stride + i, 0, 2);
+    return sum(added);
 }
 
 FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
     const Attending *j = job;
     const Attention op = *j->op;
-    size_t share = op.heads / op.groups, group = item % op.groups;
+    size_t share = op.heads / op.groups, runs = ceil_div(j->queries, j->step), group = item / runs;
     /* Late queries see the most keys, so they start first. */
-    size_t first = (ceil_div(j->queries, j->step) - 1 - item / op.groups) * j->step;
+    size_t first = (runs - 1 - item % runs) * j->step;
     size_t count = least(j->step, j->queries - first);
     size_t q_stride = round_up(op.k.width, 16), sums_stride = round_up(op.v.width, 16);
     float *scores = scratch, *q = scores + count * KEYS, *sums = q + count * q_stride;
-    float best[MAX_QUERIES], total[MAX_QUERIES];
+    float best[MAX_QUERIES], total[MAX_QUERIES], shrink[MAX_QUERIES] = {0};
     size_t place[MAX_QUERIES], seen[MAX_QUERIES];
 
     for (size_t n = 0; n < count; n++) {
@@ -73,24 +69,29 @@ FUNCTION void attention_item(const void *job, size_t item, float *scratch) {
     }
     memset(sums, 0, count * sums_stride * sizeof(float));
 
-    const float *k = op.k.at + group * op.k.group_stride, *v = op.v.at + group * op.v.group_stride;
+    const float *k = op.k.at + group * op.k.head_stride, *v = op.v.at + group * op.v.head_stride;
     size_t window = op.window ? op.window : op.positions;
     for (size_t s = minus_or_zero(seen[0], window) / KEYS * KEYS; s < seen[count - 1]; s += KEYS) {
         size_t keys = least(KEYS, seen[count - 1] - s);
-        if (op.groups > 1 && op.rows == 1) {
-            prefetch_rows(v, op.v, s, s + keys);
-            prefetch_rows(k, op.k, s + keys, least(s + 2 * KEYS, op.positions));
-        }
         memset(scores, 0, count * KEYS * sizeof(float));
         add_dots((Rows){q, q_stride, count},
-                 (Rows){k + s * op.k.position_stride, op.k.position_stride, keys}, op.k.width,
+                 (Rows){k + s * op.k.row_stride, op.k.row_stride, keys}, op.k.width,
                  scores, KEYS);
+        /* Short loops without branches, so that the CPU overlaps the queries' long chains. */
+        for (size_t n = 0; n < count; n++) {
+            float top = best_score(scores + n * KEYS, minus_or_zero(seen[n], window + s),
+                                   minus_or_zero(seen[n], s), best[n]);
+            shrink[n] = best[n] - top;
+            best[n] = top;
+        }
+        for (size_t n = 0; n < count; n += LANES) store(shrink + n, exponential(load(shrink + n)));
         for (size_t n = 0; n < count; n++)
-            softmax_step(scores + n * KEYS, minus_or_zero(seen[n], window + s),
-                         minus_or_zero(seen[n], s), best + n, total + n, sums + n * sums_stride,
-                         op.v.width);
+            total[n] = total[n] * shrink[n] + weigh_scores(scores + n * KEYS, best[n]);
+        for (size_t n = 0; n < count; n++)
+            for (float *at = sums + n * sums_stride, *end = at + sums_stride; at < end; at += LANES)
+                store(at, load(at) * shrink[n]);
         add_blends((Rows){scores, KEYS, count},
-                   (Rows){v + s * op.v.position_stride, op.v.position_stride, keys}, op.v.width,
+                   (Rows){v + s * op.v.row_stride, op.v.row_stride, keys}, op.v.width,
                    sums, sums_stride);
     }
     for (size_t n = 0; n < count; n++) {

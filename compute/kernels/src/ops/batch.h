@@ -66,11 +66,15 @@ static inline size_t streamed_rows(const Form *form) {
     return ceil_div(STREAM_ITEM_BYTES, form->row_bytes[0]);
 }
 
+INLINE uintptr_t first_code(Item item) {
+    return (uintptr_t)item.product->planes.at[0] + item.first * item.product->form->row_bytes[0];
+}
+
 /* A prefetcher for up to `blocks` blocks of an item's encoded weights, from `block`. */
 INLINE Prefetcher prefetcher(Item item, size_t block, size_t blocks) {
     const Form *form = item.product->form;
     size_t bytes = block_bytes(form->kind), stride = form->row_bytes[0];
-    uintptr_t at = (uintptr_t)item.product->planes.at[0] + item.first * stride + block * bytes;
+    uintptr_t at = first_code(item) + block * bytes;
     size_t size = least(blocks * bytes, stride - block * bytes);
     return (Prefetcher){at, at + size, item.end - item.first, stride, size};
 }

@@ -35,15 +35,19 @@ FUNCTION void glu_item(const void *job, size_t item, float *scratch) {
 }
 
 static void glu(Pool *pool, const Glu *op) {
-    pool_run(pool, glu_item, op, ceil_div(op->size, GLU_ITEM));
+    for_rows(pool, glu_item, op, ceil_div(op->size, GLU_ITEM), 2 * GLU_ITEM);
 }
 
 FUNCTION void combine_row(const void *job, size_t row, float *scratch) {
     const Combine op = *(const Combine *)job;
+    /* The CPU does not prefetch so many short runs well, so the next row's are read in order. */
+    const float *next = op.outputs + least(row + 1, op.rows - 1) * op.top_k * op.width;
     FOR_VECTORS(i, left, op.width) {
         vf total = splat(0);
         for (size_t pick = row * op.top_k; pick < (row + 1) * op.top_k; pick++) {
             vf output = load_part(op.outputs + pick * op.width + i, left);
+            __builtin_prefetch(next, 0, 2);
+            next += least(left, LANES);
             if (op.rounded) output = round_bfloat16(output);
             total = madd(output, splat(op.weights[pick]), total);
         }
@@ -80,7 +84,7 @@ static void mix(Pool *pool, const Mix *op) {
 
 FUNCTION void rotate_row(const void *job, size_t row, float *scratch) {
     const Rotate op = *(const Rotate *)job;
-    size_t half = op.width / 2;
+    size_t half = op.x.width / 2;
     float *cosines = scratch, *sines = scratch + half;
     for (size_t i = 0; i < half; i++) {
         double angle = (op.position + row) * op.frequencies[i];
@@ -88,8 +92,8 @@ FUNCTION void rotate_row(const void *job, size_t row, float *scratch) {
         sines[i] = sin(angle);
     }
     for (size_t head = 0; head < op.heads; head++) {
-        const float *x = op.x + (row * op.heads + head) * op.width;
-        float *out = op.out + (row * op.heads + head) * op.width;
+        const float *x = op.x.at + row * op.x.row_stride + head * op.x.head_stride;
+        float *out = op.out + (row * op.heads + head) * op.x.width;
         if (op.interleaved) {
             for (size_t i = 0; i < half; i++) {
                 float a = x[2 * i], b = x[2 * i + 1];
@@ -108,7 +112,7 @@ FUNCTION void rotate_row(const void *job, size_t row, float *scratch) {
 }
 
 static void rotate(Pool *pool, const Rotate *op) {
-    for_rows(pool, rotate_row, op, op->rows, op->heads * op->width);
+    for_rows(pool, rotate_row, op, op->rows, op->heads * op->x.width);
 }
 
 #define CONV_COLUMNS 2048 /* so that threads share even one row, whose taps come from memory */

@@ -1,8 +1,15 @@
-/* Runs a wave of experts. Those with few rows are grouped, so threads synchronize less often. */
+/* Runs a wave of experts. Those with few rows are grouped, so threads synchronize less often.
+ *
+ * In a large wave, each thread runs whole experts instead. Then none waits between an expert's
+ * steps, and the steps' results never cross to another core's cache. */
 #pragma once
 
 #include "elementwise.h"
 #include "precision.h"
+
+#define SOLOS_EACH 8             /* the fewest experts for each thread, or they end unevenly */
+#define SOLO_PICKS 16            /* the fewest on average; with fewer, sharing is as fast */
+#define SOLO_FLOATS (512 * 1024) /* of each thread's own workspace */
 
 /* One of an expert's matrices, with the input of every pick as that matrix takes it. */
 typedef struct {
@@ -69,6 +76,12 @@ static Product member_product(Input input, Planes planes, size_t row, size_t cou
     return (Product){input.by, input.form, planes, rows, x, count, out, rows, out_rows};
 }
 
+/* The workspace that a pick takes. */
+static size_t pick_floats(const Group *g) {
+    size_t second = g->op->up.kind == g->op->gate.kind ? 0 : g->for_gate.stride;
+    return second + g->for_up.stride + 2 * g->op->down.cols + g->for_down.stride;
+}
+
 static bool group_run(Pool *pool, Group *g) {
     const Experts *op = g->op;
     size_t width = op->down.cols, hidden = round_up(g->tokens * width, 16);
@@ -102,24 +115,60 @@ static bool group_run(Pool *pool, Group *g) {
     return true;
 }
 
+static void group_open(Group *g, const Experts *op) {
+    g->op = op;
+    g->for_gate = input_for(&op->gate, op->precision);
+    g->for_up = input_for(&op->up, op->precision);
+    g->for_down = input_for(&op->down, op->precision);
+    g->count = g->tokens = 0;
+}
+
+/* Runs the group whenever it is full. */
+static bool group_add(Pool *pool, Group *g, const Expert *e) {
+    for (size_t t = 0, step = piece_tokens(e->count); t < e->count; t += step) {
+        Expert piece = {e->gate, e->up, e->down, e->picks + t, least(step, e->count - t)};
+        bool full = g->count == MAX_PRODUCTS / 2 || g->tokens + piece.count > MAX_TOKENS;
+        if (full && !group_run(pool, g)) return false;
+        g->members[g->count++] = piece;
+        for (size_t i = 0; i < piece.count; i++, g->tokens++) {
+            g->picks[g->tokens] = piece.picks[i];
+            g->places[g->tokens] = i;
+            g->left[g->tokens] = piece.count - i;
+        }
+    }
+    return true;
+}
+
+typedef struct {
+    const Experts *op;
+    size_t most_picks; /* of an expert that one thread runs alone */
+} Solos;
+
+static bool solo_expert(const void *job, size_t index, Pool *solo) {
+    const Solos *j = job;
+    const Expert *e = j->op->experts + index;
+    if (e->count > j->most_picks) return true;
+    Group g;
+    group_open(&g, j->op);
+    return group_add(solo, &g, e) && group_run(solo, &g);
+}
+
+/* 0 if the threads should share every expert. */
+static size_t most_solo_picks(const Group *g, size_t threads) {
+    const Experts *op = g->op;
+    if (threads < 2 || op->count < SOLOS_EACH * threads) return 0;
+    size_t picks = 0, fit = SOLO_FLOATS / pick_floats(g);
+    for (size_t i = 0; i < op->count; i++) picks += op->experts[i].count;
+    if (picks < SOLO_PICKS * op->count) return 0;
+    return least(picks / (2 * threads), fit < MAX_TOKENS ? fit : SIZE_MAX);
+}
+
 static bool experts(Pool *pool, const Experts *op) {
     Group g;
-    g.op = op;
-    g.for_gate = input_for(&op->gate, op->precision);
-    g.for_up = input_for(&op->up, op->precision);
-    g.for_down = input_for(&op->down, op->precision);
-    g.count = g.tokens = 0;
+    group_open(&g, op);
+    Solos solos = {op, most_solo_picks(&g, pool_threads(pool))};
+    if (solos.most_picks && !pool_run_solo(pool, solo_expert, &solos, op->count)) return false;
     for (const Expert *e = op->experts; e < op->experts + op->count; e++)
-        for (size_t t = 0, step = piece_tokens(e->count); t < e->count; t += step) {
-            Expert piece = {e->gate, e->up, e->down, e->picks + t, least(step, e->count - t)};
-            bool full = g.count == MAX_PRODUCTS / 2 || g.tokens + piece.count > MAX_TOKENS;
-            if (full && !group_run(pool, &g)) return false;
-            g.members[g.count++] = piece;
-            for (size_t i = 0; i < piece.count; i++, g.tokens++) {
-                g.picks[g.tokens] = piece.picks[i];
-                g.places[g.tokens] = i;
-                g.left[g.tokens] = piece.count - i;
-            }
-        }
+        if (e->count > solos.most_picks && !group_add(pool, &g, e)) return false;
     return group_run(pool, &g);
 }

@@ -28,11 +28,6 @@ typedef struct {
     size_t next_block;        /* the next block that has an escape, or SIZE_MAX */
 } Unpacker;
 
-INLINE vu lane_numbers(void) {
-    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vu)load(numbers);
-}
-
 /* For each lane of a vector of pairs, the left shift that puts its nibbles atop their words. */
 INLINE vu nibble_shifts(int vector) { return (lane_numbers() + vector * LANES) & ~3u; }
 

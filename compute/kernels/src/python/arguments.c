@@ -92,17 +92,17 @@ float *sized_out(Call *call, PyObject *object, size_t size) {
     return sized(call, object, size, PyBUF_WRITABLE);
 }
 
-Cache cache_in(Call *call, PyObject *object, size_t *positions, size_t *groups) {
-    *positions = *groups = 0;
+Heads heads_in(Call *call, PyObject *object, size_t *rows, size_t *heads) {
+    *rows = *heads = 0;
     Py_buffer *view = float_view(call, object, PyBUF_STRIDES);
-    if (!view || !require(call, view->ndim == 3, "wrong number of dimensions")) return (Cache){0};
+    if (!view || !require(call, view->ndim == 3, "wrong number of dimensions")) return (Heads){0};
     const Py_ssize_t *strides = view->strides;
     require(call, strides[0] >= 0 && strides[1] >= 0 && (strides[2] == 4 || view->shape[2] < 2),
-            "keys and values must run forwards, and be dense in their last axis");
+            "heads must run forwards, and be dense in their last axis");
     require(call, view->shape[2] <= MAX_HEAD_WIDTH, "the heads are too wide");
-    *positions = view->shape[0];
-    *groups = view->shape[1];
-    return (Cache){view->buf, strides[0] / 4, strides[1] / 4, view->shape[2]};
+    *rows = view->shape[0];
+    *heads = view->shape[1];
+    return (Heads){view->buf, strides[0] / 4, strides[1] / 4, view->shape[2]};
 }
 
 Bytes bytes_in(Call *call, PyObject *object) {

@@ -43,8 +43,8 @@ Floats floats_in(Call *call, PyObject *object, int dimensions);
 const float *sized_in(Call *call, PyObject *object, size_t size);
 float *sized_out(Call *call, PyObject *object, size_t size);
 
-/* Float32 [positions, groups, width], dense in its last axis only. */
-Cache cache_in(Call *call, PyObject *object, size_t *positions, size_t *groups);
+/* Float32 [rows, heads, width], dense in its last axis only. */
+Heads heads_in(Call *call, PyObject *object, size_t *rows, size_t *heads);
 Bytes bytes_in(Call *call, PyObject *object);
 uint8_t *bytes_out(Call *call, PyObject *object);
 /* Indices below `limit`. */

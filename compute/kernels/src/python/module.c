@@ -233,13 +233,12 @@ static PyObject *rotate(Kernels *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOpO", &x, &position, &frequencies, &interleaved, &out))
         return NULL;
     Call call = {0};
-    Floats rows = floats_in(&call, x, 3);
-    Rotate op = {rows.at, rows.shape[0], rows.shape[1], rows.shape[2], .interleaved = interleaved};
-    require(&call, op.width % 2 == 0, "rotation needs an even width");
-    require(&call, op.width <= MAX_HEAD_WIDTH, "the heads are too wide");
+    Rotate op = {.interleaved = interleaved};
+    op.x = heads_in(&call, x, &op.rows, &op.heads);
+    require(&call, op.x.width % 2 == 0, "rotation needs an even width");
     op.position = size_in(&call, position);
-    op.frequencies = doubles_in(&call, frequencies, op.width / 2);
-    op.out = sized_out(&call, out, rows.size);
+    op.frequencies = doubles_in(&call, frequencies, op.x.width / 2);
+    op.out = sized_out(&call, out, op.rows * op.heads * op.x.width);
     RUN(self->isa->rotate(self->pool, &op))
     return call_end(&call);
 }
@@ -271,8 +270,8 @@ static PyObject *attention(Kernels *self, PyObject *args) {
     op.scale = scale;
     op.window = size_in(&call, window);
     op.sinks = sinks == Py_None ? NULL : sized_in(&call, sinks, op.heads);
-    op.k = cache_in(&call, k, &op.positions, &op.groups);
-    op.v = cache_in(&call, v, &positions, &groups);
+    op.k = heads_in(&call, k, &op.positions, &op.groups);
+    op.v = heads_in(&call, v, &positions, &groups);
     require(&call, positions == op.positions && groups == op.groups && op.rows <= positions &&
                        groups && op.heads % groups == 0 && op.k.width == queries.shape[2],
             "the queries, keys and values do not fit each other");

@@ -11,7 +11,7 @@
 #include "kernels.h"
 
 #define PAGE 65536
-#define MOST 128
+#define MOST 512
 
 static const Isa *const isa = &SERVED;
 static const Bfloat16 *const offered[] = {BFLOAT16, NULL};
@@ -92,11 +92,12 @@ static void run(Pool *pool, const char *name, const double *n, void **a, size_t 
     } else if (!strcmp(name, "mix")) {
         isa->mix(pool, &(Mix){(const float *const *)a + 1, a[0], count - 2, n[0], n[1], n[2], out});
     } else if (!strcmp(name, "rotate")) {
-        isa->rotate(pool, &(Rotate){a[0], n[0], n[1], n[2], n[3], n + 5, n[4], out});
+        Heads x = {a[0], n[1] * n[2], n[2], n[2]};
+        isa->rotate(pool, &(Rotate){x, n[0], n[1], n[3], n + 5, n[4], out});
     } else if (!strcmp(name, "conv")) {
         isa->conv(pool, &(Conv){a[0], a[1], a[2], n[0], n[1], n[2], a[3], out});
     } else if (!strcmp(name, "attention")) {
-        Cache k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
+        Heads k = {a[1], n[3] * n[4], n[4], n[4]}, v = {a[2], n[3] * n[5], n[5], n[5]};
         isa->attention(pool, &(Attention){a[0], k, v, n[0], n[2], n[1], n[3], n[6], n[7],
                                           count == 5 ? a[3] : NULL, out});
     } else if (!strcmp(name, "delta")) {
