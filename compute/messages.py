@@ -94,7 +94,7 @@ class CheckpointAt(NamedTuple):
 
 
 class Submit(NamedTuple):
-    """Main -> compute. Answered by Progress, perhaps Scores, Tokens, and always one Finished."""
+    """Main -> compute. Answered by Progress, perhaps PromptScores, Tokens, and one Finished."""
 
     request: int
     prompt: Sequence[int]
@@ -172,7 +172,7 @@ class ChosenToken(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
-class Scores(NamedTuple):
+class PromptScores(NamedTuple):
     request: int
     choices: Sequence[ChosenToken]  # the prompt's tokens after the first
 

@@ -12,7 +12,14 @@ from deltafin_pipe.compute.forward import Feed, Forward, Routes
 from deltafin_pipe.compute.grammar import GrammarProcessor
 from deltafin_pipe.compute.images import marked
 from deltafin_pipe.compute.layers.state import State
-from deltafin_pipe.compute.messages import ChosenToken, Phase, Recording, Scores, Submit, Token
+from deltafin_pipe.compute.messages import (
+    ChosenToken,
+    Phase,
+    PromptScores,
+    Recording,
+    Submit,
+    Token,
+)
 from deltafin_pipe.compute.sampling import Sampler, log_probabilities
 from deltafin_pipe.compute.thinking import ThinkingLimit
 from deltafin_pipe.compute.vision import SequenceImages
@@ -136,7 +143,7 @@ class Sequence:
 
     # After a pass
 
-    def score(self, blocks: abc.Iterable[Floats]) -> Scores | None:
+    def score(self, blocks: abc.Iterable[Floats]) -> PromptScores | None:
         """Collect a prefill pass's prompt logprobs, if asked for. The last pass returns all."""
         scores, prompt, count = self._scores, self.submit.prompt, self.submit.prompt_logprobs or 0
         if scores is None or self.finish_reason:
@@ -150,7 +157,7 @@ class Sequence:
         if self.prefilling:
             return None
         self._scores = None
-        return Scores(self.submit.request, scores)
+        return PromptScores(self.submit.request, scores)
 
     def after_prefill(self, logits: Floats, routes: Routes) -> list[Token]:
         """The first token, unless more of the prompt is left."""

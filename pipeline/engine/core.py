@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from deltafin_pipe.checkpoint.model import Model, open_model
 from deltafin_pipe.checkpoint.usage import record_usage
@@ -42,6 +42,11 @@ UNLIMITED = 2**62  # as a `max_new`, which is then what the context leaves
 _RECORD_USAGE_S = 600
 
 
+class Running(NamedTuple):
+    supervisor: Supervisor
+    info: EngineInfo
+
+
 class EngineCore:
     """The processes end with `close`, or when the core and its generations are all collected."""
 
@@ -65,7 +70,7 @@ class EngineCore:
             )
         if settings.state_dir:
             prepare_root(settings.state_dir)
-        self.running: tuple[Supervisor, EngineInfo] | None = None
+        self.running: Running | None = None
         self._usage_recorded = began
         self._open_s = time.monotonic() - began
         self._shut_down: Callable[[], object] = lambda: None
@@ -93,12 +98,12 @@ class EngineCore:
     @property
     def failure(self) -> str | None:
         """Why the processes stopped, if they have."""
-        return self.running[0].failure if self.running else None
+        return self.running.supervisor.failure if self.running else None
 
     @property
     def drives(self) -> tuple[DriveState, ...]:
         """Each drive's current state, also between requests. Empty until the model is loaded."""
-        return self.running[0].monitor.drives if self.running else ()
+        return self.running.supervisor.monitor.drives if self.running else ()
 
     def status(self) -> Status:
         """What the engine is doing now. The model must be loaded."""
@@ -117,13 +122,15 @@ class EngineCore:
         replace(drives[paths.index(path)], readers=readers)  # checks the count
         self._supervisor().set_readers(paths.index(path), readers)
 
+    def stop_summing(self) -> None:
+        """Make no page sums while idle, so that the drives stay quiet for a measurement."""
+        self._supervisor().summer.close()
+
     def workload(self) -> Workload:
         """The workload that the settings imply, before any request is known."""
         return replace(self.settings.workload(), drives=len(self.model.drives))
 
-    def load(
-        self, work: Workload, progress: OnProgress | None = None
-    ) -> tuple[Supervisor, EngineInfo]:
+    def load(self, work: Workload, progress: OnProgress | None = None) -> Running:
         """Start the processes, unless that is done. `work` describes the requests to plan for."""
         with self._loading:
             if self.running is None and not self._closed:
@@ -164,7 +171,7 @@ class EngineCore:
 
     def context_advice(self) -> str:
         """What to do about a prompt that is too long."""
-        context = self.running[1].plan.context if self.running else self.settings.context
+        context = self.running.info.plan.context if self.running else self.settings.context
         if context in (None, self.model.family.context):
             return "shorten it"
         return f"shorten it, or raise {'--context' if self.settings.context else '--memory'}"
@@ -172,9 +179,9 @@ class EngineCore:
     def _supervisor(self) -> Supervisor:
         if not self.running:
             raise EngineError("the model is not loaded yet")
-        return self.running[0]
+        return self.running.supervisor
 
-    def _start(self, work: Workload, progress: OnProgress) -> tuple[Supervisor, EngineInfo]:
+    def _start(self, work: Workload, progress: OnProgress) -> Running:
         began, settings, model = time.monotonic(), self.settings, self.model
         if settings.trunk == "int8":
             from deltafin_pipe.checkpoint.int8.trunk import with_int8_trunk
@@ -183,7 +190,7 @@ class EngineCore:
         supervise = self.rank.supervise if self.rank else Supervisor
         supervisor = supervise(model, settings, work, progress)
         self._shut_down = weakref.finalize(self, unless_forked(_shut_down), supervisor, self.model)
-        return supervisor, EngineInfo(
+        info = EngineInfo(
             hardware=supervisor.hardware,
             device=supervisor.device,
             trunk=settings.trunk,
@@ -193,6 +200,7 @@ class EngineCore:
             load_s=self._open_s + time.monotonic() - began,
             owners=self.rank.owners if self.rank else (),
         )
+        return Running(supervisor, info)
 
 
 def _shut_down(supervisor: Supervisor, model: Model) -> None:

@@ -73,7 +73,7 @@ class Engine:
     @property
     def context(self) -> int | None:
         """The tokens that a prompt and its reply may have together; None before loading."""
-        return self._core.running[1].plan.context if self._core.running else None
+        return self._core.running.info.plan.context if self._core.running else None
 
     def encode(
         self,

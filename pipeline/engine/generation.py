@@ -14,8 +14,8 @@ from deltafin_pipe.compute.messages import (
     Counts,
     Finished,
     Progress,
+    PromptScores,
     Recording,
-    Scores,
     Submit,
     Token,
 )
@@ -30,7 +30,7 @@ from deltafin_pipe.util.progress import OnProgress
 
 Score = tuple[float, list[tuple[int, float]]]
 """A token's log-probability, and the best tokens at its position as (id, logprob)."""
-_Message = Progress | Scores | Token | Finished | Failed
+_Message = Progress | PromptScores | Token | Finished | Failed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,8 @@ class Generation:
         self._taking = threading.RLock()
         self._pieces: list[Piece] = []
         self.times: list[float] = []  # when each new token was chosen, by `time.monotonic`
-        self._replayed = self._cached_tokens = 0
+        self.cached_tokens = 0  # of the prompt, whose saved state was reused
+        self._replayed = 0
         self._scores: list[Score] | None = None
         self._digest = hashlib.sha256().hexdigest()
         self._counts = Counts({}, ())
@@ -167,7 +168,7 @@ class Generation:
         if isinstance(message, Finished) and message.error and not self._reply.stopped:
             self._messages.put(message)
             raise message.error
-        if isinstance(message, Scores):
+        if isinstance(message, PromptScores):
             self._scores = [(choice.logprob or 0.0, list(choice.top)) for choice in message.choices]
             return Piece(token=None, **Delta()._asdict(), prompt_logprobs=self._scores)
         if isinstance(message, Finished):
@@ -179,7 +180,7 @@ class Generation:
             rest = self._reply.finish()
             return Piece(token=None, **rest._asdict()) if any(rest) else None
         if isinstance(message, Progress):
-            self._cached_tokens = message.cached
+            self.cached_tokens = message.cached
             if self._progress:
                 self._progress(message.done, message.total)
             return None

@@ -83,8 +83,8 @@ class Supervisor:
         self.monitor = Monitor(model.drives)
         self.usage: Counter[int] = Counter()
         self._awake = Awake()
-        self._summer = IdleSummer(chain.from_iterable(model.placement.files), self._interrupt)
-        self._after_children.callback(self._summer.close)
+        self.summer = IdleSummer(chain.from_iterable(model.placement.files), self._interrupt)
+        self._after_children.callback(self.summer.close)
         if settings.trace:
             begin_trace(settings.trace)
             self._after_children.callback(end_trace, settings.trace)
@@ -98,7 +98,7 @@ class Supervisor:
             self._sinks.pop(None, None)
             self._set_busy(False)
         if settings.verify_reads:
-            self._summer.start()
+            self.summer.start()
 
     def submit(self, submit: Submit, sink: Sink) -> None:
         self.listen(submit.request, sink)
@@ -137,7 +137,7 @@ class Supervisor:
 
     def _set_busy(self, busy: bool) -> None:
         self._awake.hold(busy)
-        self._summer.set_busy(busy)
+        self.summer.set_busy(busy)
 
     def _interrupt(self, reason: str) -> None:
         """Stop the engine from another thread than the watcher's."""

@@ -62,7 +62,7 @@ class RunningRequest:
         times: list[float] = []  # of the first report and the last
 
         def report(done: int, total: int) -> None:
-            now, cached = time.monotonic(), self._generations[choice]._cached_tokens
+            now, cached = time.monotonic(), self._generations[choice].cached_tokens
             if not times or now >= times[-1] + _PROGRESS_S or done == total:
                 times[1:] = [now]
                 processed = cached + (tokens - cached) * done // total

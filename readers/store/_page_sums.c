@@ -23,7 +23,7 @@ static inline Lanes halves_product(Lanes x) {
     return (Lanes)vmull_u32(vmovn_u64((uint64x2_t)x), vshrn_n_u64((uint64x2_t)x, 32));
 }
 #else
-#error "only x86-64 and Arm64 are supported; other CPUs use the xxhash package"
+#error "only x86-64 and Arm64 are supported"
 #endif
 
 enum { PAGE = 16384, BLOCK = 1024, STRIPE = 64, VECTORS = STRIPE / sizeof(Lanes) };

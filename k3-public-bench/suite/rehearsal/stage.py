@@ -74,7 +74,7 @@ class Stage:
         others = set(psutil.Process().children(recursive=True))
         with Engine(self.checkpoint.folder, self.drives(), **options) as engine:
             engine.load()
-            _stop_summing(engine)
+            core_of(engine).stop_summing()  # it would read beside another engine's timings
             self.pin()
             children = set(psutil.Process().children(recursive=True)) - others
             yield engine
@@ -96,13 +96,6 @@ class Stage:
     def compile(self, engine: Engine, arm: str = "short") -> None:
         """One short request, always the same, so that its logits can be compared too."""
         self.generate(engine, arm, self.ids(1, 0), 4)
-
-
-def _stop_summing(engine: Engine) -> None:
-    """While it waits its turn, it would read the whole checkpoint beside another's timings."""
-    running = core_of(engine).running
-    assert running
-    running[0]._summer.close()
 
 
 def stage(
