@@ -202,14 +202,15 @@ def report(title: str, logged: Logged) -> list[Section]:
     others = "short", "warm-up", "compiling", "prefill", "projected"
     arms = [arm.name for arm in results if arm.runs and not arm.name.endswith(others)]
     text = (
-        "Each card is held to the memory with which it keeps the share of this trunk that its "
-        "size keeps of all K3's, in decode and again in a prefill. *Alone*, it gets no help from "
-        "the CPU. The CPU's own engine is `--backend native`, which takes turns with each. The "
-        "stand-in drives share its cores."
+        "Each card is held to the memory with which it lacks the same share of this trunk as a "
+        "card of its size lacks of all K3's, in decode and again in a prefill. The embeddings "
+        "weigh more in a shorter trunk, so it holds fewer of the matrices than it would of K3's. "
+        "*Alone*, it gets no help from the CPU. The CPU's own engine is `--backend native`, which "
+        "takes turns with each. The stand-in drives share its cores."
     )
     if settings["prompt"]:
         text += f" Each prefill is one prompt of {settings['prompt']:,} tokens."
-    header = ["", "Trunk on the card", "Steady tok/s", "Projected", "Prefill, s"]
+    header = ["", "Matrices on the card", "Steady tok/s", "Projected", "Prefill, s"]
     found = table([*header, "A short request's logits"], [_row(results, arm) for arm in arms])
     speed = {arm: results[arm].series("steady_tok_s") for arm in arms}
     ratios = [
