@@ -108,8 +108,7 @@ class NativeBackend(Backend):
     def append(self, buffer: Floats | None, used: int, rows: Floats) -> Floats:
         end = used + len(rows)
         if buffer is None or end > len(buffer):
-            # Spare rows cost no memory until they are written. Attention reads one head at a time,
-            # which takes half as long if that head's rows lie together.
+            # Attention reads one head at a time, in half the time if that head's rows lie together.
             *heads, width = rows.shape[1:]
             larger = np.empty((*heads, end + max(end // 4, 64), width), _FLOAT32)
             larger = np.moveaxis(larger, -2, 0)

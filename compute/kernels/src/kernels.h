@@ -123,7 +123,9 @@ static inline bool has_lane_products(const Form *form) {
     return kinds >> form->kind & 1 && form->cols % 32 == 0;
 }
 
-static inline size_t lane_row_floats(const Form *form) { return (form->cols + 255) / 256 * 256 + 16; }
+static inline size_t lane_row_floats(const Form *form) {
+    return (form->cols + 255) / 256 * 256 + 16;
+}
 
 /* A function of a gate g and an up value u:
  *
