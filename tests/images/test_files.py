@@ -46,7 +46,7 @@ FILES = {  # the file, what the model must see, and how far a lossy format may b
     "progressive": (saved(COLOURS, "JPEG", quality=95, progressive=True), COLOURS, 8),
     "webp": (saved(COLOURS, "WEBP", lossless=True), COLOURS, 0),
     "gif": (saved(COLOURS, "GIF"), COLOURS, 0),
-    "palette": (saved(COLOURS.quantize()), COLOURS, 0),
+    "palette": (saved(COLOURS.quantize(method=Image.Quantize.MEDIANCUT)), COLOURS, 0),
     "grey": (saved(GREY), GREY, 0),
     "one-bit": (saved(Image.fromarray(RAMP > 99)), (RAMP > 99) * 255, 0),
     "16-bit": (saved(DEEP), GREY, 0),
