@@ -59,6 +59,6 @@ def _about(setup: Table, machine: Table) -> str:
         f"limits of {', '.join(setup['limits'])}",
         f"{', '.join(map(str, setup['readers']))} readers",
         "the fast copy" if setup["copy"] == "fast" else "the kernel's copy",
-        setup.get("pins", True) and f"{setup['engine_cores']} of the cores for the engine",
+        f"{setup['engine_cores']} of the cores for the engine",
     ]
     return f"Set-up: {'; '.join(filter(None, said))}."

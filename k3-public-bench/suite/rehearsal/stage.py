@@ -10,6 +10,7 @@ import psutil
 
 from deltafin_pipe import Drive, Engine, InputError, Result
 from deltafin_pipe.engine.engine import core_of
+from deltafin_pipe.planning import limits
 from deltafin_pipe.tools.bench.log import Log
 from deltafin_pipe.util.units import parse_rate, parse_size
 from suite import environment
@@ -34,7 +35,6 @@ class Stage:
         self._options = rig.config["engine"] | self.settings.get("engine", {})
         readers = [drive.readers for drive in self.drives()]
         shared = {key: self.settings[key] for key in rig.config["rehearsal"]}
-        shared["pins"] = self._pins = self.settings.get("pins", True)
         log.write("rehearsal", **shared, **self.checkpoint.facts, gpu=self._gpu, readers=readers)
 
     def variables(self) -> dict[str, str]:
@@ -54,8 +54,7 @@ class Stage:
 
     def pin(self) -> None:
         """Call it once an engine has loaded."""
-        if self._pins:
-            cores.pin(self.drives(), self.settings["engine_cores"])
+        cores.pin(self.drives(), self.settings["engine_cores"], self.settings["cpu_multiplies"])
 
     def card_held_to(self, budget: int) -> AbstractContextManager[Callable[[], int]]:
         """See `card.held_to`. Without a card, as when a stage is tried out, it does nothing."""
@@ -70,6 +69,8 @@ class Stage:
     def engine(self, label: str = "", **options: Any) -> Iterator[Engine]:
         """A loaded engine on the drives. A stage with several gives each a `label`."""
         usual = {"backend": self.settings["backend"], "context": 256, "draft": "off"}
+        if self.settings["cpu_multiplies"]:
+            usual["threads"] = min(self.settings["engine_cores"], limits.usable_cores())
         options = usual | {"trace": self.trace(label)} | options | self._options
         others = set(psutil.Process().children(recursive=True))
         with Engine(self.checkpoint.folder, self.drives(), **options) as engine:

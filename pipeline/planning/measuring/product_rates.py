@@ -50,7 +50,8 @@ def product_rates(hardware: Hardware) -> ProductRates:
 def _measure(hardware: Hardware, threads: int, pool_bytes: int) -> tuple[float, float, float]:
     from deltafin_pipe.compute.backends.choose import make_backend
 
-    tiles, many_rows = (48, 512) if hardware.profile.gpu else (2, 64)
+    # With less than a tile for each thread, the time to start a product would hide its speed.
+    tiles, many_rows = (48, 512) if hardware.profile.gpu else (max(2, threads), 64)
     form, random = _TILE._replace(rows=tiles * _TILE.rows), np.random.default_rng(0)
     ring = private_ring(1, _TILE.nbytes)
     values = random.standard_normal(_TILE.rows * _TILE.cols, np.float32)

@@ -10,13 +10,14 @@ import pytest
 from suite.config import load_config
 from suite.experiments import gpu
 from suite.experiments.gpu import small_card
+from suite.rehearsal.scaling import card_of
 
 from deltafin_pipe import Drive
 from deltafin_pipe.compute import kernels
-from deltafin_pipe.compute.backends.hardware import Hardware
 from deltafin_pipe.compute.families import load_family
 from deltafin_pipe.compute.memory.needs import Demand
 from deltafin_pipe.planning.memory.plan import Workload, plan_memory
+from deltafin_pipe.planning.projection.presets import PRESETS
 from deltafin_pipe.tools.bench.log import Log, read_log
 from deltafin_pipe.tools.bench.results import Results
 from deltafin_pipe.tools.synth.presets import k3_config
@@ -92,11 +93,11 @@ def test_the_scaled_cards_of_record_can_be_planned_and_projected(tmp_path, name,
     prompt, work = settings["prompt"], Workload(**small_card._options(stage))
     for card in settings["cards"]:
         for demand in [Demand.prefill(prompt)] * bool(prompt) + [Demand([1])]:
-            budget = small_card._scaled(stage, parse_size(card), demand)
-            hardware = Hardware("mlx", "bfloat16", "cuda", budget - 10**8)
-            plan = plan_memory(family, hardware, 50 * 10**9, work)
+            budget = small_card._scaling(stage).scaled(parse_size(card), demand)
+            plan = plan_memory(family, card_of(budget - 10**8), 50 * 10**9, work)
             assert plan.lender.fits(demand) and not plan.streamed_bytes
-        small_card._log_projection(stage, card, budget)
+            speed = PRESETS["h200"].compute
+            small_card._log_projection(stage, card, card_of(budget), speed, demand.rows)
     projected = [Results(log.records)[f"{card}, projected"] for card in settings["cards"]]
     assert [round(arm.median("held"), 2) for arm in projected] == held
     assert all(arm.median("steady_tok_s") > 1 for arm in projected)
