@@ -214,7 +214,7 @@ INLINE void lane_rows(Kind kind, int n, const LaneWork *work, const LaneJob *job
     const Form form = work->op->form;
     /* Rows at a time, which hide the latency of each other's sums. As in products.h, they come
      * from separate parts of the item. */
-    const int m = n == 1 && weight_bits(kind) == 4 ? LANE_ROWS : 2;
+    const int m = n == 1 ? LANE_ROWS : 2;
     const size_t apart = ceil_div(end - first, m), blocks = form.cols / BLOCK;
     float *out = work->op->out + (job->out_row + token) * form.rows;
     const float *x[LANE_TOKENS];
