@@ -96,10 +96,25 @@ def test_attention_is_counted_in_its_form_however_the_prompt_is_cut(k3, hardware
 
 
 def test_prediction_hides_only_part_of_the_shorter_of_reads_and_compute(k3):
-    for bandwidth in (20e9, 500e9):
-        step = project(k3, mac(compute=Compute(bandwidth)), trunk="int8").step
-        shorter, longer = sorted([step.read_s, step.compute_s])
-        assert longer + 0.25 * shorter < step.seconds < longer + 0.5 * shorter
+    slow, fast = (project(k3, mac(compute=Compute(rate)), trunk="int8") for rate in (20e9, 500e9))
+    predicted = 0.6 * (1 - slow.hit_rate) * slow.step.read_s
+    assert slow.step.seconds == pytest.approx(slow.step.compute_s + slow.step.read_s - predicted)
+    assert 0.25 < (fast.step.seconds - fast.step.read_s) / fast.step.compute_s < 0.5
+
+
+def test_a_cpu_multiplies_experts_while_the_others_are_read(k3):
+    target = Target(hardware=NATIVE, budget=200 * 10**9, rates=[7e9], compute=Compute(60e9))
+    step = project(k3, target, cache=0, predict=False).step
+    experts_s = 92 * 16 * EXPERT / 60e9
+    assert step.seconds == pytest.approx(step.compute_s - experts_s + step.read_s)
+
+
+def test_reads_wait_for_the_hosted_trunk_to_cross_the_bus(k3):
+    card = Hardware("mlx", "bfloat16", "cuda", 24 * 10**9, stock=("relay",))
+    target = Target(hardware=card, budget=200 * 10**9, rates=[7e9], compute=Compute(copy_rate=25e9))
+    found = project(k3, target, cache=0, predict=False)
+    trunk_s = 0.75 * found.in_decode.trunk_hosted / 25e9
+    assert trunk_s > 2 and found.step.seconds == pytest.approx(trunk_s + found.step.read_s, 0.01)
 
 
 def test_a_128_gb_mac_holds_the_packed_trunk_and_a_cache(k3):

@@ -1,6 +1,6 @@
 """How fast the backend multiplies bare bfloat16 matrices, and copies them out of the ring.
 
-It takes a second or two. Until `doctor` has timed a whole layer, projections use it instead.
+It takes a few seconds. Until `doctor` has timed a whole layer, projections use it instead.
 """
 
 import time
@@ -23,7 +23,8 @@ from deltafin_pipe.util.durable import write_atomically
 from deltafin_pipe.util.stopwatch import seconds_each
 
 _TILE = Form(256, 7168, Encoding("float", "BF16"))  # as wide as K3's trunk
-_POOL_BYTES = 512 << 20  # of weights: more than a processor's caches hold
+# The weights must be several times a processor's caches, which grow with its cores.
+_POOL_BYTES, _POOL_BYTES_A_CORE, _MOST_POOL_BYTES = 512 << 20, 192 << 20, 4 << 30
 _KEPT_S = 600  # a saved measurement expires, in case other programs were slowing the machine
 
 
@@ -40,7 +41,8 @@ def product_rates(hardware: Hardware) -> ProductRates:
     with suppress(OSError, ValueError, msgspec.DecodeError):
         if 0 <= time.time() - file.stat().st_mtime < _KEPT_S:
             return msgspec.json.decode(file.read_bytes(), type=ProductRates)
-    pool_bytes = min(_POOL_BYTES, limits.available_memory() // 4)
+    wanted = max(_POOL_BYTES, 0 if hardware.profile.gpu else cores * _POOL_BYTES_A_CORE)
+    pool_bytes = min(wanted, _MOST_POOL_BYTES, limits.available_memory() // 4)
     measured = ProductRates(*ask_child(__name__, (hardware, cores, pool_bytes)))
     with suppress(OSError):  # a home folder that cannot be written must not stop a plan
         write_atomically(file, msgspec.json.encode(measured), shared=True)

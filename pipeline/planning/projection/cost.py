@@ -107,17 +107,25 @@ class Costs:
         cost = self._parts(rows, hits, card_hits, self._target.balance.decode, state, attention)
         if cost.read_s is None:
             return cost
+        following_s = self._following_seconds(rows, cost)
+        busy_s = cost.compute_s + cost.copy_s - following_s
         # While compute works, the drives first read the streamed trunk, and then what is predicted.
         trunk_s = cost.read_s * cost.trunk_bytes / cost.nbytes if cost.nbytes else 0
-        early_s = min(trunk_s, cost.compute_s)
+        early_s = min(trunk_s, busy_s)
         if self._memory.predict:
-            idle_s = cost.compute_s - early_s
-            early_s += min(_PRECISION * idle_s, _RECALL * (cost.read_s - trunk_s))
-        wait_s = max(cost.read_s - early_s, cost.copy_s)  # copies follow the reads as they land
-        seconds = cost.compute_s + wait_s
+            recall = _RECALL * (1 - hits)  # of the misses: cached experts are easier to predict
+            early_s += min(_PRECISION * (busy_s - early_s), recall * (cost.read_s - trunk_s))
+        seconds = busy_s + max(cost.read_s - early_s, following_s)
         if self._memory.predict and not (self._memory.trunk_copied or self._memory.trunk_hosted):
             seconds = min(seconds, self._with_previews(cost, cost.read_s))
         return cost._replace(seconds=seconds + cost.link_s)
+
+    def _following_seconds(self, rows: int, cost: Cost) -> float:
+        """The work that follows a layer's reads as they land: copies, or the CPU's experts."""
+        if self._target.hardware.profile.in_place:
+            nbytes = self._busiest(cost.experts) * self._family.layout.expert_bytes
+            return nbytes / self._target.compute.bandwidth
+        return cost.copy_s - self._hosted_seconds(rows)[0]  # a gate waits for the hosted trunk
 
     def _with_previews(self, cost: Cost, read_s: float) -> float:
         """Reads run beside compute, which goes up to each gate twice."""
