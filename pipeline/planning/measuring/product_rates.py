@@ -53,14 +53,15 @@ def _measure(hardware: Hardware, threads: int, pool_bytes: int) -> tuple[float, 
     from deltafin_pipe.compute.backends.choose import make_backend
 
     # With less than a tile for each thread, the time to start a product would hide its speed.
-    tiles, many_rows = (48, 512) if hardware.profile.gpu else (max(2, threads), 64)
+    tiles = max(2, min(threads, pool_bytes // (8 * _TILE.nbytes)))
+    tiles, many_rows = (48, 512) if hardware.profile.gpu else (tiles, 64)
     form, random = _TILE._replace(rows=tiles * _TILE.rows), np.random.default_rng(0)
     ring = private_ring(1, _TILE.nbytes)
     values = random.standard_normal(_TILE.rows * _TILE.cols, np.float32)
     ring.slot(0)[: _TILE.nbytes] = from_floats(values, "BF16").tobytes()
     backend = make_backend(hardware, ring, threads)
     wave = [Tile(0, (0,), n * _TILE.rows, _TILE.rows) for n in range(tiles)]
-    pool = cycle([backend.gather(form, [wave]) for _ in range(-(-pool_bytes // form.nbytes))])
+    pool = cycle([backend.gather(form, [wave]) for _ in range(1 + pool_bytes // form.nbytes)])
 
     def product_s(rows: int) -> float:
         x = backend.activations(random.standard_normal((rows, form.cols), np.float32))
