@@ -21,7 +21,7 @@ from deltafin_pipe.cli.options import (
     log_options,
 )
 from deltafin_pipe.cli.output import echo
-from deltafin_pipe.compute.backends.hardware import DEVICES
+from deltafin_pipe.compute.backends.hardware import DEVICES, NATIVE
 from deltafin_pipe.engine.settings import SETTINGS
 from deltafin_pipe.planning.projection import Link, choice, machine, text
 from deltafin_pipe.planning.projection.compute_speed import own_compute, preset_compute, with_given
@@ -243,10 +243,13 @@ def _machine(name: str, device: str, backend: str, dtype: str, drives: Drives) -
     preset = PRESETS[name]
     if device not in ("auto", preset.device):
         raise InputError(f"--machine {name} runs on {preset.device}: leave out --device {device}")
+    compute = preset_compute(name)
+    if backend == NATIVE.backend and compute.cpu:  # the same PC, without its card
+        preset, compute = preset._replace(device=NATIVE.device, gpu_memory=None), compute.cpu
     hardware = machine.choose_backend(preset.device, backend, dtype)
     return MachineSpec(
         hardware=hardware._replace(integrated=preset.integrated),
-        compute=preset_compute(name),
+        compute=compute,
         drives=drives,
         ram=preset.ram,
         gpu_memory=preset.gpu_memory,

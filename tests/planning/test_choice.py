@@ -58,13 +58,18 @@ def test_a_gaming_card_beside_the_cpu_beats_the_cpu_alone(plan):
     assert plans[1]["memory"]["gpu_memory"]["trunk"] > 14e9
 
 
+def test_a_pc_can_be_planned_without_its_card(plan):
+    native = run_json(*plan, "--machine=rtx-4090", "--backend=native")
+    assert native["decode"] == run_json(*plan, "--machine=desktop")["decode"]
+
+
 def test_plan_leaves_a_slow_card_unless_it_is_asked_for(plan):
     slow = "--machine=rtx-4090", "--memory-bandwidth=10GB/s"
     pc, card = run_json(*plan, *slow), run_json(*plan, *slow, "--dtype=bfloat16")
     without = run_json(*plan, "--machine=desktop")
     assert (pc["backend"], pc["decode"]) == ("native", without["decode"])
     assert card["device"] == "cuda" and card["decode"]["tok_s"] < pc["decode"]["tok_s"]
-    said = f"decode {card['decode']['tok_s']:.2g} tok/s against {pc['decode']['tok_s']:.2g}; for lo"
+    said = f"decode {card['decode']['tok_s']:.3g} tok/s against {pc['decode']['tok_s']:.3g}; for lo"
     assert said in pc["why_native"] and without["why_native"] is card["why_native"] is None
     text = run_cli(*plan, *slow, "--gpu-memory=24GB,100GB").stdout
     assert f"With 24.0 GB, a run would be {pc['why_native']}." in text

@@ -48,7 +48,7 @@ def why_native(family: Family, card: Target, work: Mapping[str, Any]) -> str | N
         return None
     line = (
         "using the CPU, because the GPU cannot hold the trunk, and is projected to decode "
-        f"{on_card.tok_s:.2g} tok/s against {on_cpu.tok_s:.2g}"
+        f"{on_card.tok_s:.3g} tok/s against {on_cpu.tok_s:.3g}"
     )
     card_s, cpu_s = (
         (found := _project(family, target, _LONG_PROMPT, work)) and found.ttft_s
