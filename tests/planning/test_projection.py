@@ -117,6 +117,17 @@ def test_reads_wait_for_the_hosted_trunk_to_cross_the_bus(k3):
     assert trunk_s > 2 and found.step.seconds == pytest.approx(trunk_s + found.step.read_s, 0.01)
 
 
+@pytest.mark.parametrize("sequences", [1, 64])
+def test_a_large_host_keeps_the_experts_that_requests_push_off_the_card(k3, sequences):
+    card = Hardware("mlx", "bfloat16", "cuda", 148 * 10**9)
+    target = Target(hardware=card, budget=2 * 10**12, rates=RATES)
+    found = project(k3, target, sequences=sequences)
+    assert found.step.nbytes == 0
+    assert (found.in_decode.frames < found.memory.frames / 2) == (sequences > 1)
+    places = found.in_decode.cache_slots + found.in_decode.frames
+    assert places == pytest.approx(k3.layout.expert_slabs, rel=0.001)
+
+
 def test_a_128_gb_mac_holds_the_packed_trunk_and_a_cache(k3):
     found = project(k3, mac()).memory
     assert (found.streamed_bytes, found.predict) == (0, True)

@@ -133,7 +133,7 @@ def _plan(family: Family, hardware: Hardware, budget: int, work: Workload) -> Me
         reserve = profile.card_bytes + profile.freed_bytes + _vector_bytes(family)
         card, trunk, slack = _plan_device(needs, size, staging, reserve, 0, max(0, on_host))
         beside = plan_beside_card(trunk.streamed, hardware, max(0, on_host), work.pack)
-        host, host_slack = _plan_host(family, budget, work, processes, promised, card, beside)
+        host, host_slack = _plan_host(needs, budget, work, processes, promised, card, beside)
         pools = Pools(card.movable, host.movable, host.cache_slots, card.cache_slots, floor)
     else:
         host, trunk, slack = _plan_device(needs, budget, work, processes, promised)
@@ -283,7 +283,7 @@ def weight_names(parts: Iterable[Part]) -> frozenset[str]:
 
 
 def _plan_host(
-    family: Family,
+    needs: Needs,
     budget: int,
     work: Workload,
     processes: int,
@@ -292,7 +292,7 @@ def _plan_host(
     trunk: TrunkPlan,
 ) -> tuple[_Pool, int]:
     """Beside a card, with the `trunk` that is kept here. Also returns `Residency.host_slack`."""
-    layout, slot = family.layout, family.layout.slot_bytes
+    family, slot = needs.family, needs.family.layout.slot_bytes
     fewest_slots, wanted_slots = _ring_slots(family, work)
     spare = (budget - processes - prefixes) // slot
     if spare < fewest_slots:
@@ -305,8 +305,12 @@ def _plan_host(
     left = budget - processes - ring_slots * slot - trunk.kept_bytes
     margin = min(left - prefixes, trunk.kept_bytes // _PACKING_SLACK) if trunk.packed else 0
     left -= margin
-    wanted = layout.expert_slabs if work.cache is None else work.cache // slot
-    wanted = min(wanted, owned_slabs(family, work)) - card.cache_slots
+    wanted, frames = owned_slabs(family, work), card.cache_slots
+    if work.cache is None:  # the host also has places for the experts whose frames may be lent
+        lent = needs.total(work.longest(family)) - needs.total(work.short(family))
+        wanted -= min(frames, max(0, card.lendable - lent) // slot)
+    else:
+        wanted = min(wanted, work.cache // slot) - frames
     cache_slots = 0 if trunk.streamed else min(wanted, left // slot)
     parts = {
         "processes": processes,

@@ -68,3 +68,8 @@ class Workload:
         if self.prompt is None:
             return self.short(family)
         return Demand.prefill(self.prompt, self.prefill_rows)
+
+    def longest(self, family: Family) -> Demand:
+        """The most that may come to decode together."""
+        tokens = self.at_least if self.prompt is not None else 0
+        return Demand([tokens or self.context or family.context] * self.sequences)

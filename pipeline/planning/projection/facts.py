@@ -52,7 +52,7 @@ def facts(family: Family, found: Outlook, work: Mapping[str, Any], has_weights: 
             "trunk_streamed": memory.streamed_bytes,
             "trunk_packed": sum(layout.trunk[name].form.nbytes for name in memory.residency.packed),
             "gpu_memory": memory.card,
-            "cached_experts": memory.cache_slots + memory.frames,
+            "cached_experts": min(memory.cache_slots + memory.frames, family.layout.expert_slabs),
             "context": memory.context,
             "sequences": memory.sequences,
             "prefix_cache_limit": memory.state_memory,
