@@ -62,10 +62,6 @@ def configure() -> None:
     if kind() == "metal":
         # Buffers are wired in the order of their first use, so the trunk is before the cache.
         mx.set_wired_limit(usable_bytes())
-    elif (usable := usable_bytes()) is not None:
-        # Above this limit, MLX waits for running kernels to free their buffers before it
-        # launches more. Its default assumes the whole card, but other programs may hold a part.
-        mx.set_memory_limit(usable)
 
 
 def keep_buffers(nbytes: int) -> None:

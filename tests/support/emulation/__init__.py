@@ -123,7 +123,6 @@ def install(kind, setattr=setattr):
     setattr(device, "compiles", lambda: compiles)
     setattr(device, "usable_bytes", lambda: 10**10)
     setattr(mx, "set_wired_limit", lambda size: None)
-    setattr(mx, "set_memory_limit", lambda size: None)
     setattr(mx.fast, "metal_kernel", metal_kernel)
     setattr(mx.fast, "precompiled_cuda_kernel", cuda_kernel)
     setattr(nvrtc, "compile_source", str.encode)
